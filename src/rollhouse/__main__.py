@@ -1,0 +1,3 @@
+from rollhouse.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Making the warehouse match the files, and proving its tables right."""

@@ -1,0 +1,111 @@
+"""From which stored rows what a view has written can be computed again."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+
+from rollhouse.engine import Engine
+from rollhouse.project.pipeline import Pipeline, Table, View
+from rollhouse.sql.expr import Expr, Opaque, Ref, is_volatile, substitute
+from rollhouse.sql.text import Name, literal, quote, quote_all
+
+_numbers = count()
+
+
+class NoStoredRowsError(Exception):
+    """The message says why the rows that a view has seen are not stored anywhere."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One way from a stored table to a destination, through Null tables if need be."""
+
+    table: Table
+    columns: Mapping[str, str]
+    """For each column of the first view's source, the column of `table` that holds it."""
+    views: tuple[View, ...]
+
+    @property
+    def lineage(self) -> dict[str, Expr]:
+        """Each column that the last view fills, as an expression over the columns of `table`."""
+        lineage: dict[str, Expr] = {name: Ref(stored) for name, stored in self.columns.items()}
+        for view in self.views:
+            unknown = {name: Opaque(quote(name)) for name in view.select.columns}
+            lineage = {
+                name: substitute(expr, unknown | lineage) for name, expr in view.select.outputs.items()
+            }
+        return lineage
+
+    @property
+    def aggregates(self) -> bool:
+        return any(view.select.group_by is not None for view in self.views)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether `table` replaces rows, so that it must be read with FINAL."""
+        return not (self.table.keeps_every_row or self.table.is_rollup)
+
+    @property
+    def has_volatile_filter(self) -> bool:
+        return any(view.select.where and is_volatile(view.select.where) for view in self.views)
+
+
+def feeds_into(pipeline: Pipeline, table: Name, *, avoiding: frozenset[Name] = frozenset()) -> list[Feed]:
+    """Raises NoStoredRowsError unless all that views wrote to `table` has a stored origin."""
+    return [
+        feed for view in pipeline.views_into(table) for feed in feeds_of(pipeline, view, avoiding | {table})
+    ]
+
+
+def feeds_of(pipeline: Pipeline, view: View, avoiding: frozenset[Name]) -> Iterator[Feed]:
+    source = pipeline.tables.get(view.source)
+    if source is None or not (source.has_parts or source.is_null):
+        raise NoStoredRowsError(f"{view.name} reads {view.source}, which is not a MergeTree or Null table")
+    if source.has_parts:
+        readable = {name: name for name, column in source.columns.items() if column.kind != "EPHEMERAL"}
+        yield Feed(source, readable, (view,))
+        return
+    archives = [archive for archive in pipeline.archives(source.name) if archive.table.name not in avoiding]
+    if whole := [archive for archive in archives if view.select.columns <= archive.columns.keys()]:
+        yield Feed(whole[0].table, whole[0].columns, (view,))
+    elif upper := pipeline.views_into(source.name):
+        for above in upper:
+            yield from (
+                Feed(f.table, f.columns, (*f.views, view)) for f in feeds_of(pipeline, above, avoiding)
+            )
+    elif archives:
+        lacking = ", ".join(sorted(view.select.columns - archives[0].columns.keys()))
+        raise NoStoredRowsError(
+            f"{source.name} stores no rows, and its archive {archives[0].table.name} lacks {lacking}"
+        )
+    else:
+        raise NoStoredRowsError(f"{source.name} stores no rows, and no other table keeps a full copy of them")
+
+
+def feed_query(engine: Engine, pipeline: Pipeline, scratch: str, feed: Feed, rows: str) -> str:
+    """The last view's SELECT over `rows`, a table expression that stands for the feed's table."""
+    kept = ", ".join(f"{quote(stored)} AS __{n}" for n, stored in enumerate(feed.columns.values())) or "1"
+    named = ", ".join(f"__{n} AS {quote(name)}" for n, name in enumerate(feed.columns)) or "1"
+    query = f"SELECT {named} FROM (SELECT {kept} FROM {rows})"
+    for above, view in zip([None, *feed.views], feed.views, strict=False):
+        if above:
+            query = as_stored(pipeline.tables[view.source], list(above.select.outputs), query)
+        stand_in = Name(scratch, f"input_{next(_numbers)}")
+        engine.execute(f"CREATE VIEW {stand_in.sql} AS {query}")
+        query = view.definition.select_sql({view.source: stand_in})
+    return query
+
+
+def as_stored(table: Table, given: list[str], query: str, types: Mapping[str, str] = {}) -> str:
+    """All the columns of `table`, as an insert of the `given` columns of `query` would fill them."""
+    values = []
+    for name, column in table.columns.items():
+        type = literal(types.get(name, column.type.sql))
+        default = column.default.sql if column.default else f"defaultValueOfTypeName({type})"
+        values.append(
+            f"CAST({f'__{given.index(name)}' if name in given else default}, {type}) AS {quote(name)}"
+        )
+    renamed = ", ".join(f"{quote(name)} AS __{n}" for n, name in enumerate(given))
+    return (
+        f"WITH {', '.join(values)} SELECT {quote_all(table.columns)} FROM (SELECT {renamed} FROM ({query}))"
+    )

@@ -1,0 +1,84 @@
+"""How far back a table with a TTL is still whole, and which keys of a table below it that covers."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from rollhouse.engine import Engine
+from rollhouse.project.pipeline import Table
+from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, substitute
+from rollhouse.sql.statement import Column
+from rollhouse.sql.text import literal, quote
+
+_NEVER_DECREASING = re.compile(
+    r"toStartOf\w+|toDate(32|Time|Time64)?|toMonday|toYear|toYYYYMM\w*|toRelative\w+Num|toLastDayOf\w+|timeSlot"
+    r"|date_?[tT]runc|DATE_TRUNC|toUnixTimestamp\w*|toTime[zZ]one|toU?Int(32|64)|CAST|assumeNotNull|DATE|tumbleStart"
+)
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """Rows whose `column` is at most `value` may have expired. Later ones have not."""
+
+    column: str
+    value: Const
+    text: str
+
+
+def time_limits(table: Table, columns: Iterable[str]) -> list[Expr]:
+    """When rows of `table` go, or lose the value of one of `columns`."""
+    column_limits = (table.columns[name].ttl for name in columns if name in table.columns)
+    return [*(expiry.at for expiry in table.expiries), *filter(None, column_limits)]
+
+
+def find_horizon(engine: Engine, table: Table, limit: Expr, now: int) -> Horizon | None:
+    """None if `limit` is not a function of one time column. The engine evaluates it, so any spelling works."""
+    names = columns_of(limit)
+    column = table.columns.get(next(iter(names))) if len(names) == 1 else None
+    if column is None or not (column.type.is_time or column.type.is_integer):
+        return None
+    last = 0
+    for step in (1 << 16, 1):
+        last = engine.value(
+            f"SELECT max(second) FROM (SELECT {last} + number * {step} AS second, "
+            f"{_moment(column, 'second')} AS {quote(column.name)} FROM numbers({1 << 16})) "
+            f"WHERE second <= {now + 366 * 86400} AND toDateTime({limit.sql}) <= {now}"
+        )
+    if last == 0:
+        return None
+    value = _moment(column, str(last))
+    if column.type.bare.name == "DateTime64":
+        value = f"CAST(addNanoseconds(toDateTime64({last}, 9), 999999999), {literal(column.type.bare.sql)})"
+    return Horizon(column.name, Const(value), str(engine.value(f"SELECT toString({value})")))
+
+
+def keys_after(
+    horizon: Horizon, table: Table, keys: Iterable[Expr], lineage: Mapping[str, Expr]
+) -> str | None:
+    """A condition on the rows of `table` that holds only if all their input is later than `horizon`.
+
+    It leaves out the bucket that the horizon falls in. None if no key follows the horizon's column.
+    """
+    edges: dict[str, Expr] = {}
+    for name, expr in lineage.items():
+        if name in table.columns and _follows(expr, horizon.column):
+            edge = substitute(expr, {horizon.column: horizon.value})
+            edges[name] = Const(f"CAST({edge.sql}, {literal(table.columns[name].type.bare.sql)})")
+    conditions = [
+        f"{key.sql} > {substitute(key, edges).sql}"
+        for key in keys
+        if any(_follows(key, name) for name in edges)
+    ]
+    return f"ifNull({' OR '.join(conditions)}, 0)" if conditions else None
+
+
+def _moment(column: Column, second: str) -> str:
+    return f"CAST(toDateTime({second}), {literal(column.type.bare.sql)})"
+
+
+def _follows(expr: Expr, column: str) -> bool:
+    """Whether `expr` is a function of `column` alone that never decreases."""
+    if not isinstance(expr, Call):
+        return expr == Ref(column)
+    varying = [arg for arg in expr.args if columns_of(arg)]
+    return bool(_NEVER_DECREASING.fullmatch(expr.name)) and len(varying) == 1 and _follows(varying[0], column)

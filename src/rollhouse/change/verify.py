@@ -1,0 +1,197 @@
+"""`verify`: each table that views feed, against a recomputation from the stored rows above it."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rollhouse.change.compare import compare
+from rollhouse.change.feeds import Feed, NoStoredRowsError, as_stored, feed_query, feeds_into
+from rollhouse.change.horizon import find_horizon, keys_after, time_limits
+from rollhouse.change.measures import Comparison, comparison_for
+from rollhouse.engine import Engine
+from rollhouse.errors import EngineError, InputError
+from rollhouse.ingest.faults import is_transient
+from rollhouse.ingest.stage import STILL
+from rollhouse.ingest.writer import Writer
+from rollhouse.project.pipeline import OWN_PREFIX, Pipeline, Table
+from rollhouse.reports import Progress, TableVerdict, Verification
+from rollhouse.sql.expr import Ref, columns_of
+from rollhouse.sql.statement import Kind
+from rollhouse.sql.text import Name, quote_all
+
+
+@dataclass
+class Check:
+    """What will be compared for one table."""
+
+    table: Table
+    feeds: list[Feed]
+    how: Comparison
+    conditions: list[str] = field(default_factory=list)
+    """Which rows can be compared."""
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    """Why a difference would prove nothing."""
+
+
+def verify(writer: Writer, only: Sequence[Name], progress: Progress) -> Verification:
+    engine, database = writer.engine, writer.settings.database
+    verdicts: dict[Name, TableVerdict] = {}
+    with engine.scratch() as scratch:
+        with writer.fence():
+            pipeline = writer.pipeline
+            checks = []
+            for name in _fed(pipeline, only):
+                try:
+                    checks.append(check_for(pipeline, name))
+                except NoStoredRowsError as reason:
+                    verdicts[name] = TableVerdict(
+                        table=name.short(database), status="not checkable", notes=(str(reason),)
+                    )
+            needed = {
+                table for check in checks for table in (check.table, *(feed.table for feed in check.feeds))
+            }
+            frozen = {table.name: snapshot(engine, table, Name(scratch, str(table.name))) for table in needed}
+        now = int(time.time()) + 1
+        for done, check in enumerate(checks):
+            progress("verifying", done, len(checks))
+            verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, scratch, now, database)
+    return Verification(tables=tuple(verdicts[name] for name in sorted(verdicts)))
+
+
+def snapshot(engine: Engine, table: Table, name: Name) -> Name:
+    """A copy by hard links that never merges or expires."""
+    engine.execute(table.definition.named(name).with_settings(STILL).sql)
+    engine.execute(f"ALTER TABLE {name.sql} ATTACH PARTITION ALL FROM {table.name.sql}")
+    return name
+
+
+def check_for(pipeline: Pipeline, name: Name) -> Check:
+    """Raises NoStoredRowsError with the reason if the table cannot be checked."""
+    if not pipeline.views_into(name):
+        raise NoStoredRowsError("a refreshable view fills it on a schedule, so it holds an earlier state")
+    table = pipeline.tables.get(name)
+    if table is None:
+        raise NoStoredRowsError("a view writes to it, but it does not exist")
+    if not (table.keeps_every_row or table.is_rollup or table.is_replacing):
+        raise NoStoredRowsError(f"there is no comparison for the engine {table.engine}")
+    feeds = feeds_into(pipeline, name)
+    for feed in feeds:
+        if feed.has_volatile_filter:
+            raise NoStoredRowsError(f"{feed.views[-1].name} filters on the time of the insert, or at random")
+        if table.keeps_every_row and not feed.table.keeps_every_row and not feed.aggregates:
+            raise NoStoredRowsError(f"it keeps each row that {feed.table.name} has since merged with others")
+    how = comparison_for(
+        table, [feed.lineage for feed in feeds], aggregated=any(feed.aggregates for feed in feeds)
+    )
+    return Check(table, feeds, how, notes=_notes(how, feeds))
+
+
+def run_check(
+    engine: Engine,
+    pipeline: Pipeline,
+    check: Check,
+    frozen: Mapping[Name, Name],
+    scratch: str,
+    now: int,
+    database: str,
+) -> TableVerdict:
+    name = check.table.name.short(database)
+    try:
+        limit_to_whole_range(engine, check, now)
+        outcome = compare(engine, check.how, *both_sides(engine, pipeline, check, frozen, scratch))
+    except EngineError as error:
+        if is_transient(error):
+            raise
+        return TableVerdict(table=name, status="not checkable", notes=(f"the recomputation failed: {error}",))
+    doubts = check.doubts if outcome.differing else []
+    if outcome.differing and outcome.differing == outcome.by_chance:
+        doubts = [*doubts, "only sampled quantiles differ, which may be chance"]
+    if (
+        check.conditions
+        and not outcome.keys
+        and engine.value(f"SELECT count() FROM {frozen[check.table.name].sql}")
+    ):
+        doubts = ["all of its rows are older than what TTL has left whole"]
+    return TableVerdict(
+        table=name,
+        status="not checkable" if doubts else "differing" if outcome.differing else "exact",
+        compared_with=tuple(dict.fromkeys(feed.table.name.short(database) for feed in check.feeds)),
+        keys=outcome.keys,
+        differing_keys=outcome.differing,
+        samples=outcome.samples,
+        notes=tuple(dict.fromkeys([*doubts, *check.notes])),
+    )
+
+
+def both_sides(
+    engine: Engine, pipeline: Pipeline, check: Check, frozen: Mapping[Name, Name], scratch: str
+) -> tuple[str, str]:
+    """Queries for the rows that the table should hold, and that it holds."""
+    table, types = check.table, check.how.types
+    recomputed = []
+    for feed in check.feeds:
+        rows = frozen[feed.table.name].sql + (" FINAL" if feed.is_final else "")
+        query = feed_query(engine, pipeline, scratch, feed, rows)
+        recomputed.append(f"({as_stored(table, list(feed.lineage), query, types)})")
+    stored = [column.name for column in table.stored]
+    final = " FINAL SETTINGS do_not_merge_across_partitions_select_final = 1" if table.is_replacing else ""
+    held = as_stored(table, stored, f"SELECT {quote_all(stored)} FROM {frozen[table.name].sql}{final}", types)
+    where = " AND ".join(check.conditions) or "1"
+    return (
+        f"SELECT * FROM ({' UNION ALL '.join(recomputed)}) WHERE {where}",
+        f"SELECT * FROM ({held}) WHERE {where}",
+    )
+
+
+def limit_to_whole_range(engine: Engine, check: Check, now: int) -> None:
+    table, keys = check.table, check.how.keys
+    if table.is_replacing and table.version:
+        keys = [*keys, table.version]
+    for feed in check.feeds:
+        read = [feed.columns[name] for name in feed.views[0].select.columns if name in feed.columns]
+        for limit in time_limits(feed.table, read):
+            horizon = find_horizon(engine, feed.table, limit, now)
+            if horizon and (condition := keys_after(horizon, table, keys, feed.lineage)):
+                check.conditions.append(condition)
+                check.notes.append(f"only keys wholly after {horizon.text}: the TTL of {feed.table.name}")
+            else:
+                check.doubts.append(f"rows expire from {feed.table.name}, and no key here tells which")
+    for expiry in table.expiries:
+        if all(Ref(name) in keys for name in columns_of(expiry.at)) or expiry.at in keys:
+            check.conditions.append(f"toDateTime({expiry.at.sql}) > {now}")
+            check.notes.append("only rows that its own TTL has not reached")
+        else:
+            check.doubts.append("its TTL does not follow its key")
+
+
+def _fed(pipeline: Pipeline, only: Sequence[Name]) -> Iterable[Name]:
+    fed = {view.destination for view in pipeline.views.values()}
+    fed |= {
+        each.destination or name
+        for name, each in pipeline.definitions.items()
+        if each.kind is Kind.REFRESHABLE
+    }
+    fed -= {
+        name for name, table in pipeline.tables.items() if table.is_null or name.table.startswith(OWN_PREFIX)
+    }
+    for name in only:
+        if name not in fed:
+            raise InputError(f"no view feeds {pipeline.table(name).name}, so there is nothing to verify")
+    return only or fed
+
+
+def _notes(how: Comparison, feeds: list[Feed]) -> list[str]:
+    notes = []
+    if loose := [f"{each.name} within {each.tolerance}" for each in how.measures if each.tolerance]:
+        notes.append(", ".join(loose))
+    if how.left_out:
+        notes.append(f"not compared: {', '.join(how.left_out)}")
+    if lookups := sorted({str(name) for feed in feeds for view in feed.views for name in view.lookups}):
+        notes.append(f"recomputed with {', '.join(lookups)} as it is now")
+    notes += [
+        f"{feed.table.name} is read with FINAL; its views also saw the rows it replaced"
+        for feed in feeds
+        if feed.is_final
+    ]
+    return notes

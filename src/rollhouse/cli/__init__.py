@@ -1,0 +1,25 @@
+"""The command line. Exit status: 0 all well, 1 it ran and found problems, 2 it could not run."""
+
+import os
+import sys
+
+from rollhouse.cli import data, letters, schema, serving
+from rollhouse.cli.app import app
+from rollhouse.cli.output import say_error
+from rollhouse.errors import EngineError, RollhouseError, SchemaError
+from rollhouse.ingest.faults import is_transient
+
+__all__ = ["data", "letters", "main", "schema", "serving"]
+
+
+def main() -> None:
+    try:
+        app(prog_name="rollhouse")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (RollhouseError, OSError) as error:
+        say_error(error)
+        in_the_sql = isinstance(error, SchemaError) or (
+            isinstance(error, EngineError) and not is_transient(error)
+        )
+        sys.exit(1 if in_the_sql else 2)

@@ -1,0 +1,81 @@
+"""Results go to standard output; progress, warnings and errors to standard error."""
+
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rollhouse.errors import SchemaError
+from rollhouse.reports import LoadReport, Progress
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Text from events must not be able to drive the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    print(plain(text))
+
+
+def warn(text: str) -> None:
+    print(plain(text), file=sys.stderr)
+
+
+def say_json(value: Any) -> None:
+    def encode(part: Any) -> Any:
+        if dataclasses.is_dataclass(part):
+            return vars(part)
+        return part.isoformat() if hasattr(part, "isoformat") else str(part)
+
+    print(json.dumps(value, default=encode))
+
+
+def say_error(error: Exception) -> None:
+    if "--json" in sys.argv:
+        say_json({"error": str(error), "problems": error.problems if isinstance(error, SchemaError) else []})
+    warn(str(error) if isinstance(error, SchemaError) else f"error: {error}")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def say_report(name: str, report: LoadReport) -> None:
+    if report.already_loaded:
+        return say(f"{name}: this content is already loaded; use --again to count it again")
+    say(f"{name}: {counted(report.stored, 'row')} stored, {report.rejected:,} rejected")
+    for cause, count in list(report.causes.items())[:10]:
+        say(f"  rejected {count:,}: {cause}\n    first at {report.examples[cause]}")
+    for label, counts in (("fields ignored", report.ignored), ("values defaulted", report.defaulted)):
+        if counts:
+            shown = [f"{field} ({count:,})" for field, count in list(counts.items())[:20]]
+            say(f"  {label}: {', '.join(shown)}{', ...' if len(counts) > len(shown) else ''}")
+    for note in report.notes:
+        say(f"  note: {note}")
+    if report.rejected:
+        say("  rejected events are kept; see `rollhouse dead-letters`")
+    return None
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    from rich import console, progress
+
+    columns = [
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+    ]
+    terminal = console.Console(stderr=True)
+    with progress.Progress(
+        *columns, console=terminal, transient=True, disable=not terminal.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda name, done, size: bar.update(task, description=plain(name), completed=done, total=size)

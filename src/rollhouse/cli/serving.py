@@ -1,0 +1,94 @@
+"""Commands that keep running, and the tokens for them."""
+
+import logging
+import signal
+import threading
+import time
+from typing import Annotated
+
+import typer
+
+from rollhouse.cli.app import HERE, Project, app
+from rollhouse.cli.data import say_verification
+from rollhouse.cli.output import plain, say
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))
+
+
+@app.command()
+def run(
+    host: Annotated[
+        str, typer.Option(help="Any other than loopback needs ROLLHOUSE_JWT_SECRET.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8640,
+    project: Project = HERE,
+) -> None:
+    """Read every Kafka source and serve HTTP. SIGTERM or Ctrl-C commits what has arrived and exits."""
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # A handler that took the event's lock itself could find the main thread holding it.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("rollhouse").setLevel(logging.INFO)
+    from rollhouse.web.service import serve
+
+    serve(project, host, port, stop)
+
+
+@app.command()
+def token(
+    scope: Annotated[list[str], typer.Option(help="read, write, unmask or admin. Repeat it for several.")],
+    days: Annotated[float, typer.Option(min=0, max=36500, help="How long the token is valid.")] = 30,
+) -> None:
+    """Print a bearer token, signed with ROLLHOUSE_JWT_SECRET."""
+    from rollhouse.web.tokens import mint
+
+    say(mint(" ".join(scope).replace(",", " ").split(), int(days * 86400)))
+
+
+@app.command()
+def demo(duration: Annotated[float, typer.Option(min=0, help="Seconds of traffic.")] = 10) -> None:
+    """Stream generated orders from a local test broker through a chain of rollups, and verify them."""
+    from rich.live import Live
+    from rich.table import Table
+
+    from rollhouse.demo.stream import running_shop, totals
+
+    with running_shop() as (shop, house):
+        say("orders (Kafka) -> orders, and by_minute -> by_hour -> by_day")
+        ends, said = time.monotonic() + duration, 0.0
+        with Live(auto_refresh=False) as live:
+            while time.monotonic() < ends + 60:
+                if is_sending := time.monotonic() < ends or not shop.orders:
+                    shop.send()
+                time.sleep(0.2)
+                found = totals(house)
+                table = Table(
+                    "table", "stored rows", "orders", "revenue", title=f"{shop.orders:,} orders sent"
+                )
+                for name, *numbers in found:
+                    table.add_row(name, *(f"{number:,}" for number in numbers))
+                live.update(table, refresh=True)
+                if not live.console.is_terminal and time.monotonic() - said > 1:
+                    say(
+                        f"sent {shop.orders:>7,}   by_day has {found[-1][2]:>7,} orders, revenue {found[-1][3]:,}"
+                    )
+                    said = time.monotonic()
+                broken = sum(group.count for group in house.dead_letter_groups())
+                agrees = {row[2:] for row in found} == {(shop.orders, shop.revenue)} and broken == shop.broken
+                if agrees and not is_sending:
+                    break
+        say()
+        verification = house.verify()
+    say_verification(verification)
+    is_exact = agrees and verification.ok
+    say(
+        f"\n{'Exact' if is_exact else 'NOT exact'}: the producer sent {shop.orders:,} orders worth {shop.revenue:,}, "
+        f"and by_day has {found[-1][2]:,} worth {found[-1][3]:,}. Of {shop.broken} broken events, {broken} are dead letters."
+    )
+    raise typer.Exit(0 if is_exact else 1)

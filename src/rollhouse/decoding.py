@@ -1,0 +1,14 @@
+"""Text as editors and spreadsheets save it."""
+
+from pathlib import Path
+
+from bs4.dammit import UnicodeDammit
+
+
+def encoding_of(sample: bytes) -> str:
+    """The encoding named by a byte order mark, else UTF-8, else Windows-1252."""
+    return UnicodeDammit(sample or b" ", user_encodings=["utf-8", "cp1252"]).original_encoding or "utf-8"
+
+
+def read_text(path: Path) -> str:
+    return path.read_text(encoding_of(path.read_bytes()), errors="replace").removeprefix("\ufeff")

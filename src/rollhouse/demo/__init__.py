@@ -1,0 +1,1 @@
+"""`rollhouse demo`, and the test broker that it runs on."""

@@ -1,0 +1,114 @@
+"""What a source hands to the Writer, and what it gets back."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rollhouse.ingest.journal import Mark
+from rollhouse.project.topics import Format
+from rollhouse.reports import LoadReport
+from rollhouse.sql.text import Name
+
+MAX_EVENT_BYTES = 16 << 20
+MAX_NESTING = 256
+BATCH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the messages of a batch are written. Dead letters store it, so its fields are a stored format."""
+
+    format: Format = "JSONEachRow"
+    delimiter: str = ","
+    header: tuple[str, ...] | None = None
+    """The names of the cells. None means the table's columns, in order."""
+    binary: bool = False
+    """Strings may hold any bytes, as they do in Parquet, Arrow and Avro."""
+
+    @property
+    def is_delimited(self) -> bool:
+        return self.format in ("CSV", "TSV")
+
+
+class Event(NamedTuple):
+    """Bytes from one message, which may hold several events."""
+
+    message: int
+    data: bytes
+    line: int = 0
+    """Lines before it in the message."""
+
+
+class Rejection(NamedTuple):
+    """An event that becomes a dead letter."""
+
+    event: Event
+    cause: str
+    """What dead letters are grouped by. It quotes no value."""
+    detail: str = ""
+
+    @property
+    def reason(self) -> str:
+        return f"{self.cause}: {self.detail}" if self.detail else self.cause
+
+
+@dataclass
+class Receipt:
+    """What became of a batch."""
+
+    messages: Sequence[int] = ()
+    """For each stored row, in order, the message that it came from."""
+    rejections: list[Rejection] = field(default_factory=list)
+    ignored: Counter[str] = field(default_factory=Counter)
+    """Events that had each field which no column takes."""
+    defaulted: Counter[str] = field(default_factory=Counter)
+    """Rows that lacked each column which has no DEFAULT."""
+
+    def tally(self, messages: range) -> tuple[int, int]:
+        """The rows stored and the events rejected, of some of the batch's messages."""
+        stored = bisect_left(self.messages, messages.stop) - bisect_left(self.messages, messages.start)
+        return stored, sum(rejection.event.message in messages for rejection in self.rejections)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Messages for one table, as they arrived. All of a batch is committed, or none of it."""
+
+    table: Name
+    messages: list[bytes]
+    origin: Callable[[Event], str]
+    layout: Layout = field(default_factory=Layout)
+    marks: Sequence[Mark] = ()
+    """The source's checkpoint after this batch."""
+    replies: Callable[[Receipt], Iterable[Mark]] = lambda receipt: ()
+    """Further marks, which depend on what became of the events."""
+    virtual: Callable[[str, Sequence[int]], list[Any]] | None = None
+    """The values of a Kafka virtual column for some messages."""
+    rejections: Sequence[Rejection] = ()
+    """Dead letters that the source found itself."""
+    retries: Sequence[int] = ()
+    """The dead letters that this batch takes the place of."""
+    fit_required: bool = False
+    """Raise InputError, and write nothing, if no field of any event matches a column."""
+
+
+def report_of(batch: Batch, receipt: Receipt) -> LoadReport:
+    examples: dict[str, str] = {}
+    for each in receipt.rejections:
+        if each.cause not in examples:
+            examples[each.cause] = f"{batch.origin(each.event)}: {each.reason}"
+    return LoadReport(
+        stored=len(receipt.messages),
+        rejected=len(receipt.rejections),
+        causes=Counter(each.cause for each in receipt.rejections),
+        examples=examples,
+        ignored=receipt.ignored,
+        defaulted=receipt.defaulted,
+    )
+
+
+def excerpt(value: str | bytes) -> str:
+    text = value if isinstance(value, str) else value[:400].decode(errors="replace")
+    return repr(text if len(text) <= 80 else text[:77] + "...")

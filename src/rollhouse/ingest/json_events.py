@@ -1,0 +1,103 @@
+"""Finding the events in JSON that is not one clean object on one line.
+
+This is the slow path. The engine screens each batch, and only the messages that it cannot vouch for
+come here: arrays, pretty-printed objects, broken text.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from rollhouse.ingest.batch import MAX_EVENT_BYTES, MAX_NESTING
+
+TOO_LARGE = f"the event is larger than {MAX_EVENT_BYTES >> 20} MiB"
+TOO_DEEP = f"the event is nested deeper than {MAX_NESTING} levels"
+NOT_UTF8 = "the event is not UTF-8 text"
+NOT_JSON = "the event is not valid JSON"
+
+_BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_NOT_BRACKET = re.compile(rf'{_STRING}|"[^\n]*|[^][{{}}"]+')
+_CONSTANT = re.compile(rf"({_STRING})|NaN|-?Infinity")
+_HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
+_RAW_BYTE = re.compile("[\udc80-\udcff]")
+_DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
+
+
+class Piece(NamedTuple):
+    """A span of text that is one event, or else has a `fault`."""
+
+    start: int
+    end: int
+    fields: tuple[str, ...] = ()
+    fault: str = ""
+    detail: str = ""
+
+
+def scan(text: str, *, binary: bool = False) -> Iterator[Piece]:
+    """Each event in `text`. After broken text, it goes on where the next object starts at the same indent."""
+    position = 0
+    while (start := _skip(text, position)) < len(text):
+        try:
+            piece = _read(text, start, binary)
+        except json.JSONDecodeError as error:
+            detail = f"{error.msg.removesuffix(' at').lower()} at character {error.pos - start + 1}"
+            piece = Piece(start, _next_object(text, start), (), NOT_JSON, detail)
+        except RecursionError:
+            piece = Piece(start, _next_object(text, start), (), TOO_DEEP)
+        yield piece
+        position = piece.end
+
+
+def scan_message(text: str, *, binary: bool) -> list[Piece]:
+    pieces = list(scan(text, binary=binary))
+    if pieces and all(piece.fault for piece in pieces) and "\n" not in text.strip():
+        return [pieces[-1]._replace(start=0, end=len(text))]
+    if not pieces and not re.fullmatch(r"[\s\ufeff]*(\[\s*\]|\]|,)?\s*", text):
+        return [Piece(0, len(text), (), NOT_JSON)]
+    return pieces
+
+
+def on_one_line(event: str) -> str:
+    """`event` as the engine reads it. Python's own NaN and Infinity become strings."""
+    if "NaN" in event or "Infinity" in event:
+        event = _CONSTANT.sub(lambda found: found[1] or f'"{found[0]}"', event)
+    return event.replace("\n", " ").replace("\r", " ")
+
+
+def _skip(text: str, position: int) -> int:
+    found = _BETWEEN.match(text, position)
+    return found.end() if found else position
+
+
+def _read(text: str, start: int, binary: bool) -> Piece:
+    value, end = _DECODER.raw_decode(text, start)
+    event = text[start:end]
+    if not isinstance(value, tuple):
+        more = text.find("{", end, _next_object(text, start))
+        is_element = more > 0 and text[end:more].strip() == ","
+        return Piece(
+            start, end if is_element else _next_object(text, start), (), "the event is not a JSON object"
+        )
+    if len(event) > MAX_EVENT_BYTES:
+        return Piece(start, end, (), TOO_LARGE)
+    if event.count("{") + event.count("[") > MAX_NESTING:
+        depths = accumulate(1 if bracket in "[{" else -1 for bracket in _NOT_BRACKET.sub("", event))
+        if max(depths) > MAX_NESTING:
+            return Piece(start, end, (), TOO_DEEP)
+    if not binary and _RAW_BYTE.search(event):
+        return Piece(start, end, (), NOT_UTF8)
+    if _HALF_CHARACTER.search(event):
+        escapes_only = json.dumps(_DECODER.decode(_RAW_BYTE.sub("?", event)), ensure_ascii=False)
+        if re.search("[\ud800-\udfff]", escapes_only):
+            return Piece(start, end, (), NOT_JSON, "a \\u escape is half of a character")
+    return Piece(start, end, tuple(name for name, _ in value))
+
+
+def _next_object(text: str, start: int) -> int:
+    before = text[max(0, start - 80) : start].rpartition("\n")[2]
+    indent = len(before) if before.isspace() else 0
+    found = re.compile(rf",?\r?\n[ \t]{{0,{indent}}}[{{\[]").search(text, start)
+    return found.start() if found else len(text.rstrip())

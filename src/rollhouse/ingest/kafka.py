@@ -1,0 +1,245 @@
+"""Reading a source's topics. The journal says where to resume; the group's offsets are kept for lag tools."""
+
+import json
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from rollhouse.errors import WarehouseError
+from rollhouse.ingest.batch import BATCH_BYTES, Batch, Event, Layout, Rejection
+from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.kafka_config import client_config
+from rollhouse.ingest.warnings import Warnings
+from rollhouse.ingest.writer import Writer
+from rollhouse.project.topics import KafkaSource
+
+log = logging.getLogger("rollhouse")
+
+_POLL = 10_000
+_BATCH_MESSAGES = 100_000
+_SHORTEST_GAP = 0.2
+"""Seconds between commits under light traffic. Each commit adds a part to every table that it feeds."""
+_LONGEST_WAIT = 1.0
+_METADATA_EVERY = 3.0
+_TIMEOUT = 3.0
+
+_VIRTUAL: dict[str, Callable[[Any], object]] = {
+    "_topic": lambda message: message.topic().encode(),
+    "_partition": Message.partition,
+    "_offset": Message.offset,
+    "_key": lambda message: message.key() or b"",
+    "_timestamp": lambda message: message.timestamp()[1],
+    "_timestamp_ms": lambda message: message.timestamp()[1],
+    "_headers.name": lambda message: [name.encode() for name, _ in message.headers() or ()],
+    "_headers.value": lambda message: [value or b"" for _, value in message.headers() or ()],
+}
+
+Offsets = dict[tuple[str, int], int]
+
+
+class KafkaReader:
+    """Reads all partitions on a thread of its own, without joining the group. After a fault it starts over."""
+
+    def __init__(self, writer: Writer, source: KafkaSource) -> None:
+        self.source = source
+        self._writer = writer
+        self._config = client_config(source, writer.settings.source(source.table))
+        self._layout = Layout(source.format, source.delimiter, binary=source.format == "AvroConfluent")
+        self._stopping = threading.Event()
+        self._warnings = Warnings()
+        self._tombstones = 0
+        self._untold: deque[Offsets] = deque()
+        self._thread = threading.Thread(target=self._work, name=f"rollhouse-{source.table}", daemon=True)
+
+    def is_like(self, other: "KafkaReader") -> bool:
+        return self.source == other.source and self._config == other._config
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Commit what has been read, and leave."""
+        self._stopping.set()
+        self._thread.join()
+
+    def _work(self) -> None:
+        pause = 0.2
+        while not self._stopping.is_set():
+            started = time.monotonic()
+            consumer = Consumer(self._config | {"error_cb": self._on_error, "on_commit": self._on_commit})
+            try:
+                self._read(consumer)
+            except KafkaException as error:
+                consumer.poll(0)
+                self._on_error(error.args[0])
+            except Exception as error:
+                self._warnings.fault(self.source.table, error)
+            finally:
+                # Closing waits for the last offset commit, which a broker that is down never answers.
+                closer = threading.Thread(target=consumer.close, daemon=True)
+                closer.start()
+                closer.join(_TIMEOUT)
+            pause = min(pause * 2, 5) if time.monotonic() - started < 10 else 0.2
+            self._stopping.wait(pause)
+
+    def _read(self, consumer: Consumer) -> None:
+        """Returns when the partitions have changed, or an offset is no longer in the log."""
+        partitions = self._partitions(consumer)
+        starts = self._starts(consumer, partitions)
+        consumer.assign([TopicPartition(*each, starts.get(each, OFFSET_BEGINNING)) for each in partitions])
+        self._untold = deque([starts])
+        self._tombstones = self._writer.journal.get("tombstones", str(self.source.table), 0)
+        with closing(self._writer.write_all(self._batches(consumer, partitions))) as written:
+            for batch, receipt in written:
+                self._untold.append(
+                    {tuple(json.loads(key)[1:]): at for kind, key, at in batch.marks if kind == "offset"}
+                )
+                self._warnings.receipt(batch, receipt)
+        self._tell_group(consumer)
+
+    def _partitions(self, consumer: Consumer) -> list[tuple[str, int]]:
+        found = []
+        for topic in self.source.topics:
+            metadata = consumer.list_topics(topic, _TIMEOUT).topics[topic]
+            if metadata.error and self._warnings.is_due(topic, every=60):
+                log.warning(
+                    "%s: waiting for the topic %s: %s", self.source.table, topic, metadata.error.str()
+                )
+            found += [(topic, partition) for partition in sorted(metadata.partitions)]
+        return found
+
+    def _starts(self, consumer: Consumer, partitions: list[tuple[str, int]]) -> Offsets:
+        """The checkpoint, else the group's offset. A partition with neither is read from its start."""
+        journal = self._writer.journal
+        starts = {
+            each: at for each in partitions if (at := journal.get("offset", self._key(*each))) is not None
+        }
+        if others := [TopicPartition(*each) for each in partitions if each not in starts]:
+            for each in consumer.committed(others, _TIMEOUT):
+                if each.error:
+                    raise KafkaException(each.error)
+                if each.offset >= 0:
+                    starts[each.topic, each.partition] = each.offset
+        logs = {each: consumer.get_watermark_offsets(TopicPartition(*each), _TIMEOUT) for each in starts}
+        moved: Offsets = {}
+        losses = {}
+        for (topic, partition), start in starts.items():
+            low, high = logs[topic, partition]
+            if start > high:
+                self._report_reset(topic, partition, start, high)
+                moved |= {each: logs[each][0] for each in starts if each[0] == topic}
+            elif start < low:
+                moved[topic, partition] = low
+                losses[f"{topic}[{partition}]@{start}"] = (
+                    f"offsets {start} to {low - 1} ({low - start:,} messages)"
+                )
+        if moved:
+            origins = list(losses)
+            cause = "messages were deleted from the topic before they were read"
+            letters = [Rejection(Event(n, b""), cause, detail) for n, detail in enumerate(losses.values())]
+            marks = self._marks(moved)
+            self._writer.write(
+                Batch(self.source.table, [], lambda e: origins[e.message], marks=marks, rejections=letters)
+            )
+            for origin, detail in losses.items():
+                log.error(
+                    "%s: DATA LOST to retention at %s: %s were never read", self.source.table, origin, detail
+                )
+        return starts | moved
+
+    def _report_reset(self, topic: str, partition: int, start: int, high: int) -> None:
+        found = f"{topic}[{partition}] ends at offset {high}, but was read up to {start}"
+        if self._writer.settings.source(self.source.table).on_log_reset == "stop":
+            raise WarehouseError(
+                f"{found}. If the topic was recreated and holds only new events, "
+                "set on_log_reset = 'earliest' for this source in rollhouse.toml"
+            )
+        log.error("%s: %s; reading the topic from its start", self.source.table, found)
+
+    def _batches(self, consumer: Consumer, partitions: list[tuple[str, int]]) -> Iterator[Batch | None]:
+        """A batch goes when it is full, or when the backlog has run out and the last one is not too recent."""
+        messages: list[Any] = []
+        size, sent, checked = 0, 0.0, time.monotonic()
+        ending = False
+        while not ending:
+            self._tell_group(consumer)
+            polled = consumer.consume(_POLL, 0.02)
+            ending = self._stopping.is_set()
+            if error := next(filter(None, map(Message.error, polled)), None):
+                # An error may stand for a message that was skipped, so nothing after it is taken.
+                polled, ending = list(takewhile(lambda message: not message.error(), polled)), True
+                if error.code() != KafkaError._AUTO_OFFSET_RESET:
+                    self._on_error(error)
+            if not messages:
+                first = time.monotonic()
+            messages += polled
+            size += sum(map(len, polled))
+            now = time.monotonic()
+            is_full = size >= BATCH_BYTES or len(messages) >= _BATCH_MESSAGES or now - first > _LONGEST_WAIT
+            if messages and (
+                ending or is_full or (len(polled) < _POLL // 10 and now - sent >= _SHORTEST_GAP)
+            ):
+                yield self._batch(messages)
+                messages, size, sent = [], 0, now
+            elif not messages:
+                yield None
+            if not messages and now - checked > _METADATA_EVERY:
+                with suppress(KafkaException):
+                    ending |= not set(self._partitions(consumer)) <= set(partitions)
+                checked = time.monotonic()
+
+    def _batch(self, messages: list[Any]) -> Batch:
+        keys = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
+        last: dict[Any, Any] = dict(zip(keys, map(Message.offset, messages), strict=True))
+        marks = self._marks({each: offset + 1 for each, offset in last.items()})
+        values: list[Any] = list(map(Message.value, messages))
+        if None in values:
+            self._tombstones += values.count(None)
+            marks.append(Mark("tombstones", str(self.source.table), self._tombstones))
+            if self._warnings.is_due("tombstones", every=60):
+                log.info("%s: %d tombstones skipped so far", self.source.table, self._tombstones)
+            values = [value or b"" for value in values]
+        origin, virtual = partial(_origin, messages), partial(_virtual, messages)
+        return Batch(self.source.table, values, origin, self._layout, marks, virtual=virtual)
+
+    def _key(self, topic: str, partition: int) -> str:
+        return json.dumps([str(self.source.table), topic, partition])
+
+    def _marks(self, offsets: Offsets) -> list[Mark]:
+        return [Mark("offset", self._key(*each), offset) for each, offset in offsets.items()]
+
+    def _tell_group(self, consumer: Consumer) -> None:
+        """The thread that polls does this, for a consumer serves one thread at a time."""
+        offsets: Offsets = {}
+        while self._untold:
+            offsets |= self._untold.popleft()
+        if offsets:
+            consumer.commit(offsets=[TopicPartition(t, p, at) for (t, p), at in offsets.items()])
+
+    def _on_error(self, error: KafkaError) -> None:
+        if self._warnings.is_due(error.code(), every=30):
+            log.warning("%s: Kafka: %s; trying again", self.source.table, error.str())
+
+    def _on_commit(self, error: KafkaError | None, partitions: object) -> None:
+        if error and self._warnings.is_due("commit", every=60):
+            log.warning(
+                "%s: cannot commit offsets to the group %s, so lag tools will be behind: %s",
+                *(self.source.table, self.source.group, error.str()),
+            )
+
+
+def _origin(messages: list[Any], event: Event) -> str:
+    message = messages[event.message]
+    return f"{message.topic()}[{message.partition()}]@{message.offset()}"
+
+
+def _virtual(messages: list[Any], name: str, positions: Sequence[int]) -> list[Any]:
+    return list(map(_VIRTUAL[name], map(messages.__getitem__, positions)))

@@ -1,0 +1,148 @@
+"""From messages to events that the engine is sure to parse, one row each."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rollhouse.engine import Engine
+from rollhouse.ingest import delimited, json_events
+from rollhouse.ingest.batch import MAX_EVENT_BYTES, MAX_NESTING, Event, Layout, Rejection
+from rollhouse.sql.text import literal
+
+Shape = tuple[str, ...]
+"""The names of an event's fields, in its order."""
+
+
+@dataclass
+class Events:
+    """Parallel lists, so that a clean batch costs no Python object for each event."""
+
+    lines: list[bytes]
+    messages: Sequence[int]
+    shapes: Counter[Shape] = field(default_factory=Counter)
+    rejections: list[Rejection] = field(default_factory=list)
+    originals: dict[tuple[int, bytes], Event] = field(default_factory=dict)
+    """For a message and a line made from it, the event as it was sent, if that is not the line."""
+
+    def event(self, row: int) -> Event:
+        key = self.messages[row], self.lines[row]
+        return self.originals.get(key) or Event(*key)
+
+    def replace(self, changes: dict[int, list[bytes]]) -> None:
+        """Put any number of lines in the place of some rows."""
+        lines: list[bytes] = []
+        messages: list[int] = []
+        start = 0
+        for row in sorted(changes):
+            lines += self.lines[start:row] + changes[row]
+            messages += [*self.messages[start:row], *[self.messages[row]] * len(changes[row])]
+            start = row + 1
+        if changes:
+            self.lines, self.messages = lines + self.lines[start:], [*messages, *self.messages[start:]]
+
+
+def screen_json(engine: Engine, events: Events, layout: Layout) -> None:
+    """Leave one JSON object on each line, and count their shapes."""
+    # Braces inside strings count too, so this only says which events need a closer look.
+    deep = f"length(line) > {2 * MAX_NESTING} AND countSubstrings(line, '{{') + countSubstrings(line, '[')"
+    with engine.file(_one_to_a_line(events.lines)) as path:
+        groups = engine.rows(
+            f"SELECT if({deep} > {MAX_NESTING}, [], JSONExtractKeys(line)) AS shape, count(), "
+            f"groupArrayIf(_row_number, empty(shape)) FROM file({path}, LineAsString) GROUP BY shape"
+        )
+    changes: dict[int, list[bytes]] = {}
+    for shape, count, doubtful in groups:
+        if shape:
+            events.shapes[tuple(shape)] += count
+        changes |= {row: _split_json(events, row, layout) for row in doubtful}
+    events.replace(changes)
+
+
+def shapes_by_row(engine: Engine, events: Events) -> list[Shape]:
+    with engine.file(_one_to_a_line(events.lines)) as path:
+        found = engine.rows(
+            f"SELECT JSONExtractKeys(line) FROM file({path}, LineAsString) ORDER BY _row_number"
+        )
+    return [
+        tuple(shape) or next(json_events.scan(line.decode(errors="surrogateescape"), binary=True)).fields
+        for (shape,), line in zip(found, events.lines, strict=True)
+    ]
+
+
+def screen_delimited(engine: Engine, events: Events, layout: Layout, header: Shape) -> None:
+    """Leave one record of the header's width on each line."""
+    pattern = delimited.record_pattern(layout, len(header))
+    empty = rf'^[\s"\x{ord(layout.delimiter):02x}]*$'
+    # Files that were joined repeat their header.
+    again = (
+        f"OR startsWith(trimLeft(line, '\"\ufeff'), {literal(header[0])})"
+        if layout.header and header[0]
+        else ""
+    )
+    with engine.file(_one_to_a_line(events.lines)) as path:
+        doubtful = engine.value(
+            f"SELECT groupArray(_row_number) FROM file({path}, LineAsString) WHERE NOT isValidUTF8(line) "
+            f"OR NOT match(line, {literal(f'^{pattern}$')}) OR match(line, {literal(empty)}) {again}"
+        )
+    whole = re.compile(f"({pattern})[\\x{ord(layout.delimiter):02x}]*\r?".encode())
+    blank = re.compile(empty.encode())
+    changes: dict[int, list[bytes]] = {}
+    for row in doubtful:
+        changes[row], number = [], 0
+        message = events.lines[row].removeprefix(b"\xef\xbb\xbf")
+        for record in delimited.split_records(message, layout, len(header))[0]:
+            event = Event(events.messages[row], record, number)
+            number += record.count(b"\n") + 1
+            cells = delimited.cells(record, layout.delimiter)
+            if blank.match(record) or tuple(cell.strip() for cell in cells) == header:
+                continue
+            if len(record) > MAX_EVENT_BYTES:
+                events.rejections.append(Rejection(event, json_events.TOO_LARGE))
+            elif record.decode(errors="replace").encode() != record:
+                events.rejections.append(Rejection(event, json_events.NOT_UTF8))
+            elif found := whole.fullmatch(record):
+                changes[row].append(found[1])
+                events.originals[event.message, found[1]] = event
+            elif len(cells) != len(header):
+                detail = f"it has {len(cells)} and should have {len(header)}"
+                events.rejections.append(Rejection(event, "the row has the wrong number of cells", detail))
+            else:
+                events.rejections.append(Rejection(event, "the row has a stray quote or backslash"))
+    events.replace(changes)
+    if events.lines:
+        events.shapes[header] = len(events.lines)
+
+
+def _one_to_a_line(lines: list[bytes]) -> bytes:
+    """A message that is too large, has several lines or starts with a byte order mark is left blank."""
+    data = b"\n".join([*lines, b""])
+    large = len(data) > MAX_EVENT_BYTES and max(map(len, lines)) > MAX_EVENT_BYTES
+    if not large and data.count(b"\n") == len(lines) and not data.startswith(b"\xef\xbb\xbf"):
+        return data
+    plain = (
+        b"" if len(line) > MAX_EVENT_BYTES or b"\n" in line or line.startswith(b"\xef\xbb\xbf") else line
+        for line in lines
+    )
+    return b"\n".join([*plain, b""])
+
+
+def _split_json(events: Events, row: int, layout: Layout) -> list[bytes]:
+    message = events.messages[row]
+    if len(events.lines[row]) > MAX_EVENT_BYTES:
+        events.rejections.append(Rejection(events.event(row), json_events.TOO_LARGE))
+        return []
+    text = events.lines[row].decode(errors="surrogateescape")
+    sent = events.originals.get((message, events.lines[row]))
+    lines, number, counted = [], 0, 0
+    for piece in json_events.scan_message(text, binary=layout.binary):
+        number, counted = number + text.count("\n", counted, piece.start), piece.start
+        span = text[piece.start : piece.end]
+        event = sent or Event(message, span.encode(errors="surrogateescape"), number)
+        if piece.fault:
+            events.rejections.append(Rejection(event, piece.fault, piece.detail))
+        else:
+            lines.append(json_events.on_one_line(span).encode(errors="surrogateescape"))
+            events.originals[message, lines[-1]] = event
+            events.shapes[piece.fields] += 1
+    return lines

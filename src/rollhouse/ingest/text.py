@@ -1,0 +1,150 @@
+"""Cutting a stream of text, from a file or a request, into messages."""
+
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+from typing import IO
+
+from rollhouse.decoding import encoding_of
+from rollhouse.errors import InputError
+from rollhouse.ingest import delimited, json_events
+from rollhouse.ingest.batch import BATCH_BYTES, MAX_EVENT_BYTES, Event, Layout, excerpt
+from rollhouse.ingest.fields import NO_MATCH, Matcher
+
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff][^\r\n]{0,4096}[\x80-\xbf]{0,3}")
+# A line that is indented, or closes a bracket, belongs to the pretty-printed event above it.
+_EVENT_BREAK = re.compile(rb"\n(?![\s}\]])")
+_LAST_EVENT_BREAK = re.compile(rb".*\n(?=[^\s}\]])", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    layout: Layout
+    messages: list[bytes]
+    first_line: int
+    starts: list[int] | None = None
+    """The lines before each message in the chunk, if they do not simply follow one another."""
+
+    def line(self, event: Event) -> int:
+        return self.first_line + self._starts[event.message] + event.line
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return self.starts or [0, *accumulate(message.count(b"\n") + 1 for message in self.messages)]
+
+
+def encoding_sample(block: bytes) -> bytes:
+    """The part of `block` that can tell encodings apart: its first line that is not ASCII."""
+    found = None if block.isascii() else _BEYOND_ASCII.search(block)
+    return b"" if found is None else block[:4] if block.startswith((b"\xff\xfe", b"\xfe\xff")) else found[0]
+
+
+def read_chunks(
+    stream: IO[bytes], matcher: Matcher, *, format: str | None, encoding: str, header: bool = True
+) -> Iterator[Chunk]:
+    """`format` is "json", "csv" or "tsv"; without it, the first character decides."""
+    blocks = _blocks(stream, encoding)
+    head = next(blocks, b"").removeprefix(b"\xef\xbb\xbf")
+    if not head.strip():
+        return
+    if b"\0" in head[:200]:
+        raise InputError("this is not text; if it is UTF-16 without a byte order mark, name its encoding")
+    if format == "json" or (format is None and re.match(rb"\s*(\{|\[\s*[{\]])", head)):
+        yield from _json_chunks(chain([head], blocks))
+    else:
+        layout, width, skipped = _find_layout(head, matcher, format, header)
+        records = b"".join(head.split(b"\n", skipped)[skipped:])
+        yield from _record_chunks(chain([records], blocks), layout, width, skipped + 1)
+
+
+def read_body(body: bytes, matcher: Matcher, *, format: str | None, encoding: str | None) -> list[Chunk]:
+    encoding = encoding or encoding_of(encoding_sample(body))
+    return list(read_chunks(io.BytesIO(body), matcher, format=format, encoding=encoding))
+
+
+def _blocks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
+    """As UTF-8 with Unix line ends. Bytes that do not decode stay as they are, and make a dead letter."""
+    try:
+        text = io.TextIOWrapper(stream, encoding, "surrogateescape")
+        while block := text.read(BATCH_BYTES):
+            yield block.encode(errors="surrogateescape")
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"cannot read the text as {encoding}: {error}") from None
+
+
+def _find_layout(head: bytes, matcher: Matcher, format: str | None, header: bool) -> tuple[Layout, int, int]:
+    """The layout, the number of cells in a record, and the lines before the first record."""
+    sample = head[: 1 << 20]
+    lines = sample.split(b"\n", 100)
+    width = len(matcher.positional)
+    fits = matcher.fits if header else lambda names: len(names) == width
+    position, delimiter, names = delimited.find_header(lines, fits)
+    if header:
+        fault = matcher.match(names).fault
+        if fault and fault[0] == NO_MATCH:
+            raise InputError(f"{': '.join(fault)}; if the first line is not a header, say --no-header")
+        if fault:
+            raise InputError(": ".join(fault))
+    elif len(names) != width:
+        raise InputError(f"the table takes {width} cells, which no first line has: {excerpt(lines[0])}")
+    escaped = delimiter == "\t" and format == "tsv" and delimited.uses_escapes(sample)
+    while header and not names[-1]:
+        names = names[:-1]
+    layout = Layout("TSV" if escaped else "CSV", delimiter, names if header else None)
+    return layout, len(names), position + 1 if header else 0
+
+
+def _record_chunks(blocks: Iterator[bytes], layout: Layout, width: int, line: int) -> Iterator[Chunk]:
+    rest = b""
+    for block, final in _with_last(blocks):
+        data = rest + block
+        records, rest = delimited.split_records(data, layout, width, final=final)
+        if len(rest) > 4 * MAX_EVENT_BYTES:
+            raise InputError(f"line {line} is longer than {4 * MAX_EVENT_BYTES >> 20} MiB")
+        yield Chunk(layout, records, line)
+        line += data.count(b"\n") - rest.count(b"\n")
+
+
+def _json_chunks(blocks: Iterator[bytes]) -> Iterator[Chunk]:
+    rest, line, scanning = b"", 1, False
+    for block, final in _with_last(blocks):
+        data = rest + block
+        last = None if final else _LAST_EVENT_BREAK.match(data)
+        end = last.end() if last else len(data)
+        is_long = len(data) > MAX_EVENT_BYTES and not _EVENT_BREAK.search(data, 0, MAX_EVENT_BYTES)
+        scanning = scanning or bool(re.match(rb"\s*\[", data)) or is_long or not (final or last)
+        if scanning:
+            chunk, rest = _scanned(data, line, final)
+        else:
+            whole, rest = data[:end].removesuffix(b"\n"), data[end:]
+            messages = whole.split(b"\n")
+            if whole.count(b"\n{") != len(messages) - 1:
+                messages = _EVENT_BREAK.split(whole)
+            chunk = Chunk(Layout(), messages, line)
+        yield chunk
+        line += data.count(b"\n") - rest.count(b"\n")
+
+
+def _scanned(data: bytes, line: int, final: bool) -> tuple[Chunk, bytes]:
+    """For an array, which may be larger than memory. Its last piece so far may be cut off, so it waits."""
+    text = data.decode(errors="surrogateescape")
+    pieces = json_events.scan_message(text, binary=False) if final else list(json_events.scan(text))
+    rest = ""
+    if not final and pieces and len(text) - pieces[-1].start <= MAX_EVENT_BYTES:
+        pieces.pop()
+        rest = text[pieces[-1].end if pieces else 0 :]
+    positions = [0, *(piece.start for piece in pieces)]
+    starts = [*accumulate(text.count("\n", a, b) for a, b in pairwise(positions))]
+    messages = [text[piece.start : piece.end].encode(errors="surrogateescape") for piece in pieces]
+    return Chunk(Layout(), messages, line, starts), rest.encode(errors="surrogateescape")
+
+
+def _with_last(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+    block = next(blocks)
+    for following in blocks:
+        yield block, False
+        block = following
+    yield block, True

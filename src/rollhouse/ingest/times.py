@@ -1,0 +1,123 @@
+"""SQL that reads a date or a time from text, or gives NULL.
+
+ClickHouse's best-effort parser turns 30 February into 2 March and guesses at day and month. So every
+spelling is first rewritten as ISO 8601, and the parser sees only text that is a real moment.
+"""
+
+from rollhouse.ingest.numbers import let, matches
+from rollhouse.sql.text import literal
+from rollhouse.sql.types import Type
+
+_LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
+_DAY = (
+    r"([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    rf"|{_LEAP_YEAR}-02-29)"
+)
+_ISO = rf"^{_DAY}([T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{{1,9}})?(Z|[+-](0\d|1[0-4]):[0-5]\d)?)?$"
+# Seconds, milliseconds, microseconds or nanoseconds, for the years 1973 to 2286 and their mirror image.
+_EPOCH = r"^(0|-?[1-9](\d{8,9}|\d{11,12}|\d{14,15}|\d{17,18}))(\.\d+)?$"
+_COMPACT_MINUTE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d$"
+_COMPACT = r"^((?:19|20)\d\d)(\d\d)(\d\d)(?:t?(\d\d)(\d\d)(\d\d)|$)"
+_SPELLED = (
+    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +)?"
+    r"(\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?([-/. ]) ?(\d\d?|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+(\d{1,4})"
+    r"(?:(?:t|:|,? +| at )(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,9})\d*)?)? *([ap]m)?"
+    r" *(?:(z|utc|gmt)|(?:utc|gmt)?([+-]\d\d):?(\d\d)?(?: utc|\[[a-z_/]+\])?)?)?$"
+)
+_SPACES = "[\\s\u00a0\u202f]+"
+_MONTHS = [
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
+]
+_MONTH_NUMBERS = {
+    name[:length]: str(number) for number, name in enumerate(_MONTHS, 1) for length in (3, 4, len(name))
+}
+
+AMBIGUOUS = r"\s*\d\d?[-/. ]+\d\d?[-/. ]+\d\d(\d\d)?(\D|$)"
+"""Text that may have been refused for want of `date_order`."""
+
+
+def read_time(type: Type, text: str, date_order: str, *, epochs: bool, thorough: bool) -> str:
+    quick = _from_iso(type, text)
+    if not epochs:
+        return quick
+    is_epoch = f"{matches(text, _EPOCH)} AND NOT {matches(text, _COMPACT_MINUTE)}"
+    spelled = let("iso", _as_iso(text, date_order), _from_iso(type, "iso")) if thorough else "NULL"
+    return f"multiIf({matches(text, _ISO)}, {quick}, {is_epoch}, {_from_epoch(type, text)}, {spelled})"
+
+
+def _moment(type: Type) -> tuple[int, str]:
+    """The scale and the zone argument of the DateTime64 that `type` is read through."""
+    scale = int(str(type.parameters[0])) if type.name == "DateTime64" else 0
+    zones = [part for part in type.parameters if isinstance(part, str)]
+    return scale, f", {literal(zones[0])}" if zones else ""
+
+
+def _from_iso(type: Type, text: str) -> str:
+    scale, zone = _moment(type)
+    moment = f"parseDateTime64BestEffortOrNull({text}, {scale}{zone})"
+    if not type.name.startswith("DateTime"):
+        has_zone = matches(text, r":.*[Z+-]")
+        moment = f"if({has_zone}, toDate32({moment}), toDate32OrNull(left({text}, 10)))"
+    return f"if({matches(text, _ISO)}, {_narrowed(type, moment)}, NULL)"
+
+
+def _from_epoch(type: Type, text: str) -> str:
+    scale, zone = _moment(type)
+    digits = f"position({text} || '.', '.') - 1 - startsWith({text}, '-')"
+    shift = f"toString({scale} - greatest(0, intDiv({digits}, 3) * 3 - 9))"
+    ticks = f"accurateCastOrNull(toInt128(toDecimal128OrNull({text} || 'e' || {shift}, 0)), 'Int64')"
+    moment = f"reinterpret(assumeNotNull({ticks}), {literal(f'DateTime64({scale}{zone})')})"
+    value = moment if type.name.startswith("DateTime") else f"toDate32({moment})"
+    return f"if(isNotNull({ticks}), {_narrowed(type, value)}, NULL)"
+
+
+def _narrowed(type: Type, value: str) -> str:
+    highest = {"Date": 2**16 - 1, "DateTime": 2**32 - 1}.get(type.name)
+    if highest is None:
+        return value
+    number = f"toInt64({value})"
+    return f"CAST(if({number} BETWEEN 0 AND {highest}, {value}, NULL), {literal(f'Nullable({type.sql})')})"
+
+
+def _as_iso(text: str, date_order: str) -> str:
+    """`text` in ISO 8601, if it is a date in another spelling. The result is not checked against the calendar."""
+    plain = f"lower(trimBoth(replaceRegexpAll({text}, {literal(_SPACES)}, ' ')))"
+    opened = f"replaceRegexpOne({plain}, {literal(_COMPACT)}, '\\\\1-\\\\2-\\\\3 \\\\4:\\\\5:\\\\6')"
+    groups = f"extractGroups(replaceOne({opened}, ' ::', ''), {literal(_SPELLED)})"
+    a, mark, b, c, hour, minute, second, fraction, half, utc, hours, minutes = (
+        f"g[{n}]" for n in range(1, 13)
+    )
+
+    def padded(digits: str) -> str:
+        return f"if(length({digits}) < 2, leftPad({digits}, 2, '0'), {digits})"
+
+    def month(name: str) -> str:
+        return (
+            f"transform({name}, {literal([*_MONTH_NUMBERS])}, {literal([*_MONTH_NUMBERS.values()])}, {name})"
+        )
+
+    # A year of two digits is read as POSIX does, and only if something else says where the year is.
+    year = f"if(length({c}) = 2, if({c} < '69', '20', '19') || {c}, {c})"
+    day_first, month_first = f"[{year}, {b}, {a}]", f"[{year}, {a}, {b}]"
+    unsure = {"dmy": day_first, "mdy": month_first}.get(date_order) or (
+        f"multiIf(length({c}) != 4, [], {mark} = '.' OR toUInt16OrZero({a}) > 12, {day_first}, "
+        f"toUInt16OrZero({b}) > 12 OR toUInt16OrZero({a}) = toUInt16OrZero({b}), {month_first}, [])"
+    )
+    date = f"multiIf({a} >= 'a', {month_first}, length({a}) = 4, [{a}, {b}, {c}], {b} >= 'a', {day_first}, {unsure})"
+    number = f"toUInt8OrZero({hour})"
+    hour = f"multiIf({half} = '', {hour}, {number} > 12, 'x', toString({number} % 12 + 12 * ({half} = 'pm')))"
+    zone = f"multiIf({utc} != '', 'Z', {hours} != '', {hours} || ':' || {padded(minutes)}, '')"
+    time = f"' ', {padded(hour)}, ':', {padded(minute)}, ':', {padded(second)}, '.', rightPad({fraction}, 9, '0')"
+    day = f"arrayStringConcat(arrayMap(p -> {padded('p')}, arrayMap(m -> {month('m')}, {date})), '-')"
+    return let("g", groups, f"concat({day}, {time}, {zone})")

@@ -1,0 +1,268 @@
+"""The one way in: convert a batch, run it through the stage, and commit the parts with the checkpoint."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import takewhile
+
+from rollhouse.engine import Engine
+from rollhouse.errors import EngineError, InputError, RollhouseError, WarehouseError
+from rollhouse.ingest import avro, dictionaries, letters
+from rollhouse.ingest.batch import Batch, Receipt
+from rollhouse.ingest.commit import Committer
+from rollhouse.ingest.convert import Converter, Rows
+from rollhouse.ingest.faults import may_be_an_event
+from rollhouse.ingest.fields import Matcher
+from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.ingest.stage import Stage
+from rollhouse.project.catalog import read_pipeline
+from rollhouse.project.pipeline import OWN_PREFIX, Pipeline
+from rollhouse.project.settings import Settings
+from rollhouse.sql.text import Name
+
+_CROWDED_PARTS = 100
+"""Past this many parts in a partition, each commit waits for merges: 10 ms for each further part."""
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    batch: Batch
+    converter: Converter
+    rows: Rows
+
+
+class Writer:
+    """Safe to share between threads. Batches are converted side by side, and committed one at a time."""
+
+    def __init__(self, engine: Engine, journal: Journal, settings: Settings) -> None:
+        self.engine = engine
+        self.journal = journal
+        self.settings = settings
+        self.registries: Callable[[Name], avro.Registry] = lambda table: avro.Registry("")
+        self._lock = threading.RLock()
+        self._committer = Committer(engine, journal, fsync=settings.fsync)
+        self._committer.settle()
+        letters.create_tables(engine)
+        self._letters = letters.Letters(engine)
+        self._scratch = engine.create_scratch()
+        self._pipeline: Pipeline | None = None
+        self._stage: Stage | None = None
+        self._converters: dict[Name, Converter] = {}
+        self._parts_counted = time.monotonic()
+        self._delay = 0.0
+
+    def close(self) -> None:
+        with suppress(RollhouseError):
+            self._forget_schema()
+            self.engine.drop_scratch(self._scratch)
+
+    @contextmanager
+    def fence(self, *, changes_schema: bool = False) -> Iterator[None]:
+        """Hold intake between two batches. Inside, every committed batch is in all of its tables."""
+        with self._lock:
+            try:
+                self._committer.settle()
+                yield
+            except OSError as error:
+                self._forget_schema()
+                raise WarehouseError(f"cannot write to the warehouse: {error}") from error
+            finally:
+                if changes_schema:
+                    self._forget_schema()
+
+    def settle(self) -> None:
+        """Try again to show a batch that was committed and could not be attached."""
+        if not self._committer.is_settled:
+            with self.fence():
+                pass
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """What is in the warehouse now."""
+        if (pipeline := self._pipeline) is None:
+            with self._lock:
+                pipeline = self._pipeline = self._pipeline or read_pipeline(self.engine)
+        return pipeline
+
+    def matcher(self, table: Name) -> Matcher:
+        """Raises InputError if `table` takes no events."""
+        return self._converter(table).matcher
+
+    def write(self, batch: Batch) -> Receipt:
+        """Once this returns, the batch is durable. If it raises, the batch's marks say whether it is."""
+        return self._commit(self._prepare(batch))
+
+    def write_all(self, batches: Iterable[Batch | None]) -> Generator[tuple[Batch, Receipt], None, None]:
+        """Write in order, reading and converting ahead. An idle source yields None, so that it can be stopped."""
+        failed = threading.Event()
+        source = filter(None, takewhile(lambda _: not failed.is_set(), batches))
+        with ThreadPoolExecutor(2, "rollhouse-ahead") as ahead:
+            reading = ahead.submit(next, source, None)
+
+            def prepare_next() -> _Prepared | None:
+                nonlocal reading
+                if (batch := reading.result()) is None or failed.is_set():
+                    return None
+                reading = ahead.submit(next, source, None)
+                return self._prepare(batch)
+
+            preparing = ahead.submit(prepare_next)
+            try:
+                while prepared := preparing.result():
+                    preparing = ahead.submit(prepare_next)
+                    yield prepared.batch, self._commit(prepared)
+            finally:
+                failed.set()
+                if not preparing.exception() and (unused := preparing.result()):
+                    self._release(unused)
+
+    def commit(self, stage: Stage, marks: Iterable[Mark]) -> None:
+        """Commit what has been inserted into `stage`, and empty it."""
+        with self.fence():
+            parts = stage.parts()
+            self._committer.commit(parts, marks)
+        stage.clear(parts)
+
+    def _converter(self, table: Name) -> Converter:
+        if table.table.startswith(OWN_PREFIX):
+            raise InputError(f"{table} belongs to Rollhouse and takes no events")
+        pipeline, settings = self.pipeline, self.settings.source(table)
+        converter = self._converters.get(table)
+        if converter is None or not converter.is_for(pipeline, settings):
+            converter = self._converters[table] = Converter(self.engine, pipeline, table, settings)
+        return converter
+
+    def _prepare(self, batch: Batch) -> _Prepared:
+        converter = self._converter(batch.table)
+        try:
+            rows = converter.convert(
+                batch,
+                lambda events: avro.decode(self.engine, self.registries(batch.table), events),
+                self._scratch,
+            )
+        except OSError as error:
+            raise WarehouseError(f"cannot hand a batch to the engine: {error}") from error
+        return _Prepared(batch, converter, rows)
+
+    def _release(self, prepared: _Prepared) -> None:
+        if prepared.rows.table:
+            self.engine.execute(f"DROP TABLE IF EXISTS {prepared.rows.table}")
+
+    def _commit(self, prepared: _Prepared) -> Receipt:
+        self._wait_for_merges()
+        try:
+            spans: list[Sequence[int]] | None = None
+            while True:
+                with self.fence():
+                    if is_current := prepared.converter is self._converter(prepared.batch.table):
+                        try:
+                            return self._stage_and_commit(prepared, spans)
+                        except EngineError as error:
+                            if spans is not None or not self._blames_events(prepared, error):
+                                raise
+                if is_current:
+                    spans = self._reject_culprits(prepared)
+                else:
+                    self._release(prepared)
+                    prepared, spans = self._prepare(prepared.batch), None
+        except RollhouseError:
+            with self._lock:
+                self._forget_schema()
+            raise
+        finally:
+            self._release(prepared)
+
+    def _stage_and_commit(self, prepared: _Prepared, spans: list[Sequence[int]] | None) -> Receipt:
+        """`spans` are runs of rows that are known to go in together. Without them, all rows are tried at once."""
+        batch, rows = prepared.batch, prepared.rows
+        good = rows.good()
+        for span in [good] if spans is None else spans:
+            self._insert(prepared, span)
+        messages = [rows.events.messages[row] for row in good] if rows.bad else rows.events.messages
+        rejections = sorted(rows.events.rejections, key=lambda each: (each.event.message, each.event.line))
+        receipt = Receipt(messages, rejections, rows.ignored, rows.defaulted)
+        stage = self._current_stage()
+        self._letters.stage(stage, batch, rejections)
+        parts = stage.parts()
+        self._committer.commit(parts, [*batch.marks, *batch.replies(receipt)])
+        dictionaries.reload(self.engine, self.pipeline.dictionaries_over({part.table for part in parts}))
+        try:
+            stage.clear(parts)
+        except (RollhouseError, OSError):
+            self._forget_schema()
+        return receipt
+
+    def _insert(self, prepared: _Prepared, span: Sequence[int]) -> None:
+        if span:
+            rows = prepared.rows
+            self._current_stage().insert(prepared.batch.table, rows.columns, rows.select(span))
+
+    def _blames_events(self, prepared: _Prepared, error: EngineError) -> bool:
+        """An error that comes even with no rows, or of a kind that values do not cause, is not the events'."""
+        stage = self._current_stage()
+        stage.clear(stage.parts())
+        if not may_be_an_event(error) or not prepared.rows.table:
+            return False
+        stage.insert(prepared.batch.table, prepared.rows.columns, prepared.rows.select(()))
+        return True
+
+    def _reject_culprits(self, prepared: _Prepared) -> list[Sequence[int]]:
+        """Reject the rows that fail alone, and return the rest. Other batches go on meanwhile."""
+
+        def halve(span: Sequence[int]) -> list[Sequence[int]]:
+            error = self._try(prepared, span)
+            if error is None:
+                return [span]
+            if len(span) == 1:
+                prepared.rows.reject(span[0], *_explain(error))
+                return []
+            return halve(span[: len(span) // 2]) + halve(span[len(span) // 2 :])
+
+        spans = halve(prepared.rows.good())
+        # Rows may also fail only together, as when their sum overflows.
+        return spans if self._try(prepared, prepared.rows.good()) else [prepared.rows.good()]
+
+    def _try(self, prepared: _Prepared, span: Sequence[int]) -> EngineError | None:
+        with self.fence():
+            stage = self._current_stage()
+            try:
+                self._insert(prepared, span)
+            except EngineError as error:
+                if not may_be_an_event(error):
+                    raise
+                return error
+            finally:
+                stage.clear(stage.parts())
+        return None
+
+    def _current_stage(self) -> Stage:
+        self._stage = self._stage or Stage(self.engine, self.pipeline)
+        return self._stage
+
+    def _forget_schema(self) -> None:
+        stage, self._stage, self._pipeline = self._stage, None, None
+        self._committer.forget_tables()
+        if stage:
+            with suppress(RollhouseError):
+                stage.close()
+
+    def _wait_for_merges(self) -> None:
+        """ATTACH PART skips the engine's own brake on inserts, so this is that brake."""
+        if time.monotonic() - self._parts_counted > 2:
+            self._parts_counted = time.monotonic()
+            parts = self.engine.value(
+                "SELECT max(n) FROM (SELECT count() AS n FROM system.parts WHERE active "
+                "GROUP BY database, table, partition_id)"
+            )
+            self._delay = min(2.0, max(0, parts - _CROWDED_PARTS) / 100)
+        time.sleep(self._delay)
+
+
+def _explain(error: EngineError) -> tuple[str, str]:
+    view = re.search(r"while pushing to view ([^\s:]+)", str(error))
+    cause = f"the view {view[1].rstrip('.')} fails on the event" if view else "a table refuses the event"
+    return cause, re.split(r": [Ww]hile (?:executing|pushing)", str(error))[0][:500]

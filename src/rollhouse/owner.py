@@ -1,0 +1,114 @@
+"""The one process that has a warehouse open. Every command ends up as a call to it."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from rollhouse.change import plan, verify
+from rollhouse.engine import Engine
+from rollhouse.errors import SettingsError
+from rollhouse.ingest import dead_letters, dictionaries, files, objects
+from rollhouse.ingest.dead_letters import Choice
+from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.ingest.load_options import Load
+from rollhouse.ingest.sources import Sources
+from rollhouse.ingest.writer import Writer
+from rollhouse.project.schema import Schema, read_schema
+from rollhouse.project.settings import FILE, read_settings
+from rollhouse.reports import DeadLetter, DeadLetterGroup, LoadReport, Plan, Progress, Verification
+from rollhouse.sql.text import Name, quote
+
+
+class Owner:
+    """The caller holds the directory's lock. Arguments and results can be sent between processes."""
+
+    def __init__(self, project: Path) -> None:
+        self.project = project
+        settings = read_settings(project)
+        with ExitStack() as stack:
+            journal = Journal(project / ".rollhouse" / "journal.db", fsync=settings.fsync)
+            stack.callback(journal.close)
+            zone = journal.get("warehouse", "timezone", settings.timezone)
+            self.engine = Engine(project / ".rollhouse" / "engine", timezone=zone, fsync=settings.fsync)
+            stack.callback(self.engine.close)
+            self.writer = Writer(self.engine, journal, settings)
+            stack.callback(self.writer.close)
+            self.sources = Sources(self.writer, self._schema)
+            stack.callback(self.sources.stop)
+            self._resources = stack.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def describe(self) -> tuple[int, bool]:
+        """The process's id, and whether it is a `run`."""
+        return os.getpid(), self.sources.is_running
+
+    def refresh(self) -> None:
+        """Take up what has changed in `rollhouse.toml`."""
+        settings = read_settings(self.project)
+        if settings.timezone != self.engine.timezone:
+            raise SettingsError(
+                f"{FILE}: timezone is {settings.timezone}, but this warehouse's days are in {self.engine.timezone}; "
+                "set it back, or load the data into a new warehouse"
+            )
+        self.writer.settings = settings
+        self.writer.settle()
+
+    def plan(self) -> Plan:
+        return plan.plan(self.writer, self._schema())
+
+    def apply(self) -> Plan:
+        schema = self._schema()
+        self.writer.journal.commit([Mark("warehouse", "timezone", self.engine.timezone)])
+        done = plan.apply(self.writer, schema)
+        self.sources.follow(schema)
+        return done
+
+    def load(self, table: str, load: Load, *, progress: Progress) -> LoadReport:
+        return files.load_file(self.writer, self._name(table), load, progress)
+
+    def insert(self, table: str, parcel: objects.Parcel, first_row: int) -> LoadReport:
+        return objects.insert(self.writer, self._name(table), parcel, first_row)
+
+    def sql(self, query: str, format: str, settings: str = "") -> bytes:
+        database = self.writer.settings.database
+        if database != "default":
+            self.engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
+        if self.engine.is_read_only(query):
+            return self.engine.output_for_user(query, format, database, settings)
+        with self.writer.fence(changes_schema=True):
+            output = self.engine.output_for_user(query, format, database, settings)
+            dictionaries.reload(self.engine, dictionaries.loaded(self.engine))
+        return output
+
+    def verify(self, tables: Sequence[str], *, progress: Progress) -> Verification:
+        return verify.verify(self.writer, [self._name(table) for table in tables], progress)
+
+    def dead_letters(self, source: str | None, reason: str | None, after: int) -> list[DeadLetter]:
+        found = dead_letters.page(self.engine, self._choice(source, reason, after))
+        return [replace(letter, source=self._short(letter.source)) for letter in found]
+
+    def dead_letter_groups(self, source: str | None, reason: str | None) -> list[DeadLetterGroup]:
+        found = dead_letters.groups(self.engine, self._choice(source, reason))
+        return [replace(group, source=self._short(group.source)) for group in found]
+
+    def retry_dead_letters(self, source: str | None, reason: str | None) -> LoadReport:
+        return dead_letters.retry(self.writer, self._choice(source, reason))
+
+    def purge_dead_letters(self, source: str | None, reason: str | None) -> int:
+        return dead_letters.purge(self.writer, self._choice(source, reason))
+
+    def _schema(self) -> Schema:
+        return read_schema(self.engine, self.project, self.writer.settings)
+
+    def _name(self, text: str) -> Name:
+        return self.writer.settings.name(text)
+
+    def _short(self, text: str) -> str:
+        return self._name(text).short(self.writer.settings.database)
+
+    def _choice(self, source: str | None, reason: str | None, after: int = 0) -> Choice:
+        return Choice(self._name(source) if source else None, reason, after)

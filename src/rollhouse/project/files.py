@@ -1,0 +1,105 @@
+"""Reading `schema/` into one CREATE statement for each object."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollhouse.decoding import read_text
+from rollhouse.engine import Engine
+from rollhouse.errors import InputError, Problem, SchemaError
+from rollhouse.project.pipeline import OWN_PREFIX
+from rollhouse.project.topics import KafkaSource, as_null_table
+from rollhouse.sql.parser import ParseError
+from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.text import Name
+
+FEEDER_PREFIX = f"{OWN_PREFIX}view_"
+"""A view without TO becomes a table of its name, filled by a view with this prefix."""
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str
+    line: int
+
+    def problem(self, message: str) -> Problem:
+        return Problem(self.file, self.line, message)
+
+
+@dataclass
+class SchemaFiles:
+    """What the files say, as it will run on the embedded engine. The engine has only parsed it."""
+
+    statements: dict[Name, Statement] = field(default_factory=dict)
+    places: dict[Name, Place] = field(default_factory=dict)
+    sources: dict[Name, KafkaSource] = field(default_factory=dict)
+
+
+def read_files(engine: Engine, project: Path, database: str) -> SchemaFiles:
+    found = SchemaFiles()
+    problems: list[Problem] = []
+    statements = list(_parse_files(engine, project, database, problems))
+    for place, statement in sorted(statements, key=lambda each: each[1].kind is Kind.ALTER):
+        try:
+            (_alter if statement.kind is Kind.ALTER else _declare)(found, place, statement)
+        except ValueError as error:
+            problems.append(place.problem(str(error)))
+    if problems:
+        raise SchemaError(sorted(problems, key=lambda problem: (problem.file, problem.line)))
+    return found
+
+
+def _parse_files(
+    engine: Engine, project: Path, database: str, problems: list[Problem]
+) -> Iterator[tuple[Place, Statement]]:
+    folder = project / "schema"
+    if not folder.is_dir():
+        raise InputError(f"{folder} does not exist; start a project with `rollhouse init`")
+    for path in sorted(folder.rglob("*")):
+        if path.suffix.lower() != ".sql" or path.name.startswith(".") or not path.is_file():
+            continue
+        file = path.relative_to(project).as_posix()
+        for line, text in engine.parser.split(read_text(path)):
+            try:
+                yield Place(file, line), Statement.parse(engine.parser, text, database)
+            except ParseError as error:
+                problems.append(Problem(file, line + error.line, str(error)))
+
+
+def _declare(found: SchemaFiles, place: Place, statement: Statement) -> None:
+    if statement.kind is Kind.DATABASE:
+        return  # A database is created when an object needs it.
+    if statement.kind is Kind.OTHER:
+        raise ValueError(
+            "a schema file holds CREATE TABLE, VIEW, MATERIALIZED VIEW and DICTIONARY statements; "
+            "run anything else with `rollhouse sql`"
+        )
+    name = statement.name
+    if first := found.places.get(name):
+        raise ValueError(f"{name} is declared twice; the first is at {first.file}:{first.line}")
+    if any(part.startswith(OWN_PREFIX) for part in name):
+        raise ValueError(f"names that start with {OWN_PREFIX} are kept for Rollhouse's own objects")
+    if statement.kind is Kind.TABLE and statement.inserts_rows:
+        raise ValueError("this would also copy rows; write EMPTY AS SELECT, or fill the table with a view")
+    declared = [statement.for_one_node()]
+    if declared[0].engine == "Kafka":
+        found.sources[name] = KafkaSource.of(declared[0])
+        declared = [as_null_table(declared[0])]
+    elif statement.kind is Kind.VIEW and statement.destination is None:
+        declared = [*declared[0].split_off_table(Name(name.database, FEEDER_PREFIX + name.table))]
+    for each in declared:
+        found.statements[each.name] = each
+        found.places[each.name] = place
+
+
+def _alter(found: SchemaFiles, place: Place, alter: Statement) -> None:
+    table = found.statements.get(alter.name)
+    if table is None or table.kind is not Kind.TABLE:
+        raise ValueError(f"no file declares a table {alter.name}")
+    altered = table.with_additions(alter)
+    if altered is None:
+        raise ValueError(
+            "in a schema file, ALTER can only add a projection, index or constraint to a table that lists "
+            "its columns; make other changes in the CREATE TABLE"
+        )
+    found.statements[alter.name] = altered

@@ -1,0 +1,220 @@
+"""The model that everything else asks: tables, the views between them, and how stored columns merge."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from graphlib import TopologicalSorter
+
+from rollhouse.errors import InputError
+from rollhouse.sql.expr import Expr, Ref, columns_of
+from rollhouse.sql.select import Select
+from rollhouse.sql.statement import Column, Expiry, Kind, Statement
+from rollhouse.sql.text import Name
+
+OWN_PREFIX = "rollhouse_"
+
+
+class Merge(Enum):
+    """What a table's engine does to a column when it merges rows that share a key."""
+
+    NEVER = "rows are never merged"
+    KEY = "it is part of the key"
+    SUM = "the values are added"
+    FUNCTION = "the values are combined by the function in the column's type"
+    LATEST = "the latest row's value is kept"
+    ANY = "an arbitrary row's value is kept"
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    definition: Statement
+    name: Name
+    engine: str
+    columns: Mapping[str, Column]
+    order_by: tuple[Expr, ...]
+    partition_by: tuple[Expr, ...]
+    expiries: tuple[Expiry, ...]
+
+    @classmethod
+    def of(cls, definition: Statement) -> "Table":
+        return cls(
+            definition,
+            definition.name,
+            definition.engine,
+            {column.name: column for column in definition.columns},
+            definition.order_by,
+            definition.partition_by,
+            definition.expiries,
+        )
+
+    @property
+    def is_null(self) -> bool:
+        return self.engine == "Null"
+
+    @property
+    def has_parts(self) -> bool:
+        return self.engine.endswith("MergeTree")
+
+    @property
+    def keeps_every_row(self) -> bool:
+        return self.engine == "MergeTree"
+
+    @property
+    def is_rollup(self) -> bool:
+        return self.engine in ("SummingMergeTree", "AggregatingMergeTree")
+
+    @property
+    def is_replacing(self) -> bool:
+        return self.engine == "ReplacingMergeTree"
+
+    @property
+    def stored(self) -> list[Column]:
+        return [column for column in self.columns.values() if column.stored]
+
+    @property
+    def key(self) -> tuple[Expr, ...]:
+        """Rows that agree on these expressions are merged into one, if the engine merges rows."""
+        return tuple(dict.fromkeys((*self.order_by, *self.partition_by)))
+
+    @cached_property
+    def version(self) -> Expr | None:
+        """What decides which row a Replacing table keeps. Without it, the last inserted is kept."""
+        return next(iter(self.definition.engine_arguments), None) if self.is_replacing else None
+
+    @cached_property
+    def merges(self) -> Mapping[str, Merge]:
+        in_key = frozenset[str]().union(*map(columns_of, self.key))
+        summed = frozenset[str]().union(*map(columns_of, self.definition.engine_arguments))
+
+        def merge(column: Column) -> Merge:
+            if self.keeps_every_row or not self.has_parts:
+                return Merge.NEVER
+            if column.name in in_key:
+                return Merge.KEY
+            if not self.is_rollup:
+                return Merge.LATEST
+            if column.type.merged_by:
+                return Merge.FUNCTION
+            chosen = self.engine == "SummingMergeTree" and (not summed or column.name in summed)
+            return Merge.SUM if chosen and column.type.is_number else Merge.ANY
+
+        return {column.name: merge(column) for column in self.stored}
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A materialized view that runs on each insert into its source."""
+
+    definition: Statement
+    name: Name
+    source: Name
+    destination: Name
+    select: Select
+
+    @property
+    def lookups(self) -> frozenset[Name]:
+        """The other tables and dictionaries that it reads, as they are at the time of each insert."""
+        return self.definition.reads - {self.source}
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A table that holds every row that passed through a Null table."""
+
+    table: Table
+    columns: Mapping[str, str]
+    """For each of the Null table's columns that is kept unchanged, its name in the archive."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """A set of objects, as the engine understands them. It may come from files or from a warehouse."""
+
+    definitions: Mapping[Name, Statement]
+    """Every object: also plain views, refreshable views and dictionaries."""
+    tables: Mapping[Name, Table]
+    views: Mapping[Name, View]
+
+    def table(self, name: Name) -> Table:
+        """The table that a user named."""
+        if name in self.tables:
+            return self.tables[name]
+        if name in self.definitions:
+            raise InputError(f"{name} is a {self.definitions[name].kind.value}, not a table")
+        names = [str(known) for known in self.tables if not known.table.startswith(OWN_PREFIX)]
+        near = difflib.get_close_matches(str(name), names, 1, 0.75)
+        hint = f"did you mean {near[0]}?" if near else "declare it in schema/ and run `rollhouse apply`"
+        raise InputError(f"there is no table {name}; {hint}")
+
+    def views_from(self, table: Name) -> list[View]:
+        return self._edges[0].get(table, [])
+
+    def views_into(self, table: Name) -> list[View]:
+        return self._edges[1].get(table, [])
+
+    def below(self, tables: Iterable[Name]) -> list[Name]:
+        """`tables` and every table that an insert into them can reach."""
+        reached = dict.fromkeys(tables)
+        queue = list(reached)
+        while queue:
+            for view in self.views_from(queue.pop()):
+                if view.destination not in reached:
+                    reached[view.destination] = None
+                    queue.append(view.destination)
+        return list(reached)
+
+    @cached_property
+    def dictionaries(self) -> list[Name]:
+        return [name for name, each in self.definitions.items() if each.kind is Kind.DICTIONARY]
+
+    def dictionaries_over(self, tables: Set[Name]) -> list[Name]:
+        """The dictionaries that load from any of `tables`, directly or through plain views."""
+
+        def loads(name: Name) -> bool:
+            is_view = name in self.definitions and self.definitions[name].kind is Kind.PLAIN_VIEW
+            return name in tables or (is_view and any(map(loads, self.definitions[name].reads)))
+
+        return [name for name in self.dictionaries if any(map(loads, self.definitions[name].reads))]
+
+    def archives(self, null: Name) -> list[Archive]:
+        """The siblings that can stand in for the rows of a Null table, those that never expire first."""
+        found = []
+        for view in self.views_from(null):
+            table = self.tables.get(view.destination)
+            if not table or not view.select.copies_rows or len(self.views_into(table.name)) > 1:
+                continue
+            source = self.tables[null].columns
+            kept = {
+                expr.name: name
+                for name, expr in view.select.outputs.items()
+                if isinstance(expr, Ref) and expr.name in source and name in table.columns
+                if table.columns[name].stored and table.columns[name].ttl is None
+                if _holds(table.columns[name], source[expr.name])
+            }
+            if table.keeps_every_row:
+                found.append(Archive(table, kept))
+        return sorted(found, key=lambda archive: bool(archive.table.expiries))
+
+    @cached_property
+    def _edges(self) -> tuple[dict[Name, list[View]], dict[Name, list[View]]]:
+        leaving, entering = defaultdict(list), defaultdict(list)
+        for view in self.views.values():
+            leaving[view.source].append(view)
+            entering[view.destination].append(view)
+        return leaving, entering
+
+
+def _holds(copy: Column, original: Column) -> bool:
+    return copy.type.bare == original.type.bare and copy.type.nullable >= original.type.nullable
+
+
+def creation_order(definitions: Mapping[Name, Statement]) -> list[Name]:
+    """Each object after all that it needs. Raises `graphlib.CycleError`."""
+    needs = {
+        name: sorted(other for other in (*each.reads, each.destination) if other and other in definitions)
+        for name, each in definitions.items()
+    }
+    return list(TopologicalSorter(needs).static_order())

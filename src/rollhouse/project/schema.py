@@ -1,0 +1,122 @@
+"""From files to a Pipeline, by deploying them to scratch databases and reading back what the engine made."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from rollhouse.engine import Engine
+from rollhouse.errors import EngineError, Problem, SchemaError, SettingsError
+from rollhouse.project.catalog import build_pipeline, read_definitions
+from rollhouse.project.files import Place, SchemaFiles, read_files
+from rollhouse.project.pipeline import Pipeline, creation_order
+from rollhouse.project.settings import FILE, Settings
+from rollhouse.project.topics import KafkaSource
+from rollhouse.sql.statement import Statement
+from rollhouse.sql.text import Name
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a project's files declare."""
+
+    pipeline: Pipeline
+    places: Mapping[Name, Place]
+    sources: Mapping[Name, KafkaSource]
+
+
+def read_schema(engine: Engine, project: Path, settings: Settings) -> Schema:
+    """Raises SchemaError with every mistake found. The warehouse's own objects are not touched."""
+    files = read_files(engine, project, settings.database)
+    schema = Schema(build_pipeline(_rehearse(engine, files)), files.places, files.sources)
+    if problems := list(_unsafe(schema)):
+        raise SchemaError(problems)
+    for text, source in settings.sources.items():
+        table = schema.pipeline.tables.get(settings.name(text))
+        if table is None:
+            raise SettingsError(f"{FILE}: sources.{text}: no file declares a table {settings.name(text)}")
+        if unknown := [name for name in source.fields if name not in table.columns]:
+            raise SettingsError(f"{FILE}: sources.{text}.fields: {table.name} has no column {unknown[0]!r}")
+    return schema
+
+
+def _rehearse(engine: Engine, files: SchemaFiles) -> dict[Name, Statement]:
+    declared = files.statements
+    try:
+        order = creation_order(declared)
+    except CycleError as error:
+        raise SchemaError([_cycle(files.places, error, "need")]) from None
+    problems: dict[Name, Problem | None] = {}
+    with ExitStack() as stack:
+        databases = {name.database for name in declared}
+        scratch = {database: stack.enter_context(engine.scratch("Atomic")) for database in databases}
+        real = {copy: database for database, copy in scratch.items()}
+
+        def to_scratch(name: Name) -> Name:
+            return Name(scratch[name.database], name.table) if name in declared else name
+
+        for name in order:
+            statement = declared[name]
+            if any(other in problems for other in (*statement.reads, statement.destination)):
+                problems[name] = None
+            elif mistake := _undeclared(engine, statement, declared) or _create(
+                engine, statement.renamed(to_scratch).without_first_refresh()
+            ):
+                message = re.sub(r"rollhouse_scratch_\w{12}", lambda m: real.get(m[0], m[0]), mistake)
+                problems[name] = files.places[name].problem(message)
+        if problems:
+            raise SchemaError(sorted(filter(None, problems.values()), key=lambda p: (p.file, p.line)))
+        made = read_definitions(engine, real)
+    return {
+        name: made[to_scratch(name)].renamed(lambda n: Name(real.get(n.database, n.database), n.table))
+        for name in order
+    }
+
+
+def _create(engine: Engine, statement: Statement) -> str | None:
+    try:
+        engine.execute(statement.sql)
+    except EngineError as error:
+        return re.sub(r"[.:]? [Ii]n scope .*?(?=\. Maybe you meant|$)", "", str(error), flags=re.DOTALL)
+    return None
+
+
+def _undeclared(engine: Engine, statement: Statement, declared: Mapping[Name, Statement]) -> str | None:
+    """A statement may read an object that exists already, but may write only to a declared one."""
+    for name in sorted({*statement.reads, *filter(None, [statement.destination])} - declared.keys()):
+        if name == statement.destination or not engine.value(f"EXISTS {name.sql}"):
+            near = difflib.get_close_matches(str(name), map(str, declared.keys() - {statement.name}), 1, 0.8)
+            return f"no file declares {name}" + (f"; did you mean {near[0]}?" if near else "")
+    return None
+
+
+def _unsafe(schema: Schema) -> Iterator[Problem]:
+    pipeline = schema.pipeline
+    for view in pipeline.views.values():
+        place, destination = schema.places[view.name], pipeline.tables.get(view.destination)
+        if view.destination in schema.sources:
+            yield place.problem(
+                f"{view.destination} is a Kafka table; Rollhouse reads topics and writes none"
+            )
+        elif destination is None or not (destination.has_parts or destination.is_null):
+            yield place.problem(
+                f"{view.destination} cannot be written exactly once; "
+                "a view's destination must be a Null table or of the MergeTree family"
+            )
+    for name, source in schema.sources.items():
+        taking = [column for column in pipeline.tables[name].columns.values() if column.insertable]
+        if source.format == "JSONAsString" and [column.type.bare.name for column in taking] != ["String"]:
+            yield schema.places[name].problem("JSONAsString needs a table with one String column")
+    feeding = {name: [view.source for view in pipeline.views_into(name)] for name in pipeline.tables}
+    try:
+        TopologicalSorter(feeding).prepare()
+    except CycleError as error:
+        yield _cycle(schema.places, error, "feed")
+
+
+def _cycle(places: Mapping[Name, Place], error: CycleError, verb: str) -> Problem:
+    names = error.args[1]
+    return places[names[0]].problem(f"these {verb} each other in a circle: {' -> '.join(map(str, names))}")

@@ -1,0 +1,21 @@
+"""Starting a project from one of the folders in `templates/`."""
+
+from pathlib import Path
+
+from rollhouse.errors import InputError
+
+_TEMPLATES = Path(__file__).parent.parent / "templates"
+
+
+def create_project(directory: Path, template: str) -> list[str]:
+    """Returns the files written. Nothing is overwritten."""
+    root = _TEMPLATES / template
+    files = [path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file()]
+    if taken := [name for name in ("schema", *map(str, files)) if (directory / name).exists()]:
+        raise InputError(f"{directory / taken[0]} exists already; choose an empty folder")
+    for file in files:
+        (directory / file).parent.mkdir(parents=True, exist_ok=True)
+        (directory / file).write_bytes((root / file).read_bytes())
+    with (directory / ".gitignore").open("a") as ignored:
+        ignored.write(("\n" if ignored.tell() else "") + ".rollhouse/\n")
+    return [*map(str, files), ".gitignore"]

@@ -1,0 +1,112 @@
+"""What the Warehouse's methods return."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+Progress = Callable[[str, int, int], None]
+"""Called with the name of a piece of work, how much of it is done, and its size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadReport:
+    """What became of the events of one `load`, `insert` or retry."""
+
+    stored: int = 0
+    rejected: int = 0
+    causes: dict[str, int] = field(default_factory=dict)
+    """The rejected events, by cause."""
+    examples: dict[str, str] = field(default_factory=dict)
+    """For each cause, where its first event was and the full reason."""
+    ignored: dict[str, int] = field(default_factory=dict)
+    """For each field that no column takes, the events that had it."""
+    defaulted: dict[str, int] = field(default_factory=dict)
+    """For each column without a DEFAULT, the rows that lacked it and got 0 or ''."""
+    already_loaded: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def total(reports: Iterable[LoadReport]) -> LoadReport:
+    stored, causes, ignored, defaulted = 0, Counter[str](), Counter[str](), Counter[str]()
+    examples: dict[str, str] = {}
+    for report in reports:
+        stored += report.stored
+        causes.update(report.causes)
+        ignored.update(report.ignored)
+        defaulted.update(report.defaulted)
+        examples = report.examples | examples
+    return LoadReport(
+        stored=stored,
+        rejected=causes.total(),
+        causes=dict(causes.most_common()),
+        examples=examples,
+        ignored=dict(ignored),
+        defaulted=dict(defaulted),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeadLetter:
+    id: int
+    time: datetime
+    source: str
+    origin: str
+    cause: str
+    reason: str
+    payload: bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeadLetterGroup:
+    source: str
+    cause: str
+    count: int
+    latest: datetime
+    example: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    key: dict[str, str]
+    expected: dict[str, str] | None
+    """None if the key should not be there."""
+    stored: dict[str, str] | None
+    """None if the key is missing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableVerdict:
+    table: str
+    status: Literal["exact", "differing", "not checkable"]
+    compared_with: tuple[str, ...] = ()
+    keys: int = 0
+    differing_keys: int = 0
+    samples: tuple[Difference, ...] = ()
+    notes: tuple[str, ...] = ()
+    """The range, tolerances and columns left out; or why the table cannot be checked."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    tables: tuple[TableVerdict, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no table differs."""
+        return all(table.status != "differing" for table in self.tables)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    action: str
+    name: str
+    reason: str
+    sql: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    steps: tuple[Step, ...]
+    notes: tuple[str, ...] = ()

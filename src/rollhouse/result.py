@@ -1,0 +1,76 @@
+"""The rows of a query, as Python values."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from rollhouse.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas
+
+FORMAT = "JSONCompactEachRowWithNamesAndTypes"
+SETTINGS = (
+    "date_time_output_format = 'iso', output_format_json_quote_64bit_integers = 0, "
+    "output_format_json_quote_decimals = 1, output_format_json_quote_denormals = 1, "
+    "output_format_decimal_trailing_zeros = 1"
+)
+_WRAPPERS = re.compile(r"((Nullable|LowCardinality|Array)\(|SimpleAggregateFunction\(\w+, )*")
+_READERS: dict[str, Callable[[str], object]] = {
+    "Decimal": Decimal,
+    "DateTime": datetime.fromisoformat,
+    "Date": date.fromisoformat,
+    "Float": float,
+    "UUID": UUID,
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """Decimals are `Decimal`, and times are `datetime` in UTC. Inside a Map or Tuple they stay text."""
+
+    columns: tuple[str, ...]
+    rows: list[tuple[Any, ...]]
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.rows, columns=list(self.columns))
+
+
+def read_result(data: bytes) -> Result:
+    try:
+        lines = [json.loads(line) for line in data.decode(errors="surrogateescape").split("\n") if line]
+        names, types, *rows = lines or [[], []]
+        readers = [_reader(type) for type in types]
+        return Result(
+            tuple(names), [tuple(read(v) for read, v in zip(readers, row, strict=True)) for row in rows]
+        )
+    except (ValueError, TypeError):
+        raise InputError("to get several results, or a FORMAT of your own, use `export`") from None
+
+
+def _reader(type: str) -> Callable[[Any], Any]:
+    inner = _WRAPPERS.sub("", type, count=1)
+    convert = next((read for name, read in _READERS.items() if inner.startswith(name)), None)
+
+    def read(value: Any) -> Any:
+        if convert is None or value is None:
+            return value
+        return list(map(read, value)) if isinstance(value, list) else convert(value)
+
+    return read

@@ -1,0 +1,103 @@
+"""Expressions: small immutable trees that can be compared, searched and printed."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from rollhouse.sql.text import quote
+
+_VOLATILE = re.compile(
+    r"now|now64|nowinblock\d*|today|yesterday|current_?(date|timestamp)|utc_?timestamp|rand.*|generate.*"
+    r"|(block|row)number.*|blocksize|running.*|neighbor|hostname|uptime|(initial_?)?query_?id"
+)
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A column."""
+
+    name: str
+
+    @property
+    def sql(self) -> str:
+        return quote(self.name)
+
+
+@dataclass(frozen=True)
+class Const:
+    sql: str
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """An aggregate function's name, taken apart: `sumIfState` is `sum` with `If` and `State`."""
+
+    base: str
+    combinators: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function, an operator (by its function's name) or a lambda."""
+
+    name: str
+    args: tuple["Expr", ...] = ()
+    parameters: tuple["Expr", ...] = ()
+    aggregate: Aggregate | None = None
+
+    @property
+    def sql(self) -> str:
+        lists = (self.parameters, self.args) if self.parameters else (self.args,)
+        return self.name + "".join(f"({', '.join(part.sql for part in parts)})" for parts in lists)
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A subquery, a window function or a joined column: something that one source row does not decide."""
+
+    sql: str
+    parts: tuple["Expr", ...] = ()
+
+
+Expr = Ref | Const | Call | Opaque
+
+
+def _children(expr: Expr) -> tuple[Expr, ...]:
+    return expr.args if isinstance(expr, Call) else expr.parts if isinstance(expr, Opaque) else ()
+
+
+def parts_of(expr: Expr) -> Iterator[Expr]:
+    """`expr` and everything inside it."""
+    yield expr
+    for child in _children(expr):
+        yield from parts_of(child)
+
+
+def columns_of(expr: Expr) -> frozenset[str]:
+    if isinstance(expr, Ref):
+        return frozenset([expr.name])
+    if isinstance(expr, Call) and expr.name == "lambda":
+        return columns_of(expr.args[1]) - columns_of(expr.args[0])
+    return frozenset().union(*map(columns_of, _children(expr)))
+
+
+def substitute(expr: Expr, values: Mapping[str, Expr]) -> Expr:
+    """`expr` with each column that `values` names replaced."""
+    if isinstance(expr, Ref):
+        return values.get(expr.name, expr)
+    if isinstance(expr, Call):
+        if expr.name == "lambda":
+            bound = columns_of(expr.args[0])
+            values = {name: value for name, value in values.items() if name not in bound}
+        args = tuple(substitute(arg, values) for arg in expr.args)
+        return Call(expr.name, args, expr.parameters, expr.aggregate)
+    return expr
+
+
+def aggregates_of(expr: Expr) -> list[Call]:
+    return [part for part in parts_of(expr) if isinstance(part, Call) and part.aggregate]
+
+
+def is_volatile(expr: Expr) -> bool:
+    """Whether `expr` may give another value for the same row, as `now()` and `rand()` do."""
+    return any(isinstance(part, Call) and _VOLATILE.fullmatch(part.name.lower()) for part in parts_of(expr))

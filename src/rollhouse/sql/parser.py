@@ -1,0 +1,142 @@
+"""The engine's own tokenizer, parser and printer."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from rollhouse.errors import EngineError
+from rollhouse.sql.expr import Aggregate, Call, Const, Expr, Opaque, Ref
+from rollhouse.sql.text import literal
+from rollhouse.sql.tree import PACKED_TYPE, Node, arguments, items, name_parts, value_of, walk
+
+_COMBINATOR = re.compile(
+    r"(.+?)(SimpleState|State|Merge|If|Array|Map|ForEach|Distinct|OrDefault|OrNull|Resample|ArgMin|ArgMax)"
+)
+
+
+class ParseError(Exception):
+    def __init__(self, message: str, line: int) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class Parser:
+    def __init__(self, rows: Callable[[str], list[list[Any]]]) -> None:
+        self._rows = rows
+
+    def split(self, text: str) -> Iterator[tuple[int, str]]:
+        """Each statement in `text`, with the line where it starts."""
+        data = text.encode()
+        start: int | None = None
+        line, counted = 1, 0
+        for begin, _, kind in [*self._tokens(text), (len(data), 0, "Semicolon")]:
+            if kind != "Semicolon":
+                start = begin if start is None else start
+            elif start is not None:
+                line += data.count(b"\n", counted, start)
+                yield line, data[start:begin].decode()
+                start, counted = None, start
+
+    def parse(self, text: str) -> Node:
+        if re.search(r"(json|dynamic)\s*\(", text, re.IGNORECASE):
+            text = self._pack_types(text)
+        try:
+            tree: Node = json.loads(self._rows(f"SELECT parseQueryToJSON({literal(text)})")[0][0])
+        except EngineError as error:
+            raise self._explain(text, str(error)) from None
+        return tree
+
+    def format(self, node: Node) -> str:
+        return self.format_all([node])[0]
+
+    def format_all(self, nodes: Sequence[Node]) -> list[str]:
+        if not nodes:
+            return []
+        trees = literal([json.dumps(node, ensure_ascii=False) for node in nodes])
+        texts: list[str] = self._rows(f"SELECT arrayMap(t -> formatQueryFromJSON(t), {trees})")[0][0]
+        packed = re.compile(rf"{PACKED_TYPE}\(\s*'(\w+)'\s*\)")
+        return [packed.sub(lambda m: bytes.fromhex(m[1]).decode(), text) for text in texts]
+
+    def expr(self, node: Node) -> Expr:
+        """The expression that `node` spells. Its aliases are dropped."""
+        match node["type"]:
+            case "Identifier":
+                return Ref(".".join(name_parts(node)))
+            case "Literal":
+                return Const(literal(value_of(node["value"])))
+            case "StorageOrderByElement":
+                return self.expr(items(node)[0])
+            case "Function" if not node.get("is_window_function"):
+                args = tuple(self.expr(arg) for arg in arguments(node) if arg["type"] != "Asterisk")
+                parameters = tuple(map(self.expr, items(node.get("parameters"))))
+                aggregate = self.aggregate(node["name"]) if not node.get("is_operator") else None
+                return Call(node["name"], args, parameters, aggregate)
+        columns = (self.expr(part) for part in walk(node) if part["type"] == "Identifier")
+        return Opaque(self.format({k: v for k, v in node.items() if k != "alias"}), tuple(columns))
+
+    def aggregate(self, name: str) -> Aggregate | None:
+        if base := self._aggregates.get(name.lower()):
+            return Aggregate(base)
+        if (found := _COMBINATOR.fullmatch(name)) and (inner := self.aggregate(found[1])):
+            return Aggregate(inner.base, (*inner.combinators, found[2]))
+        return None
+
+    @cached_property
+    def _aggregates(self) -> dict[str, str]:
+        query = (
+            "SELECT lower(name), if(alias_to = '', name, alias_to) FROM system.functions WHERE is_aggregate"
+        )
+        return {row[0]: row[1] for row in self._rows(query)}
+
+    @cached_property
+    def spellings(self) -> dict[tuple[str, str], str]:
+        """The engine's spelling of each engine, type and function, by its kind and lower-case name."""
+        query = """
+            SELECT kind, lower(name) AS key, any(name) FROM (
+                SELECT 'engine' AS kind, name FROM system.table_engines UNION ALL
+                SELECT 'type', name FROM system.data_type_families UNION ALL
+                SELECT 'function', name FROM system.functions
+            ) GROUP BY kind, key HAVING count() = 1"""
+        return {(kind, key): name for kind, key, name in self._rows(query)}
+
+    def _tokens(self, text: str) -> list[tuple[int, int, str]]:
+        query = f"SELECT t.1, t.2, t.3 FROM (SELECT arrayJoin(tokenizeQuery({literal(text)})) AS t)"
+        return [(a, b, kind) for a, b, kind in self._rows(query) if kind not in ("Whitespace", "Comment")]
+
+    def _pack_types(self, text: str) -> str:
+        data = text.encode(errors="surrogateescape")
+        tokens = self._tokens(text)
+        pieces, copied, depth, start = [], 0, 0, None
+        for (begin, end, kind), (_, _, following) in zip(tokens, [*tokens[1:], (0, 0, "")], strict=True):
+            if start is None:
+                if data[begin:end].lower() in (b"json", b"dynamic") and following == "OpeningRoundBracket":
+                    start = begin
+                continue
+            depth += (kind == "OpeningRoundBracket") - (kind == "ClosingRoundBracket")
+            if depth == 0:
+                lines = "\n" * data.count(b"\n", start, end)
+                pieces += [data[copied:start], f"{PACKED_TYPE}('{data[start:end].hex()}'){lines}".encode()]
+                copied, start = end, None
+        return b"".join([*pieces, data[copied:]]).decode(errors="surrogateescape")
+
+    def _explain(self, text: str, message: str) -> ParseError:
+        """The engine quotes all that follows a mistake, passwords too. Quote one word."""
+        position = re.search(r"failed at position (\d+)", message)
+        if not position:
+            return ParseError(message.partition(": In scope")[0], 0)
+        data = text.rstrip().encode(errors="surrogateescape")
+        offset = min(int(position[1]) - 1, len(data))
+        rest = data[offset:].decode(errors="replace")
+        word = re.match(r"\w+|\S|", rest)
+        explanation = f"syntax error at {word[0]!r}" if word and word[0] else "the statement ends too early"
+        if reason := re.search(r"Unmatched parentheses|[\w -]+ is not closed", message):
+            explanation += f": {reason[0].strip().lower()}"
+        elif re.match(r"(create|alter)\b", rest, re.IGNORECASE) or data[:offset].upper().rstrip().endswith(
+            (b"\nCREATE", b"\nALTER")
+        ):
+            explanation += ": end the statement before it with a semicolon"
+        elif expected := re.search(r"Expected one of: (.*?)(: In scope|$)", message, re.DOTALL):
+            explanation += f"; expected one of: {expected[1][:200]}"
+        return ParseError(explanation, data.count(b"\n", 0, offset))

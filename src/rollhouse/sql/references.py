@@ -1,0 +1,58 @@
+"""Finding, and redirecting, every place where a statement names a table, view or dictionary."""
+
+import re
+from collections.abc import Callable
+
+from rollhouse.sql.text import Name, quote
+from rollhouse.sql.tree import Node, arguments, items, name_parts, string_node, walk, word_of
+
+Rename = Callable[[Name], Name]
+
+_LOOKUP = re.compile(r"dict(Get|Has|IsIn)\w*|joinGet\w*|dictionary")
+_MEMBERSHIP = re.compile(r"(global)?(not)?(null)?in", re.IGNORECASE)
+
+
+def redirect(tree: Node, database: str, rename: Rename) -> None:
+    """Replace in place each object that `tree` reads. Names without a database are in `database`."""
+    nodes = list(walk(tree))
+    local = {node["name"] for node in nodes if node["type"] == "WithElement"}
+    local |= {node["alias"] for node in nodes if "alias" in node and node["type"] != "TableIdentifier"}
+    tables = {}
+
+    def point(node: Node) -> None:
+        parts = name_parts(node)
+        if len(parts) == 2 or (len(parts) == 1 and parts[0] not in local):
+            old = Name(*[database, *parts][-2:])
+            new = tables[old] = rename(old)
+            node.update(name=str(new), name_parts=list(new))
+            if new.table != old.table and node["type"] == "TableIdentifier":
+                node.setdefault("alias", old.table)
+
+    for node in nodes:
+        args = arguments(node) if node["type"] == "Function" else []
+        if node["type"] == "TableIdentifier":
+            point(node)
+        elif args and _LOOKUP.fullmatch(node["name"]) and args[0]["type"] in ("Literal", "Identifier"):
+            new = rename(Name.parse(word_of(args[0]).replace("`", ""), database))
+            args[0] = string_node(".".join(p if p.isidentifier() else quote(p) for p in new))
+        elif len(args) == 2 and _MEMBERSHIP.fullmatch(node["name"]) and args[1]["type"] == "Identifier":
+            point(args[1])
+        elif node["type"] == "FunctionWithKeyValueArguments" and node["name"].lower() == "clickhouse":
+            _redirect_dictionary_source(node, database, rename)
+    for node in nodes:
+        parts = node.get("name_parts", [])
+        if node["type"] == "Identifier" and len(parts) > 2 and Name(*parts[:2]) in tables:
+            node.update(name=".".join(parts[1:]), name_parts=parts[1:])
+
+
+def _redirect_dictionary_source(source: Node, database: str, rename: Rename) -> None:
+    pairs = {pair["first"].lower(): pair["second"] for pair in items(source["elements"])}
+    if "host" in pairs or "table" not in pairs:
+        return
+    table = word_of(pairs["table"])
+    new = rename(Name(word_of(pairs["db"]), table) if "db" in pairs else Name.parse(table, database))
+    pairs |= {"table": string_node(new.table), "db": string_node(new.database)}
+    source["elements"]["children"] = [
+        {"type": "Pair", "first": key, "second_with_brackets": False, "second": value}
+        for key, value in pairs.items()
+    ]

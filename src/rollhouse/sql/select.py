@@ -1,0 +1,216 @@
+"""What a view's SELECT computes, in terms of the columns of the table that it reads."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import reduce
+
+from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of, columns_of, parts_of, substitute
+from rollhouse.sql.parser import Parser
+from rollhouse.sql.text import Name, quote
+from rollhouse.sql.tree import Node, items, name_parts, walk
+
+
+class Feature(Enum):
+    """A part of a SELECT that makes it more than a filter, a projection and one GROUP BY."""
+
+    ARRAY_JOIN = "ARRAY JOIN"
+    DISTINCT = "DISTINCT"
+    GROUPING_SETS = "ROLLUP, CUBE or GROUPING SETS"
+    HAVING = "HAVING"
+    JOIN = "JOIN"
+    LIMIT = "LIMIT"
+    NESTED_AGGREGATE = "an aggregate in a subquery"
+    SUBQUERY = "a subquery"
+    UNION = "UNION"
+    WINDOW = "a window function"
+
+
+_CLAUSES = {
+    "distinct": Feature.DISTINCT,
+    "having": Feature.HAVING,
+    "qualify": Feature.WINDOW,
+    "limit_length": Feature.LIMIT,
+    "limit_offset": Feature.LIMIT,
+    "limit_by": Feature.LIMIT,
+    "group_by_with_rollup": Feature.GROUPING_SETS,
+    "group_by_with_cube": Feature.GROUPING_SETS,
+    "group_by_with_grouping_sets": Feature.GROUPING_SETS,
+}
+
+
+@dataclass(frozen=True)
+class Select:
+    """Aliases, `*` and subqueries in FROM are resolved. Of a UNION, this is the first branch."""
+
+    source: Name | None
+    """The leftmost table: the one whose inserts trigger a materialized view."""
+    outputs: Mapping[str, Expr]
+    where: Expr | None
+    group_by: tuple[Expr, ...] | None
+    """None if the SELECT does not aggregate."""
+    features: frozenset[Feature]
+    columns: frozenset[str]
+    """The source's columns that it may read."""
+
+    @property
+    def copies_rows(self) -> bool:
+        """Whether each source row gives exactly one row."""
+        return self.where is None and self.group_by is None and not self.features
+
+
+Columns = Callable[[Name], Mapping[str, bool]]
+"""A table's columns, each with whether `*` includes it."""
+
+
+def read_select(parser: Parser, query: Node, columns: Columns, names: Sequence[str] = ()) -> Select:
+    """Analyse `query`. `names` are its result columns, which the engine names if it does not."""
+    return _read(parser, query, columns, [], names)
+
+
+def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], names: Sequence[str]) -> Select:
+    """`shared` is what the enclosing queries define with WITH."""
+    features = set()
+    while query["type"] != "SelectQuery":
+        branches = items(query.get("list_of_selects", query))
+        if len(branches) > 1:
+            features.add(Feature.UNION)
+        query = branches[0]
+    shared = [*shared, *items(query.get("with"))]
+    first, *joined = items(query.get("tables")) or [{}]
+    features |= {Feature.ARRAY_JOIN if "array_join" in part else Feature.JOIN for part in joined}
+    features |= {feature for clause, feature in _CLAUSES.items() if query.get(clause)}
+
+    table = first.get("table_expression", {})
+    inner, starred = _read_from(parser, table, columns, shared)
+    features |= inner.features
+    scope = _Scope(parser, query | {"with": shared}, table, inner.outputs, joined)
+    outputs = _outputs(scope, items(query["select"]), starred, names)
+    filters = [scope.resolve(query[clause]) for clause in ("prewhere", "where") if clause in query]
+    filters += [inner.where] if inner.where else []
+    group_by = _group_by(scope, query, outputs)
+    if inner.group_by is not None:
+        if group_by is not None:
+            features.add(Feature.NESTED_AGGREGATE)
+        elif any(map(aggregates_of, filters)):
+            features.add(Feature.HAVING)
+        group_by = inner.group_by if group_by is None else group_by
+
+    own = list(walk({key: value for key, value in query.items() if key not in ("tables", "with")}))
+    if any(node.get("is_window_function") for node in own):
+        features.add(Feature.WINDOW)
+    expressions = [*outputs.values(), *filters, *(group_by or ())]
+    for part in (part for expr in expressions for part in parts_of(expr)):
+        if isinstance(part, Opaque) and part.sql.startswith("("):
+            features.add(Feature.SUBQUERY)
+        elif isinstance(part, Call) and part.name == "arrayJoin":
+            features.add(Feature.ARRAY_JOIN)
+
+    read = frozenset[str]().union(*map(columns_of, expressions))
+    if features:
+        read |= {p for n in walk([query, shared]) if n["type"] == "Identifier" for p in name_parts(n)}
+    read |= {name.partition(".")[0] for name in read}
+    return Select(
+        inner.source,
+        outputs,
+        reduce(lambda a, b: Call("and", (a, b)), filters) if filters else None,
+        group_by,
+        frozenset(features),
+        read.intersection(columns(inner.source) if inner.source else ()),
+    )
+
+
+def _read_from(parser: Parser, table: Node, columns: Columns, shared: list[Node]) -> tuple[Select, list[str]]:
+    """The leftmost item of FROM as a Select, and the columns that `*` takes from it."""
+    identifier = table.get("database_and_table_name")
+    parts = name_parts(identifier) if identifier else []
+    cte = next((node for node in reversed(shared) if "subquery" in node and [node["name"]] == parts), table)
+    if "subquery" in cte:
+        inner = _read(parser, cte["subquery"], columns, [node for node in shared if node is not cte], ())
+        return inner, list(inner.outputs)
+    source = Name(*parts) if len(parts) == 2 else None
+    known = columns(source) if source else {}
+    whole = Select(source, {name: Ref(name) for name in known}, None, None, frozenset(), frozenset())
+    return whole, [name for name, starred in known.items() if starred]
+
+
+class _Scope:
+    """What the names in one SELECT mean. As in ClickHouse, an alias hides a column, except inside itself."""
+
+    def __init__(
+        self, parser: Parser, query: Node, table: Node, inputs: Mapping[str, Expr], joined: list[Node]
+    ) -> None:
+        self._parser = parser
+        self._joins = bool(joined)
+        self._aliases = _aliases([value for key, value in query.items() if key != "tables"])
+        self.inputs = dict(inputs)
+        origin = table.get("database_and_table_name") or table.get("subquery") or {}
+        for prefix in filter(
+            None, (origin.get("alias"), origin.get("name"), *origin.get("name_parts", [])[1:])
+        ):
+            self.inputs |= {f"{prefix}.{name}": expr for name, expr in inputs.items()}
+        for part in joined:
+            for array in items(part.get("array_join", {}).get("expression_list")):
+                name = array.get("alias") or array.get("name", "")
+                self.inputs[name] = Call("arrayJoin", (substitute(parser.expr(array), inputs),))
+
+    def resolve(self, node: Node, inside: frozenset[str] = frozenset()) -> Expr:
+        inside |= {node["alias"]} if "alias" in node else set()
+        expr = self._parser.expr(node)
+        return substitute(expr, {name: self.column(name, inside) for name in columns_of(expr)})
+
+    def column(self, name: str, inside: frozenset[str]) -> Expr:
+        if name in self._aliases and name not in inside:
+            return self.resolve(self._aliases[name], inside)
+        if name in self.inputs:
+            return self.inputs[name]
+        foreign = self._joins and name.partition(".")[0] not in self.inputs
+        return Opaque(quote(name)) if foreign else Ref(name)
+
+
+def _aliases(tree: object) -> dict[str, Node]:
+    if isinstance(tree, list):
+        return {name: node for part in tree for name, node in _aliases(part).items()}
+    if not isinstance(tree, dict) or tree.get("type") == "SelectWithUnionQuery":
+        return {}
+    return _aliases(list(tree.values())) | ({tree["alias"]: tree} if "alias" in tree else {})
+
+
+def _outputs(scope: _Scope, nodes: list[Node], starred: list[str], names: Sequence[str]) -> dict[str, Expr]:
+    found: list[tuple[str, Expr]] = []
+    for node in nodes:
+        if "Asterisk" in node["type"] or "Matcher" in node["type"]:
+            found += _expand(scope, node, starred)
+        else:
+            expr = scope.resolve(node)
+            plain = name_parts(node)[-1] if node["type"] == "Identifier" else expr.sql
+            found.append((node.get("alias", plain), expr))
+    outputs = dict(found)
+    if len(found) == len(names):
+        return {name: outputs.get(name, expr) for name, (_, expr) in zip(names, found, strict=True)}
+    return {name: outputs.get(name, Opaque(quote(name))) for name in names} if names else outputs
+
+
+def _expand(scope: _Scope, star: Node, starred: list[str]) -> list[tuple[str, Expr]]:
+    found = {name: scope.inputs[name] for name in starred}
+    for node in walk(star):
+        if node["type"] == "ColumnsExceptTransformer":
+            left_out = {part["name"] for part in items(node)}
+            found = {name: expr for name, expr in found.items() if name not in left_out}
+        elif node["type"] == "ColumnsReplaceTransformer":
+            for part in items(node):
+                found[part["name"]] = scope.resolve(items(part)[0], frozenset([part["name"]]))
+        elif node["type"] == "ColumnsApplyTransformer":
+            return [(name, Opaque(quote(name), (expr,))) for name, expr in found.items()]
+    return list(found.items())
+
+
+def _group_by(scope: _Scope, query: Node, outputs: Mapping[str, Expr]) -> tuple[Expr, ...] | None:
+    results = list(outputs.values())
+    if query.get("group_by_all") or query.get("group_by_with_grouping_sets"):
+        return tuple(expr for expr in results if not aggregates_of(expr))
+    keys = [scope.resolve(node) for node in items(query.get("group_by"))]
+    if not keys and not any(map(aggregates_of, results)):
+        return None
+    positions = {Const(str(position)): expr for position, expr in enumerate(results, 1)}
+    return tuple(positions.get(key, key) if isinstance(key, Const) else key for key in keys)

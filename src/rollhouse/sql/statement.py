@@ -1,0 +1,323 @@
+"""One parsed statement: what it declares, and edited copies of it."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+from rollhouse.sql.expr import Call, Expr
+from rollhouse.sql.parser import Parser
+from rollhouse.sql.references import Rename, redirect
+from rollhouse.sql.select import Columns, Select, read_select
+from rollhouse.sql.text import Name, literal
+from rollhouse.sql.tree import Node, arguments, items, value_of, walk, word_of
+from rollhouse.sql.types import Type
+
+
+class Kind(Enum):
+    DATABASE = "database"
+    TABLE = "table"
+    VIEW = "materialized view"
+    REFRESHABLE = "refreshable view"
+    PLAIN_VIEW = "view"
+    DICTIONARY = "dictionary"
+    ALTER = "ALTER"
+    OTHER = "statement"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: Type
+    kind: str = ""
+    """DEFAULT, MATERIALIZED, ALIAS or EPHEMERAL, if `default` is set."""
+    default: Expr | None = None
+    ttl: Expr | None = None
+
+    @property
+    def stored(self) -> bool:
+        return self.kind not in ("ALIAS", "EPHEMERAL")
+
+    @property
+    def insertable(self) -> bool:
+        return self.kind not in ("ALIAS", "MATERIALIZED")
+
+
+@dataclass(frozen=True)
+class Expiry:
+    """A TTL rule that removes or folds rows once `at` has passed."""
+
+    at: Expr
+    where: Expr | None = None
+    folds: bool = False
+
+
+# Where an ALTER's additions go in a CREATE TABLE.
+_ADDITIONS = {
+    "ADD_PROJECTION": ("projection_decl", "projections"),
+    "ADD_INDEX": ("index_decl", "indices"),
+    "ADD_CONSTRAINT": ("constraint_decl", "constraints"),
+}
+
+
+@dataclass(frozen=True)
+class Statement:
+    """Immutable. Two are equal if they differ only in layout and comments."""
+
+    _tree: Node = field(repr=False)
+    _parser: Parser = field(repr=False, compare=False)
+
+    @classmethod
+    def parse(cls, parser: Parser, text: str, database: str) -> "Statement":
+        """Parse `text`, giving each name its database."""
+        return cls(parser.parse(text), parser).renamed(lambda name: name, database=database)
+
+    @cached_property
+    def sql(self) -> str:
+        return self._parser.format(self._tree)
+
+    @property
+    def kind(self) -> Kind:
+        tree = self._tree
+        if tree["type"] != "CreateQuery" or tree["attach"] or tree.get("temporary"):
+            return Kind.ALTER if tree["type"] == "AlterQuery" else Kind.OTHER
+        if tree["is_materialized_view"]:
+            return Kind.REFRESHABLE if "refresh_strategy" in tree else Kind.VIEW
+        if tree["is_ordinary_view"]:
+            return Kind.PLAIN_VIEW
+        return Kind.DICTIONARY if tree["is_dictionary"] else Kind.TABLE if tree["table"] else Kind.DATABASE
+
+    @property
+    def name(self) -> Name:
+        return Name(self._tree["database"], self._tree["table"])
+
+    @property
+    def destination(self) -> Name | None:
+        """The table after a view's TO."""
+        target = _target(self._tree)
+        return Name(target["table_database"], target["table_name"]) if target.get("table_name") else None
+
+    @cached_property
+    def reads(self) -> frozenset[Name]:
+        """Every object that this one needs, other than its destination."""
+        found: set[Name] = set()
+
+        def note(name: Name) -> Name:
+            found.add(name)
+            return name
+
+        _redirect_reads(self._copy(), self.name.database, note)
+        return frozenset(found)
+
+    @property
+    def inserts_rows(self) -> bool:
+        """Whether this is a CREATE TABLE that also fills the table."""
+        tree = self._tree
+        return bool(("select" in tree and not tree["is_create_empty"]) or tree["is_clone_as"])
+
+    @property
+    def engine(self) -> str:
+        return str(self._storage.get("engine", {}).get("name", ""))
+
+    @property
+    def engine_arguments(self) -> tuple[Expr, ...]:
+        return tuple(map(self._parser.expr, arguments(self._storage.get("engine", {}))))
+
+    @property
+    def engine_words(self) -> list[str]:
+        """The engine's arguments as plain text."""
+        parts = arguments(self._storage.get("engine", {}))
+        return [self._parser.format(part) if part["type"] == "Function" else word_of(part) for part in parts]
+
+    @property
+    def settings(self) -> dict[str, object]:
+        changes = self._storage.get("settings", {}).get("changes", [])
+        return {change["name"]: value_of(change["value"]) for change in changes}
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return tuple(
+            Column(
+                node["name"],
+                Type.of(node["data_type"]),
+                node.get("default_specifier", ""),
+                self._expr(node.get("default_expression")),
+                self._expr(node.get("ttl")),
+            )
+            for node in self._declared("columns")
+        )
+
+    @property
+    def column_names(self) -> list[str]:
+        return [node["name"] for node in self._declared("columns")]
+
+    @property
+    def order_by(self) -> tuple[Expr, ...]:
+        return self._key("order_by") or self._key("primary_key")
+
+    @property
+    def partition_by(self) -> tuple[Expr, ...]:
+        return self._key("partition_by")
+
+    @property
+    def expiries(self) -> tuple[Expiry, ...]:
+        return tuple(
+            Expiry(
+                self._parser.expr(rule["ttl_expr"]),
+                self._expr(rule.get("where_expr")),
+                rule["mode"] != "DELETE",
+            )
+            for rule in items(self._storage.get("ttl_table"))
+            if rule["mode"] in ("DELETE", "GROUP_BY")
+        )
+
+    def select(self, columns: Columns) -> Select:
+        return read_select(self._parser, self._tree["select"], columns, self.column_names)
+
+    def select_sql(self, stand_ins: Mapping[Name, Name]) -> str:
+        """A view's query, reading other objects in the place of some."""
+        query = self._copy()["select"]
+        redirect(query, self.name.database, lambda name: stand_ins.get(name, name))
+        return self._parser.format(query)
+
+    def renamed(self, rename: Rename, *, database: str = "") -> "Statement":
+        """A copy with its own name, its destination and all that it reads passed through `rename`."""
+        tree = self._copy()
+        if not tree.get("table"):
+            return self._with(tree)
+        database = database or self.name.database
+        _set_name(tree, rename(Name(tree["database"] or database, tree["table"])))
+        target = _target(tree)
+        if target.get("table_name"):
+            old = Name(target.get("table_database") or database, target["table_name"])
+            target["table_database"], target["table_name"] = rename(old)
+        _redirect_reads(tree, database, rename)
+        return self._with(tree)
+
+    def named(self, name: Name) -> "Statement":
+        tree = self._copy()
+        _set_name(tree, name)
+        return self._with(tree)
+
+    def view_copy(self, name: Name, destination: Name, rename: Rename) -> "Statement":
+        """This view as `name`, writing to `destination`, and reading what `rename` gives."""
+        tree = self._copy()
+        _set_name(tree, name)
+        _set_destination(tree, destination)
+        redirect(tree["select"], self.name.database, rename)
+        return self._with(tree)
+
+    def for_one_node(self) -> "Statement":
+        """A bare CREATE, without cluster or replication, and with the engine's spelling of its words."""
+        tree = self._copy()
+        tree.pop("cluster", None)
+        tree.update(if_not_exists=False, replace_view=False, replace_table=False, create_or_replace=False)
+        tree.update(is_populate=False)
+        for node in walk(tree):
+            kind = "type" if node["type"] == "DataType" else "function" if node["type"] == "Function" else ""
+            kind = {"TABLE_ENGINE": "engine", "CODEC": ""}.get(node.get("kind", ""), kind)
+            if kind:
+                node["name"] = self._parser.spellings.get((kind, node["name"].lower()), node["name"])
+            if kind == "engine" and node["name"].startswith(("Replicated", "Shared")):
+                node["name"] = node["name"].removeprefix("Replicated").removeprefix("Shared")
+                # The Keeper path and the replica's name come first, if they are given at all.
+                if [part["type"] for part in arguments(node)[:2]] == ["Literal", "Literal"]:
+                    del arguments(node)[:2]
+                if not arguments(node):
+                    node.pop("arguments", None)
+        return self._with(tree)
+
+    def without_first_refresh(self) -> "Statement":
+        return self._with(self._tree | {"is_create_empty": True}) if self.kind is Kind.REFRESHABLE else self
+
+    def with_settings(self, settings: Mapping[str, int]) -> "Statement":
+        tree = self._copy()
+        kept = {name: value for name, value in self.settings.items() if name not in settings}
+        text = ", ".join(f"{name} = {literal(value)}" for name, value in {**kept, **settings}.items())
+        tree["storage"]["settings"] = self._fragment(f"ENGINE = x SETTINGS {text}")["storage"]["settings"]
+        return self._with(tree)
+
+    def as_null_table(self, extra_columns: Sequence[str]) -> "Statement":
+        tree = self._copy()
+        fragment = self._fragment(f"({', '.join(extra_columns)}) ENGINE = Null")
+        tree["storage"] = fragment["storage"]
+        if declared := items(tree.get("columns_list", {}).get("columns")):
+            extra = items(fragment["columns_list"]["columns"])
+            declared += [node for node in extra if node["name"] not in self.column_names]
+        return self._with(tree)
+
+    def split_off_table(self, view: Name) -> tuple["Statement", "Statement"]:
+        """A view without TO as a table of the same name, and a view called `view` that fills it."""
+        table, feeder = self._copy(), self._copy()
+        table.pop("sql_security", None)
+        table["is_materialized_view"] = False
+        if storage := _target(table).get("inner_engine"):
+            table["storage"] = storage
+        table.pop("targets", None)
+        if "columns_list" in table:
+            del table["select"], feeder["columns_list"]
+        table["is_create_empty"] = "select" in table
+        _set_name(feeder, view)
+        _set_destination(feeder, self.name)
+        return self._with(table), self._with(feeder)
+
+    def with_additions(self, alter: "Statement") -> "Statement | None":
+        """This table with what `alter` adds to it, or None if `alter` does anything else."""
+        tree = self._copy()
+        for command in items(alter._tree["command_list"]):
+            if command["command_type"] in _ADDITIONS and "columns_list" in tree:
+                field_name, group = _ADDITIONS[command["command_type"]]
+                added = [*items(tree["columns_list"].get(group)), command[field_name]]
+                tree["columns_list"][group] = {"type": "ExpressionList", "children": added}
+            elif command["command_type"] not in ("MATERIALIZE_PROJECTION", "MATERIALIZE_INDEX"):
+                return None
+        return self._with(tree)
+
+    @property
+    def _storage(self) -> Node:
+        storage: Node = self._tree.get("storage", {})
+        return storage
+
+    def _declared(self, group: str) -> list[Node]:
+        return items(self._tree.get("columns_list", {}).get(group))
+
+    def _key(self, clause: str) -> tuple[Expr, ...]:
+        key = self._expr(self._storage.get(clause))
+        return () if key is None else key.args if isinstance(key, Call) and key.name == "tuple" else (key,)
+
+    def _expr(self, node: Node | None) -> Expr | None:
+        return self._parser.expr(node) if node else None
+
+    def _fragment(self, text: str) -> Node:
+        return self._parser.parse(f"CREATE TABLE t {text}")
+
+    def _copy(self) -> Node:
+        tree: Node = pickle.loads(pickle.dumps(self._tree))
+        return tree
+
+    def _with(self, tree: Node) -> "Statement":
+        return Statement(tree, self._parser)
+
+
+def _target(tree: Node) -> Node:
+    targets: list[Node] = tree.get("targets", {}).get("targets", [{}])
+    return targets[0]
+
+
+def _set_name(tree: Node, name: Name) -> None:
+    tree["database"], tree["table"] = name
+    tree["database_ast"], tree["table_ast"] = ({"type": "Identifier", "name": part} for part in name)
+
+
+def _set_destination(tree: Node, name: Name) -> None:
+    target = {"kind": "To", "table_database": name.database, "table_name": name.table}
+    tree["targets"] = {"type": "ViewTargets", "targets": [target]}
+
+
+def _redirect_reads(tree: Node, database: str, rename: Rename) -> None:
+    redirect(tree, database, rename)
+    if tree.get("as_table"):
+        tree["as_database"], tree["as_table"] = rename(
+            Name(tree.get("as_database") or database, tree["as_table"])
+        )

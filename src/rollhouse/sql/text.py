@@ -1,0 +1,67 @@
+"""The one place that writes names and values into SQL."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# Lone surrogates stand for bytes that are not UTF-8; see Python's `surrogateescape`.
+_SPECIAL = re.compile(r"[\\'`\x00-\x1f\udc80-\udcff]")
+_SECRET = re.compile(r"((?:password|secret|token)\w*\\?'?\s*=?\s*\\?')(?:[^'\\]|\\[^']|'')+", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/@\s]+@")
+
+
+def _escape(text: str) -> str:
+    return _SPECIAL.sub(lambda m: "\\" + m[0] if m[0] in "\\'`" else f"\\x{ord(m[0]) & 0xFF:02x}", text)
+
+
+def quote(name: str) -> str:
+    return f"`{_escape(name)}`"
+
+
+def quote_all(names: Iterable[str]) -> str:
+    return ", ".join(map(quote, names))
+
+
+def literal(value: object) -> str:
+    match value:
+        case None:
+            return "NULL"
+        case bool():
+            return str(value).lower()
+        case int() | float():
+            return repr(value)
+        case str():
+            return f"'{_escape(value)}'"
+        case list():
+            return f"[{', '.join(map(literal, value))}]"
+        case tuple():
+            return f"tuple({', '.join(map(literal, value))})"
+    raise TypeError(f"no SQL literal for {type(value).__name__}")
+
+
+def hide_secrets(text: str) -> str:
+    """`text` without the passwords that a statement quoted in it may hold."""
+    return _URL_PASSWORD.sub(r"\1[HIDDEN]@", _SECRET.sub(r"\1[HIDDEN]", text))
+
+
+class Name(NamedTuple):
+    """The full name of a table, view or dictionary."""
+
+    database: str
+    table: str
+
+    @classmethod
+    def parse(cls, text: str, database: str) -> "Name":
+        first, dot, rest = text.partition(".")
+        return cls(first, rest) if dot else cls(database, first)
+
+    @property
+    def sql(self) -> str:
+        return f"{quote(self.database)}.{quote(self.table)}"
+
+    def short(self, database: str) -> str:
+        """The name as a user of `database` would write it."""
+        return self.table if self.database == database else str(self)
+
+    def __str__(self) -> str:
+        return f"{self.database}.{self.table}"

@@ -1,0 +1,55 @@
+"""Walking the engine's JSON syntax tree."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Node = dict[str, Any]
+
+PACKED_TYPE = "RollhousePacked"
+"""The engine has no tree for the arguments of a JSON or Dynamic type, so such a type travels as hex."""
+
+
+def items(node: Node | None) -> list[Node]:
+    """The elements of a list node, which the engine leaves out when it is empty."""
+    return node.get("children", []) if node else []
+
+
+def arguments(node: Node) -> list[Node]:
+    return items(node.get("arguments"))
+
+
+def walk(tree: Any) -> Iterator[Node]:
+    """Every node in `tree`, parents first."""
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, list):
+            stack.extend(reversed(node))
+        elif isinstance(node, dict) and "field_type" not in node:
+            if "type" in node:
+                yield node
+            stack.extend(reversed(node.values()))
+
+
+def name_parts(node: Node) -> list[str]:
+    parts: list[str] = node.get("name_parts") or [node["name"]]
+    return parts
+
+
+def value_of(field: Node) -> Any:
+    """The Python value of a literal's field."""
+    kind, value = field["field_type"], field.get("value", "")
+    if kind in ("Array", "Tuple"):
+        return (list if kind == "Array" else tuple)(map(value_of, value))
+    if kind.startswith(("Int", "UInt")):
+        return int(value)
+    return float(value) if kind == "Float64" else None if kind == "Null" else value
+
+
+def string_node(text: str) -> Node:
+    return {"type": "Literal", "value": {"field_type": "String", "value": text}}
+
+
+def word_of(node: Node) -> str:
+    """The text of an argument that may be written with or without quotes."""
+    return str(value_of(node["value"]) if node["type"] == "Literal" else node["name"])

@@ -1,0 +1,84 @@
+"""Column types."""
+
+from dataclasses import dataclass
+
+from rollhouse.sql.text import literal, quote
+from rollhouse.sql.tree import PACKED_TYPE, Node, arguments, value_of
+
+
+@dataclass(frozen=True)
+class Type:
+    """A type as the engine spells it, such as `Array(Nullable(Decimal(9, 2)))`."""
+
+    name: str
+    inner: tuple["Type", ...] = ()
+    parameters: tuple[object, ...] = ()
+    labels: tuple[str, ...] = ()
+    """The names of an Enum's values, which are its parameters, or of a Tuple's elements."""
+
+    @classmethod
+    def of(cls, node: Node) -> "Type":
+        if values := node.get("values"):
+            return cls(node["name"], (), tuple(v["value"] for v in values), tuple(v["name"] for v in values))
+        parts = arguments(node)
+        if node["name"] == PACKED_TYPE:
+            return cls(bytes.fromhex(value_of(parts[0]["value"])).decode())
+        return cls(
+            node["name"],
+            tuple(cls.of(part.get("name_type", part)) for part in parts if "name" in part),
+            tuple(value_of(part["value"]) for part in parts if part["type"] == "Literal"),
+            tuple(node.get("element_names", ())),
+        )
+
+    @property
+    def sql(self) -> str:
+        if self.name.startswith("Enum"):
+            parts = [f"{literal(k)} = {v}" for k, v in zip(self.labels, self.parameters, strict=True)]
+        elif self.labels:
+            parts = [f"{quote(k)} {v.sql}" for k, v in zip(self.labels, self.inner, strict=True)]
+        else:
+            values, types = [*map(literal, self.parameters)], [part.sql for part in self.inner]
+            parts = values + types if self.merged_by else types + values
+        return f"{self.name}({', '.join(parts)})" if parts else self.name
+
+    @property
+    def bare(self) -> "Type":
+        """The type of the values, without the wrappers that say how they are stored."""
+        wrapper = self.name in ("Nullable", "LowCardinality", "SimpleAggregateFunction")
+        return self.inner[-1].bare if wrapper else self
+
+    @property
+    def nullable(self) -> bool:
+        return self.name == "Nullable" or (self.bare is not self and self.inner[-1].nullable)
+
+    @property
+    def merged_by(self) -> "Type | None":
+        """The function, with its parameters, of an `AggregateFunction` or `SimpleAggregateFunction`."""
+        return self.inner[0] if self.name.endswith("AggregateFunction") else None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.bare.name.lstrip("U").removeprefix("Int").isdigit()
+
+    @property
+    def is_float(self) -> bool:
+        return self.bare.name in ("Float32", "Float64", "BFloat16")
+
+    @property
+    def is_decimal(self) -> bool:
+        return self.bare.name == "Decimal"
+
+    @property
+    def is_number(self) -> bool:
+        return self.is_integer or self.is_float or self.is_decimal
+
+    @property
+    def is_time(self) -> bool:
+        return self.bare.name in ("Date", "Date32", "DateTime", "DateTime64")
+
+    def leaves(self) -> list["Type"]:
+        """The scalar types inside any arrays, maps and tuples."""
+        bare = self.bare
+        if bare.name in ("Array", "Map", "Tuple"):
+            return [leaf for part in bare.inner for leaf in part.leaves()]
+        return [bare]

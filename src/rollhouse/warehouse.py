@@ -1,0 +1,125 @@
+"""The facade that Python programs and the command line share."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import IO, Any, Self, cast
+
+from rollhouse import result
+from rollhouse.access import Access
+from rollhouse.ingest.load_options import STDIN, Load
+from rollhouse.reports import DeadLetter, DeadLetterGroup, LoadReport, Plan, Progress, Verification, total
+
+
+def open(project: str | os.PathLike[str] = ".") -> "Warehouse":
+    """Open the warehouse of a project folder. It works whether or not `rollhouse run` is running."""
+    return Warehouse(project)
+
+
+def _silent(name: str, done: int, size: int) -> None:
+    pass
+
+
+class Warehouse:
+    """A project's warehouse. Safe to share between threads. Close it, or use it in a `with` block."""
+
+    def __init__(self, project: str | os.PathLike[str] = ".") -> None:
+        self._access = Access(Path(project))
+        self._call = self._access.call
+        self._close = weakref.finalize(self, self._access.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._close()
+
+    def plan(self) -> Plan:
+        """The steps that `apply` would take."""
+        return cast(Plan, self._call("plan"))
+
+    def apply(self) -> Plan:
+        """Make the warehouse match the schema files, and return the steps taken."""
+        return cast(Plan, self._call("apply"))
+
+    def load(
+        self,
+        table: str,
+        file: str | os.PathLike[str] | IO[bytes],
+        *,
+        format: str | None = None,
+        encoding: str | None = None,
+        header: bool = True,
+        again: bool = False,
+        progress: Progress = _silent,
+    ) -> LoadReport:
+        """Load CSV, TSV, JSON or Parquet from a path or a binary stream.
+
+        The same content counts once unless `again`, and a load that was interrupted goes on where it was.
+        """
+        with ExitStack() as stack:
+            label = os.fspath(file) if isinstance(file, str | os.PathLike) else STDIN
+            path = Path(label).absolute()
+            if label == STDIN or path.is_fifo() or path.is_char_device():
+                # The content is read twice, and maybe by another process.
+                stream = cast(IO[bytes], file) if label == STDIN else stack.enter_context(path.open("rb"))
+                copy = stack.enter_context(tempfile.NamedTemporaryFile())
+                shutil.copyfileobj(stream, copy)
+                copy.flush()
+                path, label = Path(copy.name), STDIN
+            load = Load(path.resolve(), label, format, encoding, header, again)
+            return cast(LoadReport, self._call("load", table, load, progress=progress))
+
+    def insert(self, table: str, rows: Any) -> LoadReport:
+        """Store dicts, a pandas or Polars DataFrame, or an Arrow table, in batches of up to 100,000 rows."""
+        from rollhouse.ingest.objects import parcels
+
+        reports, first_row = [], 1
+        for parcel in parcels(rows):
+            reports.append(self._call("insert", table, parcel, first_row))
+            first_row += len(parcel)
+        return total(reports)
+
+    def sql(self, query: str) -> result.Result:
+        """Run any ClickHouse statement."""
+        return result.read_result(self._call("sql", query, result.FORMAT, result.SETTINGS))
+
+    def export(self, query: str, *, format: str = "CSVWithNames") -> bytes:
+        """Run a query, and return its result in any ClickHouse output format."""
+        return cast(bytes, self._call("sql", query, format))
+
+    def verify(self, tables: Sequence[str] = (), *, progress: Progress = _silent) -> Verification:
+        """Compare tables that views feed, all by default, with a recomputation from the stored rows."""
+        names = [tables] if isinstance(tables, str) else list(tables)
+        return cast(Verification, self._call("verify", names, progress=progress))
+
+    def dead_letters(self, *, source: str | None = None, reason: str | None = None) -> Iterator[DeadLetter]:
+        """The events that were not stored, oldest first. `reason` is text that the reason contains."""
+        after = 0
+        while page := self._call("dead_letters", source, reason, after):
+            yield from page
+            after = page[-1].id
+
+    def dead_letter_groups(
+        self, *, source: str | None = None, reason: str | None = None
+    ) -> list[DeadLetterGroup]:
+        """The dead letters counted by source and cause, the largest group first."""
+        return cast(list[DeadLetterGroup], self._call("dead_letter_groups", source, reason))
+
+    def retry_dead_letters(self, *, source: str | None = None, reason: str | None = None) -> LoadReport:
+        """Read dead letters again with the present schema and settings. Each is stored at most once."""
+        return cast(LoadReport, self._call("retry_dead_letters", source, reason))
+
+    def purge_dead_letters(self, *, source: str | None = None, reason: str | None = None) -> int:
+        """Delete dead letters for good, and return their number."""
+        return cast(int, self._call("purge_dead_letters", source, reason))

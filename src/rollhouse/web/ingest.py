@@ -1,0 +1,120 @@
+"""`POST /v1/tables/{table}/rows`."""
+
+import asyncio
+import gzip
+import hashlib
+import io
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from email.message import Message
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel
+
+from rollhouse.errors import InputError
+from rollhouse.ingest import requests, text
+from rollhouse.ingest.writer import Writer
+from rollhouse.web.guard import Guard
+
+_LONGEST_KEY = 255
+
+
+class Stored(BaseModel):
+    accepted: int
+    rejected: int
+
+
+class _Room:
+    """The bytes of the requests that are being read, or wait for their commit. For the event loop alone."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._used = 0
+
+    @contextmanager
+    def share(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function that grows one request's share to a size. A request that is alone always fits."""
+        held = 0
+
+        def grow_to(size: int) -> None:
+            nonlocal held
+            if self._used > held and self._used - held + size > self._limit:
+                raise HTTPException(429, "the writer is behind; send this again", {"Retry-After": "1"})
+            self._used, held = self._used - held + size, size
+
+        try:
+            yield grow_to
+        finally:
+            self._used -= held
+
+
+def router(writer: Writer, intake: requests.Requests) -> APIRouter:
+    routes = APIRouter()
+    limit = writer.settings.http.max_body_mb << 20
+    room = _Room(writer.settings.http.max_waiting_mb << 20)
+    too_large = f"the body is larger than {limit >> 20} MiB; send it in parts, or raise http.max_body_mb"
+    unpacking = asyncio.Semaphore(2)
+
+    async def read(request: Request, grow_to: Callable[[int], None]) -> bytes:
+        encoding = request.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "x-gzip"):
+            raise HTTPException(415, "Content-Encoding must be gzip, or be left out")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise HTTPException(413, too_large)
+        received = bytearray()
+        async for block in request.stream():
+            received += block
+            if len(received) > limit:
+                raise HTTPException(413, too_large)
+            grow_to(len(received))
+        body = bytes(received)
+        if encoding != "identity" or body.startswith(b"\x1f\x8b"):
+            try:
+                async with unpacking:
+                    body = await run_in_threadpool(gzip.GzipFile(fileobj=io.BytesIO(body)).read, limit + 1)
+            except (OSError, EOFError, zlib.error):
+                raise HTTPException(400, "the body is not valid gzip") from None
+            if len(body) > limit:
+                raise HTTPException(413, too_large)
+            grow_to(len(body))
+        return body
+
+    def frame(table: str, body: bytes, content_type: str, key: str | None, caller: str) -> requests.Request:
+        name = writer.settings.name(table)
+        try:
+            matcher = writer.matcher(name)
+        except InputError as error:
+            raise HTTPException(404, str(error)) from None
+        header = Message()
+        header["content-type"] = content_type
+        kind = header.get_content_subtype()
+        format = "json" if "json" in kind else {"csv": "csv", "tab-separated-values": "tsv"}.get(kind)
+        chunks = text.read_body(body, matcher, format=format, encoding=header.get_content_charset())
+        if key is None:
+            return requests.Request(name, chunks)
+        return requests.Request(
+            name, chunks, json.dumps([str(name), caller, key]), hashlib.sha256(body).hexdigest()
+        )
+
+    @routes.post("/v1/tables/{table}/rows")
+    async def insert_rows(
+        table: str, request: Request, caller: Annotated[str, Depends(Guard("write"))]
+    ) -> Stored:
+        """Store JSON lines, a JSON array or CSV. The answer comes after the commit. Honours `Idempotency-Key`."""
+        key = request.headers.get("idempotency-key")
+        if key is not None and not 0 < len(key) <= _LONGEST_KEY:
+            raise HTTPException(400, f"an Idempotency-Key has 1 to {_LONGEST_KEY} characters")
+        with room.share() as grow_to:
+            body = await read(request, grow_to)
+            waiting = await run_in_threadpool(
+                frame, table, body, request.headers.get("content-type", ""), key, caller
+            )
+            intake.submit(waiting)
+            accepted, rejected = await asyncio.wrap_future(waiting.reply)
+        return Stored(accepted=accepted, rejected=rejected)
+
+    return routes

@@ -1,0 +1,89 @@
+"""`run`: own the warehouse, read its sources and serve HTTP until told to stop."""
+
+import logging
+import socket
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import uvicorn
+
+from rollhouse.access import Access
+from rollhouse.errors import RollhouseError, SettingsError, WarehouseError
+from rollhouse.forwarding import NoOwnerError, forward
+from rollhouse.ingest import dictionaries
+from rollhouse.ingest.requests import Requests
+from rollhouse.owner import Owner
+from rollhouse.web import tokens
+from rollhouse.web.app import create_app
+from rollhouse.web.guard import is_loopback
+
+log = logging.getLogger("rollhouse")
+
+_DRAIN_SECONDS = 20
+
+
+def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
+    """Returns once `stop` is set and all that was received has been committed."""
+    secret = tokens.secret()
+    if secret is None and not is_loopback(host):
+        raise SettingsError(
+            f"set ROLLHOUSE_JWT_SECRET to serve on {host}; without it only loopback is allowed"
+        )
+    if secret is not None and len(secret) < 32:
+        log.warning("ROLLHOUSE_JWT_SECRET is short enough to be guessed; use 32 random characters or more")
+    with ExitStack() as stack:
+        access = Access(project)
+        stack.callback(access.close)
+        if (owner := _become_owner(access, stop)) is None:
+            return
+        owner.refresh()
+        listener = stack.enter_context(_listen(host, port))
+        owner.sources.start()
+        stack.callback(owner.sources.stop)
+        intake = Requests(owner.writer)
+        stack.callback(intake.close)
+        app = create_app(owner.writer, intake)
+        config = uvicorn.Config(
+            app, log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS
+        )
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=[[listener]], name="rollhouse-http")
+        log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
+        thread.start()
+        try:
+            while thread.is_alive() and not stop.wait(1):
+                with suppress(RollhouseError):
+                    owner.writer.settle()
+                    if owner.writer.pipeline.dictionaries:
+                        dictionaries.reload(
+                            owner.engine, dictionaries.loaded(owner.engine, only_expired=True)
+                        )
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def _become_owner(access: Access, stop: threading.Event) -> Owner | None:
+    started, told = time.monotonic(), False
+    while not access.own() and not stop.wait(0.2):
+        with suppress(NoOwnerError):
+            process, is_running = forward(access.project / ".rollhouse", "describe", (), {})
+            if is_running:
+                raise WarehouseError(
+                    f"`rollhouse run` is already running on this project, as process {process}"
+                )
+            if not told and time.monotonic() - started > 1:
+                log.info("waiting for process %d to close the warehouse", process)
+                told = True
+    return access.owner
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
+        )
+    except OSError as error:
+        raise WarehouseError(f"cannot listen on {host} port {port}: {error.strerror}") from None

@@ -1,0 +1,38 @@
+"""Bearer tokens: HS256, with `exp` and a space-separated `scope`."""
+
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jwt
+
+from rollhouse.errors import InputError, SettingsError
+
+SCOPES = ("read", "write", "unmask", "admin")
+
+# `run` says this once, in its own words.
+warnings.filterwarnings("ignore", message="The HMAC key is .* bytes long")
+
+
+def secret() -> str | None:
+    return os.environ.get("ROLLHOUSE_JWT_SECRET") or None
+
+
+def mint(scopes: Sequence[str], lifetime: int) -> str:
+    if not (key := secret()):
+        raise SettingsError("set ROLLHOUSE_JWT_SECRET to the secret that `rollhouse run` uses")
+    if unknown := [scope for scope in scopes if scope not in SCOPES]:
+        raise InputError(f"there is no scope {unknown[0]!r}; the scopes are {', '.join(SCOPES)}")
+    return jwt.encode({"scope": " ".join(scopes), "exp": int(time.time()) + lifetime}, key, "HS256")
+
+
+def claims_of(token: str, key: str) -> dict[str, Any]:
+    """Raises `jwt.InvalidTokenError`."""
+    return jwt.decode(token, key, ["HS256"], options={"require": ["exp"]})
+
+
+def allows(claims: dict[str, Any], scope: str) -> bool:
+    granted = claims.get("scope")
+    return isinstance(granted, str) and bool({scope, "admin"} & set(granted.split()))

@@ -1,0 +1,84 @@
+import json
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from sqlite3 import connect
+
+import pytest
+from support import assert_bets_exact, bets_schema, cli, count, lines, make_bets, write_project
+
+import rollhouse
+
+
+def test_commands_work_while_run_is_running(serve, tmp_path):
+    run, house = serve(bets_schema())
+    bets = make_bets(50)
+    assert "50 rows stored" in cli(tmp_path, "load", "bets", "-", stdin=b"\n".join(lines(bets))).stdout
+    assert json.loads(cli(tmp_path, "sql", "SELECT sum(n) AS n FROM daily", "--json").stdout)["data"] == [
+        {"n": 50}
+    ]
+    assert "hourly: exact" in cli(tmp_path, "verify").stdout
+    assert "Unknown table" in cli(tmp_path, "sql", "SELECT * FROM nothing", expect=1).stderr
+    (tmp_path / "schema" / "new.sql").write_text("CREATE TABLE new (x UInt8) ENGINE = MergeTree ORDER BY x")
+    cli(tmp_path, "apply")
+    assert run.post("new", b'{"x": 1}').json()["accepted"] == 1
+    assert [
+        stat.S_IMODE((tmp_path / name).stat().st_mode) for name in (".rollhouse", ".rollhouse/socket")
+    ] == [0o700, 0o600]
+    run.kill()
+    assert_bets_exact(house, bets)
+
+
+def test_commands_at_once_share_the_warehouse_in_a_long_path(tmp_path):
+    project = write_project(tmp_path / ("long name " * 15), bets_schema())
+    cli(project, "apply")
+    groups = [make_bets(10, first) for first in (0, 10, 10, 20, 20)]
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(lambda bets: cli(project, "load", "bets", stdin=b"\n".join(lines(bets))), groups))
+    with rollhouse.open(project) as house:
+        assert_bets_exact(house, groups[0] + groups[1] + groups[3])
+
+
+def test_one_program_can_open_several_projects(deploy, tmp_path):
+    first = deploy(bets_schema())
+    with rollhouse.open(
+        write_project(tmp_path / "other", bets_schema(), "timezone = 'Asia/Tokyo'")
+    ) as second:
+        second.apply()
+        second.insert("bets", make_bets(3))
+        assert (count(first, "archive"), count(second, "archive")) == (0, 3)
+        assert [house.sql("SELECT timezone()").rows for house in (first, second)] == [
+            [("UTC",)],
+            [("Asia/Tokyo",)],
+        ]
+
+
+def test_a_newer_format_is_refused(deploy, tmp_path):
+    deploy(bets_schema()).close()
+    with closing(connect(tmp_path / ".rollhouse" / "journal.db")) as journal:
+        journal.execute("PRAGMA user_version = 99")
+    with (
+        rollhouse.open(tmp_path) as house,
+        pytest.raises(rollhouse.WarehouseError, match="upgrade Rollhouse"),
+    ):
+        house.sql("SELECT 1")
+
+
+def test_a_folder_that_is_no_project_is_left_alone(tmp_path):
+    assert "rollhouse init" in cli(tmp_path, "sql", "SELECT 1", expect=2).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_help_does_not_import_the_engine():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "rollhouse", "--help"], capture_output=True, text=True
+    )
+    assert "verify" in done.stdout
+    assert "chdb" not in done.stderr
+    assert "pyarrow" not in done.stderr
+
+
+def test_the_demo_ends_exact(tmp_path):
+    assert "\nExact: the producer sent" in cli(tmp_path, "demo", "--duration", "1").stdout

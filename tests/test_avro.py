@@ -1,0 +1,96 @@
+import base64
+import io
+import json
+import threading
+from datetime import UTC, datetime
+from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import fastavro
+import pytest
+from support import count, kafka_engine, produce, wait_for
+
+
+def record(**fields):
+    return {"type": "record", "name": "Bet", "fields": [{"name": k, "type": v} for k, v in fields.items()]}
+
+
+AT = {"type": "long", "logicalType": "timestamp-millis"}
+MONEY = {"type": "bytes", "logicalType": "decimal", "precision": 20, "scale": 3}
+SCHEMAS = {
+    1: record(betId="int", at=AT, amount=MONEY),
+    2: record(
+        note=["null", "string"],
+        betId="long",
+        at=AT,
+        amount="double",
+        tags={"type": "array", "items": "string"},
+    ),
+}
+NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
+
+
+def message(schema, **values):
+    body = io.BytesIO()
+    fastavro.schemaless_writer(body, SCHEMAS[schema], {"at": NOON, **values})
+    return b"\0" + schema.to_bytes(4) + body.getvalue()
+
+
+class Registry(BaseHTTPRequestHandler):
+    def do_GET(self):
+        number = int(self.path.removeprefix("/schemas/ids/"))
+        if self.server.failures:
+            status, body = self.server.failures.pop(), {"message": "a proxy's answer"}
+        elif self.headers["Authorization"] != "Basic " + base64.b64encode(b"me:hunter2").decode():
+            status, body = 401, {"error_code": 401, "message": "Unauthorized"}
+        elif number in SCHEMAS:
+            status, body = 200, {"schema": json.dumps(SCHEMAS[number])}
+        else:
+            status, body = 404, {"error_code": 40403, "message": "Schema not found"}
+        self.send_response(status)
+        self.send_header("Content-Type", "application/vnd.schemaregistry.v1+json")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def registry():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server:
+        server.failures = [404, 503]
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_an_evolving_schema_through_a_registry_outage(serve, broker, registry):
+    url = f", format_avro_schema_registry_url = 'http://me:hunter2@127.0.0.1:{registry.server_port}'"
+    sql = f"""CREATE TABLE q (bet_id UInt8, at DateTime, amount Decimal(20, 2), note String DEFAULT '-', tags Array(String))
+    {kafka_engine(format="AvroConfluent", more=url)};
+    CREATE MATERIALIZED VIEW t ENGINE = MergeTree ORDER BY bet_id AS SELECT *, _offset AS o FROM q"""
+    broken = [
+        message(1, betId=300, amount=Decimal(1)),
+        message(2, betId=9, amount=1, note="cut off", tags=[])[:-12],
+        b"\0\0\0\0\x63abc",
+        b'{"betId": 9}',
+    ]
+    good = [
+        message(1, betId=1, amount=Decimal("12345678901234567.125")),
+        message(2, betId=2, amount=1.005, note="hi\n", tags=["a"]),
+        message(2, betId=3, amount=2, note=None, tags=[]),
+    ]
+    broker.create_topic("events", 1)
+    produce(broker, "events", [*good[:2], *broken, None, good[2]])
+    run, house = serve(sql, broker=broker)
+    wait_for(lambda: count(house, "t"), 3)
+    assert house.sql("SELECT * FROM t ORDER BY bet_id").rows == [
+        (1, NOON, Decimal("12345678901234567.13"), "-", [], 0),
+        (2, NOON, Decimal("1.01"), "hi\n", ["a"], 1),
+        (3, NOON, 2, "-", [], 7),
+    ]
+    assert house.retry_dead_letters().rejected == 4
+    assert [letter.payload for letter in house.dead_letters()] == broken
+    assert "schema registry" in run.log
+    assert "hunter2" not in run.log
