@@ -18,7 +18,7 @@ CREATE TABLE IF NOT EXISTS shop.by_sport (
 CREATE DICTIONARY sport_names (id UInt64, name String) PRIMARY KEY id
 SOURCE(CLICKHOUSE(TABLE 'sports')) LAYOUT(FLAT()) LIFETIME(3600);
 CREATE TABLE sports (id UInt64, name String) ENGINE = MergeTree ORDER BY id;
-CREATE MATERIALIZED VIEW latest ENGINE = ReplacingMergeTree(amount) ORDER BY rider AS SELECT rider, amount FROM raw;
+CREATE MATERIALIZED VIEW latest ENGINE = ReplacingMergeTree ORDER BY rider AS SELECT rider, amount FROM raw;
 CREATE MATERIALIZED VIEW latest_count ENGINE = SummingMergeTree ORDER BY tuple() AS SELECT count() AS n FROM latest;
 CREATE MATERIALIZED VIEW nightly REFRESH EVERY 1 DAY ENGINE = Memory AS SELECT count() AS n FROM raw;
 CREATE MATERIALIZED VIEW raw_view TO raw AS SELECT * FROM queue;
@@ -150,6 +150,15 @@ def test_days_follow_the_projects_zone_and_not_the_machines(tmp_path):
     assert cli(tmp_path, "sql", "SELECT day FROM a", "--format", "TSV").stdout == "2026-03-02\n"
     (tmp_path / "rollhouse.toml").write_text("timezone = 'UTC'")
     assert "days are in Asia/Tokyo" in cli(tmp_path, "apply", expect=2).stderr
+
+
+def test_an_alias_or_a_cte_may_have_a_tables_name(deploy):
+    house = deploy(f"""{GOOD}
+        CREATE MATERIALIZED VIEW v ENGINE = MergeTree ORDER BY a AS SELECT x AS a FROM a;
+        CREATE VIEW w AS WITH a AS (SELECT x + 1 AS x FROM a) SELECT x FROM a;
+        CREATE VIEW r AS WITH RECURSIVE c AS (SELECT 1 AS n UNION ALL SELECT n + 1 FROM c WHERE n < 3) SELECT max(n) FROM c""")
+    house.insert("a", [{"x": 1}])
+    assert [house.sql(f"SELECT * FROM {name}").rows for name in "vwr"] == [[(1,)], [(2,)], [(3,)]]
 
 
 def test_a_setting_without_effect_is_reported(deploy):

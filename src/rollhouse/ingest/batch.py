@@ -77,7 +77,7 @@ class Batch:
     """Messages for one table, as they arrived. All of a batch is committed, or none of it."""
 
     table: Name
-    messages: list[bytes]
+    messages: Sequence[bytes]
     origin: Callable[[Event], str]
     layout: Layout = field(default_factory=Layout)
     marks: Sequence[Mark] = ()

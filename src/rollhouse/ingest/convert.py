@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import compress
 
+import numpy
 import pyarrow as pa
 
 from rollhouse.engine import Engine
@@ -15,8 +16,9 @@ from rollhouse.errors import InputError, WarehouseError
 from rollhouse.ingest import values
 from rollhouse.ingest.batch import Batch, Layout, Rejection, excerpt
 from rollhouse.ingest.fields import NO_MATCH, Matcher
+from rollhouse.ingest.lines import Lines, numbered
 from rollhouse.ingest.numbers import Marks
-from rollhouse.ingest.screen import Events, Shape, screen_delimited, screen_json, shapes_by_row
+from rollhouse.ingest.screen import IN_ORDER, Events, Shape, screen_delimited, screen_json, shapes_by_row
 from rollhouse.ingest.values import Effort
 from rollhouse.project.pipeline import Pipeline
 from rollhouse.project.settings import SourceSettings
@@ -37,11 +39,12 @@ VIRTUAL = {
 }
 """The type in which a source gives each virtual column, and the SQL that makes the column's value of it."""
 
-# One thread keeps the rows in order. The rest makes every cell arrive as the text that was sent.
+# These make every cell arrive as the text that was sent.
 _PARSING = (
-    "max_threads = 1, input_format_column_name_matching_mode = 'match_case', input_format_skip_unknown_fields = 1, "
-    "input_format_csv_detect_header = 0, input_format_tsv_detect_header = 0, input_format_tsv_empty_as_default = 1, "
-    "format_csv_allow_single_quotes = 0, compile_expressions = 0"
+    f"{IN_ORDER}, input_format_column_name_matching_mode = 'match_case', "
+    "input_format_skip_unknown_fields = 1, input_format_csv_detect_header = 0, "
+    "input_format_tsv_detect_header = 0, input_format_tsv_empty_as_default = 1, "
+    "format_csv_allow_single_quotes = 0, compile_expressions = 0, compile_regular_expressions = 0"
 )
 _NOTHING = -1
 _EFFORT_SECONDS = 60
@@ -62,9 +65,10 @@ class Rows:
     ignored: Counter[str] = field(default_factory=Counter)
     defaulted: Counter[str] = field(default_factory=Counter)
 
-    def good(self) -> Sequence[int]:
-        rows = range(len(self.events.lines))
-        return [row for row in rows if row not in self.bad] if self.bad else rows
+    def good(self, values: Sequence[int] | None = None) -> Sequence[int]:
+        """The numbers of the rows that are not rejected, or their entries in `values`."""
+        values = range(len(self.events.lines)) if values is None else values
+        return numpy.delete(numbered(values), list(self.bad)).tolist() if self.bad else values
 
     def select(self, span: Sequence[int]) -> str:
         """The table's columns for `span`, a run of the good rows."""
@@ -165,9 +169,9 @@ class Converter:
                 self._fill(rows.table, select, source, batch.layout)
                 missing = ", ".join(f"countIf(__s{n} = 1 AND __bad = 0)" for n in range(len(columns)))
                 unread = ", ".join(f"max(__s{n} = 2)" for n in range(len(columns)))
-                count, missing_counts, has_unread, bad = self._engine.rows(
-                    f"SELECT count(), [{missing}], [{unread}], "
-                    f"groupArrayIf([toString(__row), toString(__bad), __text], __bad != 0) FROM {rows.table}"
+                count, bad_count, missing_counts, has_unread = self._engine.rows(
+                    f"SELECT count(), countIf(__bad != 0), [{missing}], [{unread}] FROM {rows.table} "
+                    "SETTINGS max_threads = 1, compile_aggregate_expressions = 0"
                 )[0]
                 raised = efforts | {
                     column.name: values.more_effort(column.type, efforts.get(column.name, Effort.PLAIN))
@@ -179,8 +183,9 @@ class Converter:
                 self._engine.execute(f"DROP TABLE {rows.table}")
         if count != len(events.lines):
             raise WarehouseError(f"the engine read {count} rows from {len(events.lines)} events")
-        for row, position, text in bad:
-            rows.reject(int(row), *self._explain(batch.layout, int(position), text))
+        bad = f"SELECT __row, __bad, __text FROM {rows.table} WHERE __bad != 0 SETTINGS max_threads = 1"
+        for row, position, text in self._engine.rows(bad) if bad_count else ():
+            rows.reject(row, *self._explain(batch.layout, position, text))
         lacking = {column.name: n for column, n in zip(columns, missing_counts, strict=True) if n}
         rows.defaulted.update(
             {c.name: lacking[c.name] for c in columns if c.name in lacking and _gets_zero(c)}
@@ -190,7 +195,8 @@ class Converter:
 
     def _fill(self, table: str, select: str, source: str, layout: Layout) -> None:
         query = (
-            f"{select} FROM {source} SETTINGS {_PARSING}, format_csv_delimiter = {literal(layout.delimiter)}"
+            f"{select} FROM {source} SETTINGS {_PARSING}, format_csv_delimiter = {literal(layout.delimiter)}, "
+            f"input_format_csv_allow_whitespace_or_tab_as_delimiter = {layout.delimiter.isspace():d}"
         )
         # Planning is most of a small batch's cost, and CREATE ... AS SELECT would plan twice.
         known, structure = self._structure
@@ -210,7 +216,7 @@ class Converter:
         lines = events.lines
         if layout.format == "JSONAsString":
             lines = [line.strip() for line in lines]
-        path = stack.enter_context(self._engine.file(b"\n".join([*lines, b""])))
+        path = stack.enter_context(self._engine.file(Lines.of(lines).data))
         if layout.format == "JSONAsString":
             return f"file({path}, LineAsString)", {"line": "line"}
         if layout.is_delimited:
@@ -221,7 +227,10 @@ class Converter:
             cells = {each[0]: quote(each[0]) for found in paths.values() for each in found}
             names = list(cells.values())
         structure = ", ".join(f"{name} Nullable(String)" for name in names)
-        return f"file({path}, {layout.format}, {literal(structure)})", cells
+        return (
+            f"file({path}, {layout.format if layout.is_delimited else 'JSONEachRow'}, {literal(structure)})",
+            cells,
+        )
 
     def _conversion(
         self, layout: Layout, cells: dict[str, str], paths: Paths, efforts: dict[str, Effort], virtual: int
@@ -303,6 +312,8 @@ class Converter:
 def _virtual_columns(pipeline: Pipeline, table: Name) -> list[str]:
     """Only those that a view reads, for each costs Python time for every message."""
     read = {name for view in pipeline.views_from(table) for name in view.select.columns}
+    if read & (headers := {"_headers.name", "_headers.value"}):
+        read |= headers  # The engine wants the two arrays equally long.
     return [name for name in VIRTUAL if name in read and not pipeline.tables[table].columns[name].insertable]
 
 

@@ -75,8 +75,8 @@ def _patterns(layout: Layout) -> tuple[str, str]:
     delimiter = f"\\x{ord(layout.delimiter):02x}"
     if layout.format == "TSV":
         return delimiter, r"(?:[^\t\n\r\\]|\\[^\t\n\rx]|\\x[0-9a-fA-F]{2})*"
-    pad = "" if layout.delimiter == " " else " *" if layout.delimiter == "\t" else "[ \\t]*"
-    blank = " " if layout.delimiter == "\t" else " \\t"
+    # The engine trims cells, unless the delimiter is itself white space.
+    pad, blank = ("", "") if layout.delimiter.isspace() else ("[ \\t]*", " \\t")
     bare = f'[^"{blank}{delimiter}\\r\\n][^{delimiter}\\r\\n]*'
     return delimiter, f'{pad}(?:"[^"]*(?:""[^"]*)*"{pad}|{bare})?'
 

@@ -5,20 +5,27 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy
+
 from rollhouse.engine import Engine
 from rollhouse.ingest import delimited, json_events
 from rollhouse.ingest.batch import MAX_EVENT_BYTES, MAX_NESTING, Event, Layout, Rejection
+from rollhouse.ingest.lines import BOM, Lines, numbered, spliced
 from rollhouse.sql.text import literal
 
 Shape = tuple[str, ...]
 """The names of an event's fields, in its order."""
 
 
+IN_ORDER = "max_threads = 1, input_format_parallel_parsing = 0, max_block_size = 8192"
+"""Settings for reading a batch. Batches are read side by side, and small blocks stay in the CPU's cache."""
+
+
 @dataclass
 class Events:
     """Parallel lists, so that a clean batch costs no Python object for each event."""
 
-    lines: list[bytes]
+    lines: Sequence[bytes]
     messages: Sequence[int]
     shapes: Counter[Shape] = field(default_factory=Counter)
     rejections: list[Rejection] = field(default_factory=list)
@@ -31,25 +38,23 @@ class Events:
 
     def replace(self, changes: dict[int, list[bytes]]) -> None:
         """Put any number of lines in the place of some rows."""
-        lines: list[bytes] = []
-        messages: list[int] = []
-        start = 0
-        for row in sorted(changes):
-            lines += self.lines[start:row] + changes[row]
-            messages += [*self.messages[start:row], *[self.messages[row]] * len(changes[row])]
-            start = row + 1
-        if changes:
-            self.lines, self.messages = lines + self.lines[start:], [*messages, *self.messages[start:]]
+        if not changes:
+            return
+        counts = numpy.ones(len(self.lines), numpy.int64)
+        counts[list(changes)] = list(map(len, changes.values()))
+        self.messages = numpy.repeat(numbered(self.messages), counts).tolist()
+        self.lines = spliced(self.lines, changes)
 
 
 def screen_json(engine: Engine, events: Events, layout: Layout) -> None:
     """Leave one JSON object on each line, and count their shapes."""
     # Braces inside strings count too, so this only says which events need a closer look.
     deep = f"length(line) > {2 * MAX_NESTING} AND countSubstrings(line, '{{') + countSubstrings(line, '[')"
-    with engine.file(_one_to_a_line(events.lines)) as path:
+    with engine.file(_one_to_a_line(events)) as path:
         groups = engine.rows(
-            f"SELECT if({deep} > {MAX_NESTING}, [], JSONExtractKeys(line)) AS shape, count(), "
-            f"groupArrayIf(_row_number, empty(shape)) FROM file({path}, LineAsString) GROUP BY shape"
+            f"SELECT if({deep} > {MAX_NESTING} OR NOT isValidUTF8(line), [], JSONExtractKeys(line)) AS shape, "
+            f"count(), groupArrayIf(_row_number, empty(shape)) FROM file({path}, LineAsString) "
+            f"GROUP BY shape SETTINGS {IN_ORDER}"
         )
     changes: dict[int, list[bytes]] = {}
     for shape, count, doubtful in groups:
@@ -60,7 +65,7 @@ def screen_json(engine: Engine, events: Events, layout: Layout) -> None:
 
 
 def shapes_by_row(engine: Engine, events: Events) -> list[Shape]:
-    with engine.file(_one_to_a_line(events.lines)) as path:
+    with engine.file(_one_to_a_line(events)) as path:
         found = engine.rows(
             f"SELECT JSONExtractKeys(line) FROM file({path}, LineAsString) ORDER BY _row_number"
         )
@@ -80,17 +85,17 @@ def screen_delimited(engine: Engine, events: Events, layout: Layout, header: Sha
         if layout.header and header[0]
         else ""
     )
-    with engine.file(_one_to_a_line(events.lines)) as path:
+    with engine.file(_one_to_a_line(events)) as path:
         doubtful = engine.value(
             f"SELECT groupArray(_row_number) FROM file({path}, LineAsString) WHERE NOT isValidUTF8(line) "
-            f"OR NOT match(line, {literal(f'^{pattern}$')}) OR match(line, {literal(empty)}) {again}"
+            f"OR NOT match(line, {literal(f'^{pattern}$')}) OR match(line, {literal(empty)}) {again} SETTINGS {IN_ORDER}"
         )
     whole = re.compile(f"({pattern})[\\x{ord(layout.delimiter):02x}]*\r?".encode())
     blank = re.compile(empty.encode())
     changes: dict[int, list[bytes]] = {}
     for row in doubtful:
         changes[row], number = [], 0
-        message = events.lines[row].removeprefix(b"\xef\xbb\xbf")
+        message = events.lines[row].removeprefix(BOM)
         for record in delimited.split_records(message, layout, len(header))[0]:
             event = Event(events.messages[row], record, number)
             number += record.count(b"\n") + 1
@@ -114,15 +119,15 @@ def screen_delimited(engine: Engine, events: Events, layout: Layout, header: Sha
         events.shapes[header] = len(events.lines)
 
 
-def _one_to_a_line(lines: list[bytes]) -> bytes:
+def _one_to_a_line(events: Events) -> bytes:
     """A message that is too large, has several lines or starts with a byte order mark is left blank."""
-    data = b"\n".join([*lines, b""])
-    large = len(data) > MAX_EVENT_BYTES and max(map(len, lines)) > MAX_EVENT_BYTES
-    if not large and data.count(b"\n") == len(lines) and not data.startswith(b"\xef\xbb\xbf"):
-        return data
+    lines = Lines.of(events.lines)
+    if len(lines) == len(events.lines) and lines.are_plain:
+        events.lines = lines
+        return lines.data
     plain = (
-        b"" if len(line) > MAX_EVENT_BYTES or b"\n" in line or line.startswith(b"\xef\xbb\xbf") else line
-        for line in lines
+        b"" if len(line) > MAX_EVENT_BYTES or b"\n" in line or line.startswith(BOM) else line
+        for line in events.lines
     )
     return b"\n".join([*plain, b""])
 

@@ -1,8 +1,9 @@
 """Cutting a stream of text, from a file or a request, into messages."""
 
+import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -13,6 +14,7 @@ from rollhouse.errors import InputError
 from rollhouse.ingest import delimited, json_events
 from rollhouse.ingest.batch import BATCH_BYTES, MAX_EVENT_BYTES, Event, Layout, excerpt
 from rollhouse.ingest.fields import NO_MATCH, Matcher
+from rollhouse.ingest.lines import BOM, Lines
 
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff][^\r\n]{0,4096}[\x80-\xbf]{0,3}")
 # A line that is indented, or closes a bracket, belongs to the pretty-printed event above it.
@@ -23,13 +25,14 @@ _LAST_EVENT_BREAK = re.compile(rb".*\n(?=[^\s}\]])", re.DOTALL)
 @dataclass(frozen=True)
 class Chunk:
     layout: Layout
-    messages: list[bytes]
+    messages: Sequence[bytes]
     first_line: int
     starts: list[int] | None = None
     """The lines before each message in the chunk, if they do not simply follow one another."""
 
     def line(self, event: Event) -> int:
-        return self.first_line + self._starts[event.message] + event.line
+        before = event.message if isinstance(self.messages, Lines) else self._starts[event.message]
+        return self.first_line + before + event.line
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -47,8 +50,8 @@ def read_chunks(
 ) -> Iterator[Chunk]:
     """`format` is "json", "csv" or "tsv"; without it, the first character decides."""
     blocks = _blocks(stream, encoding)
-    head = next(blocks, b"").removeprefix(b"\xef\xbb\xbf")
-    if not head.strip():
+    head = next(blocks, b"").removeprefix(BOM)
+    if not head or head.isspace():
         return
     if b"\0" in head[:200]:
         raise InputError("this is not text; if it is UTF-16 without a byte order mark, name its encoding")
@@ -68,9 +71,15 @@ def read_body(body: bytes, matcher: Matcher, *, format: str | None, encoding: st
 def _blocks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
     """As UTF-8 with Unix line ends. Bytes that do not decode stay as they are, and make a dead letter."""
     try:
-        text = io.TextIOWrapper(stream, encoding, "surrogateescape")
-        while block := text.read(BATCH_BYTES):
-            yield block.encode(errors="surrogateescape")
+        if codecs.lookup(encoding).name == "utf-8":
+            while block := stream.read(BATCH_BYTES):
+                while block.endswith(b"\r") and (more := stream.read(1)):
+                    block += more
+                yield block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+        else:
+            text = io.TextIOWrapper(stream, encoding, "surrogateescape")
+            while characters := text.read(BATCH_BYTES):
+                yield characters.encode(errors="surrogateescape")
     except (LookupError, UnicodeError) as error:
         raise InputError(f"cannot read the text as {encoding}: {error}") from None
 
@@ -119,13 +128,13 @@ def _json_chunks(blocks: Iterator[bytes]) -> Iterator[Chunk]:
         if scanning:
             chunk, rest = _scanned(data, line, final)
         else:
-            whole, rest = data[:end].removesuffix(b"\n"), data[end:]
-            messages = whole.split(b"\n")
-            if whole.count(b"\n{") != len(messages) - 1:
-                messages = _EVENT_BREAK.split(whole)
-            chunk = Chunk(Layout(), messages, line)
+            whole, rest = data[:end] + (b"" if data[end - 1 : end] == b"\n" else b"\n"), data[end:]
+            lines = Lines(whole)
+            chunk = Chunk(
+                Layout(), lines if lines.all_start_with("{") else _EVENT_BREAK.split(whole[:-1]), line
+            )
         yield chunk
-        line += data.count(b"\n") - rest.count(b"\n")
+        line += data.count(b"\n") - rest.count(b"\n") if scanning else len(lines)
 
 
 def _scanned(data: bytes, line: int, final: bool) -> tuple[Chunk, bytes]:

@@ -47,13 +47,17 @@ AMBIGUOUS = r"\s*\d\d?[-/. ]+\d\d?[-/. ]+\d\d(\d\d)?(\D|$)"
 """Text that may have been refused for want of `date_order`."""
 
 
-def read_time(type: Type, text: str, date_order: str, *, epochs: bool, thorough: bool) -> str:
-    quick = _from_iso(type, text)
-    if not epochs:
-        return quick
-    is_epoch = f"{matches(text, _EPOCH)} AND NOT {matches(text, _COMPACT_MINUTE)}"
-    spelled = let("iso", _as_iso(text, date_order), _from_iso(type, "iso")) if thorough else "NULL"
-    return f"multiIf({matches(text, _ISO)}, {quick}, {is_epoch}, {_from_epoch(type, text)}, {spelled})"
+def read_time(type: Type, text: str, date_order: str, *, common: bool, thorough: bool) -> str:
+    """It always reads what ClickHouse prints; ISO 8601 and epochs if `common`; and all else if `thorough`."""
+    value = f"to{type.name}OrZero({', '.join([text, *map(literal, type.parameters)])})"
+    branches = [f"toString({value}) = {text}", value]
+    if common:
+        is_epoch = f"{matches(text, _EPOCH)} AND NOT {matches(text, _COMPACT_MINUTE)}"
+        branches += [is_epoch, _from_epoch(type, text), matches(text, _ISO), _from_iso(type, text)]
+    spelled = let(
+        "iso", _as_iso(text, date_order), f"if({matches('iso', _ISO)}, {_from_iso(type, 'iso')}, NULL)"
+    )
+    return f"multiIf({', '.join(branches)}, {spelled if thorough else 'NULL'})"
 
 
 def _moment(type: Type) -> tuple[int, str]:
@@ -69,7 +73,7 @@ def _from_iso(type: Type, text: str) -> str:
     if not type.name.startswith("DateTime"):
         has_zone = matches(text, r":.*[Z+-]")
         moment = f"if({has_zone}, toDate32({moment}), toDate32OrNull(left({text}, 10)))"
-    return f"if({matches(text, _ISO)}, {_narrowed(type, moment)}, NULL)"
+    return _narrowed(type, moment)
 
 
 def _from_epoch(type: Type, text: str) -> str:

@@ -23,12 +23,12 @@ class Effort(IntEnum):
     """
 
     PLAIN = 0
-    EPOCHS = 1
+    COMMON = 1
     ALL = 2
 
 
 def more_effort(type: Type, effort: Effort) -> Effort:
-    return Effort.EPOCHS if effort is Effort.PLAIN and type.is_time else Effort.ALL
+    return Effort.COMMON if effort is Effort.PLAIN and type.is_time else Effort.ALL
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _scalar(type: Type, text: str, style: Style) -> str | None:
         return read_number(type, text, style.marks, thorough=style.thorough)
     if type.is_time:
         return times.read_time(
-            type, text, style.date_order, epochs=bool(style.effort), thorough=style.thorough
+            type, text, style.date_order, common=bool(style.effort), thorough=style.thorough
         )
     word = f"lower(trimBoth({text}))"
     if type.name == "Bool":

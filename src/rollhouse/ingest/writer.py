@@ -4,10 +4,11 @@ import re
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
+from queue import Queue
 
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, InputError, RollhouseError, WarehouseError
@@ -24,6 +25,7 @@ from rollhouse.project.pipeline import OWN_PREFIX, Pipeline
 from rollhouse.project.settings import Settings
 from rollhouse.sql.text import Name
 
+_CONVERTERS = 2
 _CROWDED_PARTS = 100
 """Past this many parts in a partition, each commit waits for merges: 10 ms for each further part."""
 
@@ -98,27 +100,29 @@ class Writer:
 
     def write_all(self, batches: Iterable[Batch | None]) -> Generator[tuple[Batch, Receipt], None, None]:
         """Write in order, reading and converting ahead. An idle source yields None, so that it can be stopped."""
-        failed = threading.Event()
-        source = filter(None, takewhile(lambda _: not failed.is_set(), batches))
-        with ThreadPoolExecutor(2, "rollhouse-ahead") as ahead:
-            reading = ahead.submit(next, source, None)
+        over = threading.Event()
+        ahead: Queue[Future[_Prepared] | None] = Queue(_CONVERTERS - 1)
+        with ThreadPoolExecutor(1, "rollhouse-read") as reader, ThreadPoolExecutor(_CONVERTERS) as converters:
 
-            def prepare_next() -> _Prepared | None:
-                nonlocal reading
-                if (batch := reading.result()) is None or failed.is_set():
-                    return None
-                reading = ahead.submit(next, source, None)
-                return self._prepare(batch)
+            def read() -> None:
+                try:
+                    for batch in filter(None, takewhile(lambda _: not over.is_set(), batches)):
+                        ahead.put(converters.submit(self._prepare, batch))
+                finally:
+                    ahead.put(None)
 
-            preparing = ahead.submit(prepare_next)
+            reading = reader.submit(read)
+            preparing = iter(ahead.get, None)
             try:
-                while prepared := preparing.result():
-                    preparing = ahead.submit(prepare_next)
+                for future in preparing:
+                    prepared = future.result()
                     yield prepared.batch, self._commit(prepared)
+                reading.result()
             finally:
-                failed.set()
-                if not preparing.exception() and (unused := preparing.result()):
-                    self._release(unused)
+                over.set()
+                for future in preparing:
+                    if not future.exception():
+                        self._release(future.result())
 
     def commit(self, stage: Stage, marks: Iterable[Mark]) -> None:
         """Commit what has been inserted into `stage`, and empty it."""
@@ -179,12 +183,10 @@ class Writer:
     def _stage_and_commit(self, prepared: _Prepared, spans: list[Sequence[int]] | None) -> Receipt:
         """`spans` are runs of rows that are known to go in together. Without them, all rows are tried at once."""
         batch, rows = prepared.batch, prepared.rows
-        good = rows.good()
-        for span in [good] if spans is None else spans:
+        for span in [rows.good()] if spans is None else spans:
             self._insert(prepared, span)
-        messages = [rows.events.messages[row] for row in good] if rows.bad else rows.events.messages
         rejections = sorted(rows.events.rejections, key=lambda each: (each.event.message, each.event.line))
-        receipt = Receipt(messages, rejections, rows.ignored, rows.defaulted)
+        receipt = Receipt(rows.good(rows.events.messages), rejections, rows.ignored, rows.defaulted)
         stage = self._current_stage()
         self._letters.stage(stage, batch, rejections)
         parts = stage.parts()

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from rollhouse.errors import EngineError
@@ -29,15 +30,13 @@ class Parser:
     def split(self, text: str) -> Iterator[tuple[int, str]]:
         """Each statement in `text`, with the line where it starts."""
         data = text.encode()
-        start: int | None = None
         line, counted = 1, 0
-        for begin, _, kind in [*self._tokens(text), (len(data), 0, "Semicolon")]:
-            if kind != "Semicolon":
-                start = begin if start is None else start
-            elif start is not None:
-                line += data.count(b"\n", counted, start)
-                yield line, data[start:begin].decode()
-                start, counted = None, start
+        tokens = [*self._tokens(text), (len(data), 0, "Semicolon")]
+        runs = [next(run)[0] for _, run in groupby(tokens, lambda token: token[2] == "Semicolon")]
+        runs = runs[1:] if tokens[0][2] == "Semicolon" else runs
+        for start, end in zip(runs[::2], runs[1::2], strict=True):
+            line, counted = line + data.count(b"\n", counted, start), start
+            yield line, data[start:end].decode()
 
     def parse(self, text: str) -> Node:
         if re.search(r"(json|dynamic)\s*\(", text, re.IGNORECASE):
@@ -124,6 +123,8 @@ class Parser:
     def _explain(self, text: str, message: str) -> ParseError:
         """The engine quotes all that follows a mistake, passwords too. Quote one word."""
         position = re.search(r"failed at position (\d+)", message)
+        if "INSERT with inline data" in message:
+            return ParseError("load rows with `rollhouse load`, or run an INSERT with `rollhouse sql`", 0)
         if not position:
             return ParseError(message.partition(": In scope")[0], 0)
         data = text.rstrip().encode(errors="surrogateescape")

@@ -15,13 +15,19 @@ _MEMBERSHIP = re.compile(r"(global)?(not)?(null)?in", re.IGNORECASE)
 def redirect(tree: Node, database: str, rename: Rename) -> None:
     """Replace in place each object that `tree` reads. Names without a database are in `database`."""
     nodes = list(walk(tree))
-    local = {node["name"] for node in nodes if node["type"] == "WithElement"}
-    local |= {node["alias"] for node in nodes if "alias" in node and node["type"] != "TableIdentifier"}
+    ctes = [node for node in nodes if node["type"] == "WithElement"]
+    aliases = {node["alias"] for node in nodes if "alias" in node and node["type"] != "TableIdentifier"}
+    is_recursive = any(node.get("recursive_with") for node in nodes)
     tables = {}
 
     def point(node: Node) -> None:
         parts = name_parts(node)
-        if len(parts) == 2 or (len(parts) == 1 and parts[0] not in local):
+        # Inside `WITH t AS (...)`, `t` is still the table.
+        is_local = any(
+            cte["name"] == parts[0] and (is_recursive or all(node is not part for part in walk(cte)))
+            for cte in ctes
+        ) or (node["type"] == "Identifier" and parts[0] in aliases)
+        if len(parts) == 2 or (len(parts) == 1 and not is_local):
             old = Name(*[database, *parts][-2:])
             new = tables[old] = rename(old)
             node.update(name=str(new), name_parts=list(new))

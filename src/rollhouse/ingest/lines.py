@@ -1,0 +1,72 @@
+"""Messages that stay one block of bytes until one of them is needed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import overload
+
+import numpy
+
+from rollhouse.ingest.batch import MAX_EVENT_BYTES
+
+BOM = b"\xef\xbb\xbf"
+
+
+class Lines(Sequence[bytes]):
+    """The lines of `data`, each of which ends with a newline."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._bytes = numpy.frombuffer(data, numpy.uint8)
+        self._starts = numpy.concatenate([[0], numpy.flatnonzero(self._bytes == ord("\n")) + 1])
+
+    @classmethod
+    def of(cls, messages: Sequence[bytes]) -> "Lines":
+        """It has more lines than there are messages if any of them holds a newline."""
+        return messages if isinstance(messages, Lines) else cls(b"\n".join([*messages, b""]))
+
+    def all_start_with(self, character: str) -> bool:
+        return bool((self._bytes[self._starts[:-1]] == ord(character)).all())
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether no line is too large, and the engine will not take the start for a byte order mark."""
+        return numpy.diff(self._starts).max(initial=0) <= MAX_EVENT_BYTES and not self.data.startswith(BOM)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.data.split(b"\n")[:-1])
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[bytes]: ...
+    def __getitem__(self, index: int | slice) -> bytes | Sequence[bytes]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, int):
+            return self.data[self._starts[chosen] : self._starts[chosen + 1] - 1]
+        if len(chosen) == len(self):
+            return self
+        return Lines(self.between(chosen.start, chosen.stop))
+
+    def between(self, start: int, stop: int) -> bytes:
+        return self.data[self._starts[start] : self._starts[stop]]
+
+
+def spliced(lines: Sequence[bytes], changes: Mapping[int, list[bytes]]) -> Sequence[bytes]:
+    """`lines`, with any number of others in the place of some."""
+    rows = sorted(changes)
+    kept = zip(
+        [0, *(row + 1 for row in rows)], [*rows, len(lines)], [*map(changes.get, rows), []], strict=True
+    )
+    if isinstance(lines, Lines) and not any(b"\n" in line for each in changes.values() for line in each):
+        return Lines(b"".join(lines.between(a, b) + b"\n".join([*(new or ()), b""]) for a, b, new in kept))
+    whole = list(lines)
+    return list(chain.from_iterable(whole[a:b] + (new or []) for a, b, new in kept))
+
+
+def numbered(numbers: Sequence[int]) -> "numpy.typing.NDArray[numpy.int64]":
+    if isinstance(numbers, range):
+        return numpy.arange(numbers.start, numbers.stop)
+    return numpy.array(numbers, numpy.int64)
