@@ -52,10 +52,7 @@ def test_the_articles_sql_applies_unchanged(tmp_path, name):
 def test_the_first_articles_data_gives_its_figures(tmp_path):
     write_project(tmp_path, FIRST)
     cli(tmp_path, "apply")
-    assert (
-        "1,000,000 rows stored"
-        in cli(tmp_path, "load", "demo.mv_events", SHARED / "data/events.csv.xz").stdout
-    )
+    assert "1,000,000 rows stored" in cli(tmp_path, "load", "demo.mv_events", SHARED / "data/events.csv.xz").stdout
     query = "SELECT countMerge(count_state), uniqExact(country, hour), sumMerge(revenue_state) FROM demo.mv_events_agg"
     assert cli(tmp_path, "sql", query, "--format", "TSV").stdout.split() == [
         "1000000",
@@ -80,9 +77,7 @@ def test_verify_raises_no_false_alarm_on_a_right_pipeline(tmp_path, good):
 def test_a_wheel_works_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-    subprocess.run(
-        [*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True
-    )
+    subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True)
     environment = {"PYTHONPATH": str(tmp_path / "site")}
     where = [sys.executable, "-c", "import rollhouse; print(rollhouse.__file__)"]
     assert str(tmp_path) in subprocess.check_output(where, env=environment, cwd=tmp_path, text=True)

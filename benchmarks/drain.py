@@ -30,11 +30,9 @@ def run(count, runs):
         for n, line in enumerate(lines):
             producer.produce("events", line, partition=n // _EVENTS_PER_PARTITION)
         producer.flush()
-        del lines
+        del lines, producer
         contenders = {
-            "json.loads + clickhouse-connect, no fsync": partial(
-                own_consumer, broker.address, partitions, count
-            ),
+            "json.loads + clickhouse-connect, no fsync": partial(own_consumer, broker.address, partitions, count),
             "Rollhouse, exactly once and fsynced": partial(with_rollhouse, broker.address, count),
         }
         race("Drain from Kafka", count, runs, {name: (expected, each) for name, each in contenders.items()})
@@ -81,9 +79,7 @@ def _consume(brokers, partitions, count, port, group):
     names = context.column_names
     started = time.perf_counter()
     tuning = {"fetch.wait.max.ms": 50, "fetch.queue.backoff.ms": 10, "queued.min.messages": 200_000}
-    consumer = Consumer(
-        {"bootstrap.servers": brokers, "group.id": group, "enable.auto.commit": False, **tuning}
-    )
+    consumer = Consumer({"bootstrap.servers": brokers, "group.id": group, "enable.auto.commit": False, **tuning})
     consumer.assign([TopicPartition("events", n, OFFSET_BEGINNING) for n in range(partitions)])
     rows = []
     while count:

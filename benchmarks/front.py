@@ -22,9 +22,7 @@ def serve(folder, schema, ports):
                 with tempfile.NamedTemporaryFile() as file:
                     file.write(rows)
                     file.flush()
-                    output = engine.query(
-                        f"{statement.decode()} FROM INFILE '{file.name}' FORMAT Native"
-                    ).bytes()
+                    output = engine.query(f"{statement.decode()} FROM INFILE '{file.name}' FORMAT Native").bytes()
             else:
                 output = engine.query(text.decode(), "TabSeparated").bytes()
             self.send_response(200)

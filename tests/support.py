@@ -96,9 +96,7 @@ class Run:
 
 
 def produce(broker, topic, messages, **options):
-    producer = Producer(
-        {"bootstrap.servers": broker.address, "log_level": 0, "sticky.partitioning.linger.ms": 0}
-    )
+    producer = Producer({"bootstrap.servers": broker.address, "log_level": 0, "sticky.partitioning.linger.ms": 0})
     for message in messages:
         producer.produce(topic, message, **options)
     assert producer.flush(30) == 0
@@ -159,12 +157,8 @@ def add_up(bets, key):
 
 
 def assert_bets_exact(house, bets):
-    assert [id for (id,) in house.sql("SELECT id FROM archive ORDER BY id")] == sorted(
-        bet["id"] for bet in bets
-    )
-    hourly = (
-        "SELECT left(toString(hour), 13) || toString(sport) AS k, sum(n), sum(total) FROM hourly GROUP BY k"
-    )
+    assert [id for (id,) in house.sql("SELECT id FROM archive ORDER BY id")] == sorted(bet["id"] for bet in bets)
+    hourly = "SELECT left(toString(hour), 13) || toString(sport) AS k, sum(n), sum(total) FROM hourly GROUP BY k"
     assert sorted(house.sql(hourly)) == add_up(bets, lambda bet: bet["at"][:13] + str(bet["sport"]))
     daily = "SELECT toString(day) AS k, sum(n), sum(total) FROM daily GROUP BY k"
     assert sorted(house.sql(daily)) == add_up(bets, lambda bet: bet["at"][:10])

@@ -16,17 +16,16 @@ def test_commands_work_while_run_is_running(serve, tmp_path):
     run, house = serve(bets_schema())
     bets = make_bets(50)
     assert "50 rows stored" in cli(tmp_path, "load", "bets", "-", stdin=b"\n".join(lines(bets))).stdout
-    assert json.loads(cli(tmp_path, "sql", "SELECT sum(n) AS n FROM daily", "--json").stdout)["data"] == [
-        {"n": 50}
-    ]
+    assert json.loads(cli(tmp_path, "sql", "SELECT sum(n) AS n FROM daily", "--json").stdout)["data"] == [{"n": 50}]
     assert "hourly: exact" in cli(tmp_path, "verify").stdout
     assert "Unknown table" in cli(tmp_path, "sql", "SELECT * FROM nothing", expect=1).stderr
     (tmp_path / "schema" / "new.sql").write_text("CREATE TABLE new (x UInt8) ENGINE = MergeTree ORDER BY x")
     cli(tmp_path, "apply")
     assert run.post("new", b'{"x": 1}').json()["accepted"] == 1
-    assert [
-        stat.S_IMODE((tmp_path / name).stat().st_mode) for name in (".rollhouse", ".rollhouse/socket")
-    ] == [0o700, 0o600]
+    assert [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in (".rollhouse", ".rollhouse/socket")] == [
+        0o700,
+        0o600,
+    ]
     run.kill()
     assert_bets_exact(house, bets)
 
@@ -43,9 +42,7 @@ def test_commands_at_once_share_the_warehouse_in_a_long_path(tmp_path):
 
 def test_one_program_can_open_several_projects(deploy, tmp_path):
     first = deploy(bets_schema())
-    with rollhouse.open(
-        write_project(tmp_path / "other", bets_schema(), "timezone = 'Asia/Tokyo'")
-    ) as second:
+    with rollhouse.open(write_project(tmp_path / "other", bets_schema(), "timezone = 'Asia/Tokyo'")) as second:
         second.apply()
         second.insert("bets", make_bets(3))
         assert (count(first, "archive"), count(second, "archive")) == (0, 3)

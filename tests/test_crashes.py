@@ -193,9 +193,7 @@ def test_kills_at_random_moments_with_all_sources_busy(deploy, start, broker, tm
 
     senders = [
         lambda number, messages: produce(broker, "events", messages),
-        lambda number, messages: run.post(
-            "bets", b"\n".join(messages), idempotency_key=str(number)
-        ).raise_for_status(),
+        lambda number, messages: run.post("bets", b"\n".join(messages), idempotency_key=str(number)).raise_for_status(),
         load,
     ]
     threads = [threading.Thread(target=keep_sending, args=[send], daemon=True) for send in senders]

@@ -17,9 +17,7 @@ def test_an_event_that_fails_the_last_view_is_in_no_table(deploy):
         bet["sport"] = 9
     report = house.insert("bets", bets)
     assert report.causes == {"the view default.daily_view fails on the event": 3}
-    assert [json.loads(letter.payload) for letter in house.dead_letters(reason="NO SUCH SPORT")] == bets[
-        7::20
-    ]
+    assert [json.loads(letter.payload) for letter in house.dead_letters(reason="NO SUCH SPORT")] == bets[7::20]
     assert_bets_exact(house, [bet for bet in bets if bet["sport"] != 9])
 
 

@@ -3,16 +3,15 @@ import gzip
 import io
 import json
 import lzma
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from decimal import Decimal
-from uuid import UUID
 
 import pandas
 import polars
 import pyarrow
 import pyarrow.parquet
 import pytest
-from support import assert_bets_exact, bets_schema, count, lines, make_bets, write_project
+from support import count, lines, write_project
 
 import rollhouse
 from rollhouse.ingest import text
@@ -24,10 +23,10 @@ ROWS = [
     (2, datetime(2026, 3, 26, 11, tzinfo=UTC), 'two\n"lines"', Decimal(20)),
 ]
 CSV = 'rider_id,at,dock,fare\n1,2026-03-25 10:00:00,"Caf\u00e9, north",1.5\n2,2026-03-26 11:00:00,"two\n""lines""",20\n'
-SEMICOLONS = 'Rider ID;AT;Dock;Fare\n1;25.03.2026 10:00;Caf\u00e9, north;"1,5"\n2;26.03.2026 11:00;"two\n""lines""";20\n'
-EVENTS = [
-    dict(zip(["riderId", "at", "dock", "fare"], [a, f"{b}", c, float(d)], strict=True)) for a, b, c, d in ROWS
-]
+SEMICOLONS = (
+    'Rider ID;AT;Dock;Fare\n1;25.03.2026 10:00;Caf\u00e9, north;"1,5"\n2;26.03.2026 11:00;"two\n""lines""";20\n'
+)
+EVENTS = [dict(zip(["riderId", "at", "dock", "fare"], [a, f"{b}", c, float(d)], strict=True)) for a, b, c, d in ROWS]
 JSON_LINES = b"\n".join(lines(EVENTS))
 
 
@@ -95,9 +94,7 @@ def test_every_form_of_a_file_gives_the_same_rows(rides, tmp_path, name):
     assert rides.sql("SELECT * FROM rides ORDER BY rider_id").rows == ROWS
 
 
-@pytest.mark.parametrize(
-    "name", ["clean.csv", "lines.jsonl", "array.json", "pretty-array.json", "pretty.json"]
-)
+@pytest.mark.parametrize("name", ["clean.csv", "lines.jsonl", "array.json", "pretty-array.json", "pretty.json"])
 @pytest.mark.parametrize("size", [37, 64, 101])
 def test_a_block_may_end_anywhere(rides, tmp_path, monkeypatch, name, size):
     monkeypatch.setattr(text, "BATCH_BYTES", size)
@@ -179,9 +176,7 @@ def test_the_report_counts_ignored_fields_and_defaulted_values(rides, tmp_path):
     report = load(rides, tmp_path, "a.csv", b"at,dock,tip\n0,,1\n0,a,1\nx,,1\n")
     assert (report.stored, report.causes) == (2, {"at is not a valid DateTime": 1})
     assert (report.ignored, report.defaulted) == ({"tip": 3}, {"rider_id": 2, "dock": 1, "fare": 2})
-    assert report.examples == {
-        "at is not a valid DateTime": f"{tmp_path}/a.csv:4: at is not a valid DateTime: 'x'"
-    }
+    assert report.examples == {"at is not a valid DateTime": f"{tmp_path}/a.csv:4: at is not a valid DateTime: 'x'"}
 
 
 def test_limits_of_size_and_nesting(rides, tmp_path):

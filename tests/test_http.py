@@ -13,9 +13,7 @@ SECRET = "0123456789abcdef" * 2
 def test_bodies_of_each_form_and_clear_refusals(serve):
     run, house = serve(bets_schema(), "[http]\nmax_body_mb = 1")
     bets = make_bets(8)
-    csv = "Amount;At;ID;Sport\n" + "".join(
-        f"{b['amount']};{b['at']};{b['id']};{b['sport']}\n" for b in bets[6:]
-    )
+    csv = "Amount;At;ID;Sport\n" + "".join(f"{b['amount']};{b['at']};{b['id']};{b['sport']}\n" for b in bets[6:])
     replies = [
         run.post("bets", b"\n".join([*lines(bets[:2]), b"{broken"]), content_type="application/x-ndjson"),
         run.post("default.bets", json.dumps(bets[2:4]), content_type="application/x-www-form-urlencoded"),
@@ -109,9 +107,7 @@ def test_tokens(serve, tmp_path):
         (cli(tmp_path, "token", "--scope", "read write", env=secret).stdout.strip(), 200),
     ]
     body = json.dumps(make_bets(1))
-    found = [
-        run.post("bets", body, authorization=f"Bearer {token}".strip()).status_code for token, _ in tokens
-    ]
+    found = [run.post("bets", body, authorization=f"Bearer {token}".strip()).status_code for token, _ in tokens]
     assert found == [status for _, status in tokens]
     assert count(house, "archive") == 2
     assert [run.http.get(path).status_code for path in ("/healthz", "/openapi.json")] == [200, 401]

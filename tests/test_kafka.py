@@ -85,9 +85,7 @@ def test_offsets_lost_to_retention_are_reported(serve, start, broker):
     wait_for(lambda: count(house, "archive"), 20)
     assert "DATA LOST to retention at events[0]@10: offsets 10 to 19" in run.log
     assert house.retry_dead_letters().stored == 0
-    assert [letter.origin for letter in house.dead_letters(reason="deleted from the topic")] == [
-        "events[0]@10"
-    ]
+    assert [letter.origin for letter in house.dead_letters(reason="deleted from the topic")] == ["events[0]@10"]
 
 
 def test_a_log_that_ends_before_the_checkpoint_stops_until_the_user_decides(serve, tmp_path, broker):
@@ -140,9 +138,7 @@ def test_message_shapes_and_virtual_columns_also_on_retry(serve, tmp_path, broke
     wait_for(lambda: count(house, "t"), 7)
     (tmp_path / "rollhouse.toml").write_text("[sources.q]\nfields = { n = 'm' }")
     assert house.retry_dead_letters().stored == 1
-    expected = [
-        (n, "a", 1, offset, "FF", 1772359200, ["h"]) for n, offset in enumerate([0, 3, 3, 4, 4, 5, 6], 1)
-    ]
+    expected = [(n, "a", 1, offset, "FF", 1772359200, ["h"]) for n, offset in enumerate([0, 3, 3, 4, 4, 5, 6], 1)]
     assert house.sql("SELECT * FROM t ORDER BY n").rows == [*expected, (8, "b", 0, 0, "", 1, [])]
     for words in ("kafka_max_block_size has no effect", "1 tombstones", "field 'extra'"):
         assert run.log.count(words) == 1
@@ -159,9 +155,7 @@ def test_cells_by_position(serve, broker, format, messages):
     broker.create_topic("events", 1)
     produce(broker, "events", messages)
     sql = f"CREATE TABLE q (n UInt8, s String) {kafka_engine(format=format)};"
-    _, house = serve(
-        sql + "CREATE MATERIALIZED VIEW t ENGINE = MergeTree ORDER BY n AS SELECT * FROM q", broker=broker
-    )
+    _, house = serve(sql + "CREATE MATERIALIZED VIEW t ENGINE = MergeTree ORDER BY n AS SELECT * FROM q", broker=broker)
     wait_for(lambda: [letter.payload for letter in house.dead_letters()], messages[1:])
     assert house.sql("SELECT * FROM t ORDER BY n").rows == [(1, "a\nb"), (2, "c")]
 
@@ -186,9 +180,7 @@ def test_a_trickle_shares_commits(serve, broker):
         produce(broker, "events", [json.dumps(bet).encode()])
     wait_for(lambda: count(house, "archive"), 150)
     # Two views feed the chain, so a commit makes up to two parts.
-    assert count(house, "system.parts WHERE active AND table = 'daily'") <= 2 * (
-        5 * (time.monotonic() - started) + 1
-    )
+    assert count(house, "system.parts WHERE active AND table = 'daily'") <= 2 * (5 * (time.monotonic() - started) + 1)
 
 
 def test_credentials_come_from_the_environment_and_are_never_printed(deploy, start, tmp_path, broker):

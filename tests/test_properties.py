@@ -69,9 +69,7 @@ moments = st.datetimes(datetime(1900, 1, 2), datetime(2299, 12, 30), timezones=s
 )
 times = st.tuples(moments, st.sampled_from([0, 330, -480])).flatmap(lambda pair: spellings(*pair))
 strings = st.text(max_size=8).map(lambda text: (json.dumps(text, ensure_ascii=False), text))
-events = st.tuples(
-    *(st.one_of(*[kind] * 6, junk) for kind in (wholes, money, times)), strings, st.integers(0, 400)
-)
+events = st.tuples(*(st.one_of(*[kind] * 6, junk) for kind in (wholes, money, times)), strings, st.integers(0, 400))
 
 
 @settings(max_examples=30)
@@ -80,9 +78,7 @@ def test_each_event_is_stored_with_its_value_or_is_a_dead_letter(house, drawn):
     empty(house)
     sent, stored, dead = [], [], []
     for n, (*cells, cut) in enumerate(drawn):
-        line = '{{"n": {}, "whole": {}, "money": {}, "at": {}, "s": {}}}'.format(
-            n, *(text for text, _ in cells)
-        )
+        line = '{{"n": {}, "whole": {}, "money": {}, "at": {}, "s": {}}}'.format(n, *(text for text, _ in cells))
         is_cut = 8 < cut < len(line) and cut % 3 == 0
         sent.append((line[:cut].strip() if is_cut else line).encode())
         values = [value for _, value in cells]

@@ -102,9 +102,7 @@ def test_a_mistake_has_its_line_and_nothing_is_created(tmp_path, sql, line, word
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_files_as_people_save_them_give_the_same_schema(deploy, tmp_path, encoding):
-    house = deploy(
-        "CREATE TABLE a (x UInt8, s String DEFAULT 'caf\u00e9;') ENGINE = MergeTree ORDER BY toDate(x)"
-    )
+    house = deploy("CREATE TABLE a (x UInt8, s String DEFAULT 'caf\u00e9;') ENGINE = MergeTree ORDER BY toDate(x)")
     (tmp_path / "schema" / "main.sql").unlink()
     (tmp_path / "schema" / "more").mkdir()
     typed = "/* ; */;\r\n\r\ncreate table a (x uint8, s string default 'caf\u00e9;')\r\nengine=mergetree order by TODATE(x);;"
@@ -168,8 +166,6 @@ def test_a_setting_without_effect_is_reported(deploy):
 
 def test_a_view_keeps_the_secret_arguments_of_its_functions(deploy):
     secret = "hex(encrypt('aes-128-ecb', toString(x), '0123456789abcdef'))"
-    house = deploy(
-        GOOD + f"CREATE MATERIALIZED VIEW v ENGINE = MergeTree ORDER BY s AS SELECT {secret} AS s FROM a"
-    )
+    house = deploy(GOOD + f"CREATE MATERIALIZED VIEW v ENGINE = MergeTree ORDER BY s AS SELECT {secret} AS s FROM a")
     house.insert("a", [{"x": 1}])
     assert house.sql("SELECT s FROM v").rows == house.sql(f"SELECT {secret} FROM a").rows

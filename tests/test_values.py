@@ -128,9 +128,7 @@ CASES = {
         ("$5", DEAD),
         (float("inf"), DEAD),
     ],
-    "Decimal(38, 18)": [
-        ("12345678901234567890.123456789012345678", "12345678901234567890.123456789012345678")
-    ],
+    "Decimal(38, 18)": [("12345678901234567890.123456789012345678", "12345678901234567890.123456789012345678")],
     "Float64": [(0.1, "0.1"), ("1e-300", "1e-300"), (float("nan"), "nan"), ("1e999", DEAD), ("1.2.3", DEAD)],
     "Float32": [(0.5, "0.5"), (1e39, DEAD)],
     "Nullable(Int32)": [("", None), (None, None), ("NULL", None), (0, "0"), ("n/a", DEAD)],
@@ -183,16 +181,12 @@ ROUTES = ["file", "csv", "http", "kafka", "python"]
 
 def events_for(type, route):
     first = ROUTES.index(route) * 1000
-    return [
-        {"n": first + n} | ({} if sent is ABSENT else {"v": sent}) for n, (sent, _) in enumerate(CASES[type])
-    ]
+    return [{"n": first + n} | ({} if sent is ABSENT else {"v": sent}) for n, (sent, _) in enumerate(CASES[type])]
 
 
 def as_csv(events):
     text = io.StringIO()
-    cells = [
-        (e["n"], json.dumps(v) if isinstance(v := e.get("v"), list | dict | bool) else v) for e in events
-    ]
+    cells = [(e["n"], json.dumps(v) if isinstance(v := e.get("v"), list | dict | bool) else v) for e in events]
     csv.writer(text).writerows([("n", "v"), *cells])
     return text.getvalue().encode()
 
@@ -230,14 +224,11 @@ def test_every_route_gives_the_right_value_or_a_dead_letter(served, type):
     def outcomes():
         dead = [letter.payload for letter in house.dead_letters(source=table)]
         numbers = [json.loads(each)["n"] if each[:1] == b"{" else int(each.split(b",")[0]) for each in dead]
-        return sorted(
-            [*house.sql(f"SELECT n, v FROM s{number}"), *((n, DEAD) for n in numbers)], key=lambda r: r[0]
-        )
+        return sorted([*house.sql(f"SELECT n, v FROM s{number}"), *((n, DEAD) for n in numbers)], key=lambda r: r[0])
 
     wait_for(lambda: len(outcomes()), len(ROUTES) * len(CASES[type]), 20)
     sent = [event for route in ROUTES for event in events_for(type, route)]
     rights = [right for _ in ROUTES for _, right in CASES[type]]
     assert [(event, found) for event, (_, found) in zip(sent, outcomes(), strict=True)] == [
-        (event, right(event["n"]) if callable(right) else right)
-        for event, right in zip(sent, rights, strict=True)
+        (event, right(event["n"]) if callable(right) else right) for event, right in zip(sent, rights, strict=True)
     ]

@@ -102,9 +102,7 @@ def test_one_cent_is_found_in_a_chain_under_a_null_source(deploy):
 
 
 def test_an_archive_that_lacks_a_column_or_rows_cannot_stand_in(deploy):
-    house = deploy(
-        bets_schema().replace("SELECT id, at, sport, amount FROM bets", "SELECT id, at, sport FROM bets")
-    )
+    house = deploy(bets_schema().replace("SELECT id, at, sport, amount FROM bets", "SELECT id, at, sport FROM bets"))
     [hourly] = house.verify(["hourly"]).tables
     assert (hourly.status, "lacks amount" in hourly.notes[0]) == ("not checkable", True)
 
@@ -113,9 +111,7 @@ def test_an_archive_that_lacks_a_column_or_rows_cannot_stand_in(deploy):
 def test_only_the_range_that_ttl_left_whole_is_compared(deploy, ttl):
     schema = bets_schema().replace("ORDER BY id", f"ORDER BY id TTL {ttl}")
     schema = schema.replace("ORDER BY (hour, sport)", "ORDER BY (hour, sport) TTL hour + INTERVAL 9 DAY")
-    house = deploy(
-        schema + view("SummingMergeTree ORDER BY sport", "sport, count() AS n FROM bets GROUP BY sport")
-    )
+    house = deploy(schema + view("SummingMergeTree ORDER BY sport", "sport, count() AS n FROM bets GROUP BY sport"))
     house.insert("bets", make_bets(5000, start=datetime.now(UTC) - timedelta(days=12)))
     house.sql("OPTIMIZE TABLE archive FINAL; OPTIMIZE TABLE hourly FINAL")
     assert statuses(house) == {

@@ -44,9 +44,7 @@ class Access:
                 return forward(self._directory, method, args, keywords)
             except NoOwnerError:
                 if time.monotonic() > deadline:
-                    raise WarehouseError(
-                        f"another process has {self._directory} locked and does not answer"
-                    ) from None
+                    raise WarehouseError(f"another process has {self._directory} locked and does not answer") from None
             try:
                 if not self.own():
                     time.sleep(0.05)

@@ -57,9 +57,7 @@ class Listener:
             connection = Connection(self._socket.accept()[0].detach())
             if self._closing:
                 return connection.close()
-            call = threading.Thread(
-                target=self._answer, args=[connection], name="rollhouse-call", daemon=True
-            )
+            call = threading.Thread(target=self._answer, args=[connection], name="rollhouse-call", daemon=True)
             call.start()
             self._calls = [*filter(threading.Thread.is_alive, self._calls), call]
 
@@ -108,9 +106,7 @@ def forward(directory: Path, method: str, args: tuple[Any, ...], keywords: dict[
                 connection.send(outgoing)
                 kind, body = connection.recv()
             except (OSError, EOFError):
-                raise WarehouseError(
-                    "the process that owned the warehouse ended; run the command again"
-                ) from None
+                raise WarehouseError("the process that owned the warehouse ended; run the command again") from None
             if kind == "raise":
                 raise body
             if kind == "return":

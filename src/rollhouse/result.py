@@ -57,9 +57,7 @@ def read_result(data: bytes) -> Result:
         lines = [json.loads(line) for line in data.decode(errors="surrogateescape").split("\n") if line]
         names, types, *rows = lines or [[], []]
         readers = [_reader(type) for type in types]
-        return Result(
-            tuple(names), [tuple(read(v) for read, v in zip(readers, row, strict=True)) for row in rows]
-        )
+        return Result(tuple(names), [tuple(read(v) for read, v in zip(readers, row, strict=True)) for row in rows])
     except (ValueError, TypeError):
         raise InputError("to get several results, or a FORMAT of your own, use `export`") from None
 

@@ -110,9 +110,7 @@ class Warehouse:
             yield from page
             after = page[-1].id
 
-    def dead_letter_groups(
-        self, *, source: str | None = None, reason: str | None = None
-    ) -> list[DeadLetterGroup]:
+    def dead_letter_groups(self, *, source: str | None = None, reason: str | None = None) -> list[DeadLetterGroup]:
         """The dead letters counted by source and cause, the largest group first."""
         return cast(list[DeadLetterGroup], self._call("dead_letter_groups", source, reason))
 

@@ -48,9 +48,7 @@ def compare(engine: Engine, how: Comparison, expected: str, stored: str) -> Outc
         return dict(zip((each.name for each in how.measures), values, strict=True)) if present else None
 
     differences = tuple(
-        Difference(
-            key=dict(zip(key_names, key, strict=True)), expected=named(has_e, e), stored=named(has_s, s)
-        )
+        Difference(key=dict(zip(key_names, key, strict=True)), expected=named(has_e, e), stored=named(has_s, s))
         for key, has_e, has_s, e, s in samples
     )
     return Outcome(keys, differing, by_chance, differences)
@@ -77,10 +75,7 @@ def by_key(how: Comparison, expected: str, stored: str) -> str:
     close = " AND ".join(["1", *(sql for each, sql in agree.items() if each.is_sampled)])
     merged = [
         *(f"{key} AS {key[2:]}" for key in keys),
-        *(
-            f"anyIf(__v{n}, __side = 0) AS e{n}, anyIf(__v{n}, __side = 1) AS s{n}"
-            for n in range(len(how.measures))
-        ),
+        *(f"anyIf(__v{n}, __side = 0) AS e{n}, anyIf(__v{n}, __side = 1) AS s{n}" for n in range(len(how.measures))),
         "max(__side = 0) AS has_e, max(__side = 1) AS has_s, min(__vanishes) AS vanishes",
     ]
     return (

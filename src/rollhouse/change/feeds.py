@@ -31,9 +31,7 @@ class Feed:
         lineage: dict[str, Expr] = {name: Ref(stored) for name, stored in self.columns.items()}
         for view in self.views:
             unknown = {name: Opaque(quote(name)) for name in view.select.columns}
-            lineage = {
-                name: substitute(expr, unknown | lineage) for name, expr in view.select.outputs.items()
-            }
+            lineage = {name: substitute(expr, unknown | lineage) for name, expr in view.select.outputs.items()}
         return lineage
 
     @property
@@ -52,9 +50,7 @@ class Feed:
 
 def feeds_into(pipeline: Pipeline, table: Name, *, avoiding: frozenset[Name] = frozenset()) -> list[Feed]:
     """Raises NoStoredRowsError unless all that views wrote to `table` has a stored origin."""
-    return [
-        feed for view in pipeline.views_into(table) for feed in feeds_of(pipeline, view, avoiding | {table})
-    ]
+    return [feed for view in pipeline.views_into(table) for feed in feeds_of(pipeline, view, avoiding | {table})]
 
 
 def feeds_of(pipeline: Pipeline, view: View, avoiding: frozenset[Name]) -> Iterator[Feed]:
@@ -70,9 +66,7 @@ def feeds_of(pipeline: Pipeline, view: View, avoiding: frozenset[Name]) -> Itera
         yield Feed(whole[0].table, whole[0].columns, (view,))
     elif upper := pipeline.views_into(source.name):
         for above in upper:
-            yield from (
-                Feed(f.table, f.columns, (*f.views, view)) for f in feeds_of(pipeline, above, avoiding)
-            )
+            yield from (Feed(f.table, f.columns, (*f.views, view)) for f in feeds_of(pipeline, above, avoiding))
     elif archives:
         lacking = ", ".join(sorted(view.select.columns - archives[0].columns.keys()))
         raise NoStoredRowsError(
@@ -102,10 +96,6 @@ def as_stored(table: Table, given: list[str], query: str, types: Mapping[str, st
     for name, column in table.columns.items():
         type = literal(types.get(name, column.type.sql))
         default = column.default.sql if column.default else f"defaultValueOfTypeName({type})"
-        values.append(
-            f"CAST({f'__{given.index(name)}' if name in given else default}, {type}) AS {quote(name)}"
-        )
+        values.append(f"CAST({f'__{given.index(name)}' if name in given else default}, {type}) AS {quote(name)}")
     renamed = ", ".join(f"{quote(name)} AS __{n}" for n, name in enumerate(given))
-    return (
-        f"WITH {', '.join(values)} SELECT {quote_all(table.columns)} FROM (SELECT {renamed} FROM ({query}))"
-    )
+    return f"WITH {', '.join(values)} SELECT {quote_all(table.columns)} FROM (SELECT {renamed} FROM ({query}))"

@@ -52,9 +52,7 @@ def find_horizon(engine: Engine, table: Table, limit: Expr, now: int) -> Horizon
     return Horizon(column.name, Const(value), str(engine.value(f"SELECT toString({value})")))
 
 
-def keys_after(
-    horizon: Horizon, table: Table, keys: Iterable[Expr], lineage: Mapping[str, Expr]
-) -> str | None:
+def keys_after(horizon: Horizon, table: Table, keys: Iterable[Expr], lineage: Mapping[str, Expr]) -> str | None:
     """A condition on the rows of `table` that holds only if all their input is later than `horizon`.
 
     It leaves out the bucket that the horizon falls in. None if no key follows the horizon's column.
@@ -65,9 +63,7 @@ def keys_after(
             edge = substitute(expr, {horizon.column: horizon.value})
             edges[name] = Const(f"CAST({edge.sql}, {literal(table.columns[name].type.bare.sql)})")
     conditions = [
-        f"{key.sql} > {substitute(key, edges).sql}"
-        for key in keys
-        if any(_follows(key, name) for name in edges)
+        f"{key.sql} > {substitute(key, edges).sql}" for key in keys if any(_follows(key, name) for name in edges)
     ]
     return f"ifNull({' OR '.join(conditions)}, 0)" if conditions else None
 

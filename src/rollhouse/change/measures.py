@@ -54,9 +54,7 @@ def comparison_for(table: Table, lineages: Sequence[Mapping[str, Expr]], *, aggr
     """`lineages` say how each view fills the table. `aggregated` is whether any of them groups rows."""
     origins = {c.name: [_origin(c, table, lineage) for lineage in lineages] for c in table.stored}
     result = Comparison()
-    result.left_out = [
-        name for name, found in origins.items() if any(map(_is_unrepeatable, filter(None, found)))
-    ]
+    result.left_out = [name for name, found in origins.items() if any(map(_is_unrepeatable, filter(None, found)))]
     result.left_out += [c.name for c in table.stored if c.ttl and c.name not in result.left_out]
     columns = [column for column in table.stored if column.name not in result.left_out]
     if not table.keeps_every_row:
@@ -78,9 +76,7 @@ def comparison_for(table: Table, lineages: Sequence[Mapping[str, Expr]], *, aggr
             if combine == "sum":
                 result.types[column.name] = _wide(column.type)
                 sums.append(f"ifNull(sum({quote(column.name)}), 0) = 0")
-            result.measures.append(
-                _measure(column.name, f"{combine}({quote(column.name)})", combine, column.type)
-            )
+            result.measures.append(_measure(column.name, f"{combine}({quote(column.name)})", combine, column.type))
         elif "Map." in column.name and table.engine == "SummingMergeTree":
             result.left_out.append(column.name)
         elif is_aggregate and merge is not Merge.KEY and is_filled:
@@ -101,16 +97,13 @@ def _origin(column: Column, table: Table, lineage: Mapping[str, Expr]) -> Expr |
     if column.name in lineage or column.default is None:
         return lineage.get(column.name)
     used = {
-        name: _origin(table.columns[name], table, lineage)
-        for name in columns_of(column.default) & {*table.columns}
+        name: _origin(table.columns[name], table, lineage) for name in columns_of(column.default) & {*table.columns}
     }
     return substitute(column.default, {name: expr for name, expr in used.items() if expr})
 
 
 def _is_unrepeatable(expr: Expr) -> bool:
-    by_arrival = (
-        call.aggregate and _BY_ARRIVAL.fullmatch(call.aggregate.base) for call in aggregates_of(expr)
-    )
+    by_arrival = (call.aggregate and _BY_ARRIVAL.fullmatch(call.aggregate.base) for call in aggregates_of(expr))
     return is_volatile(expr) or any(by_arrival)
 
 
@@ -144,8 +137,7 @@ def _merged(column: Column, function: Type) -> Measure | None:
     if is_state and function.name.startswith(("argMin", "argMax")):
         # Among equal arguments the first one wins, so two states tie if each survives merging in the other.
         e, s = (
-            f"CAST({side}, {literal(column.type.sql)})"
-            for side in ("if({e} = '', {s}, {e})", "if({s} = '', {e}, {s})")
+            f"CAST({side}, {literal(column.type.sql)})" for side in ("if({e} = '', {s}, {e})", "if({s} = '', {e}, {s})")
         )
         wins = "toString(tuple(arrayReduce('{0}', [{1}, {2}]))) = toString(tuple(finalizeAggregation({1})))"
         agrees = f"{wins.format(merge, e, s)} AND {wins.format(merge, s, e)}"
@@ -178,18 +170,14 @@ def _close(relative: float) -> str:
 
 def _latest_row(result: Comparison, table: Table, columns: list[Column]) -> Comparison:
     """The stored row must be one of those with the highest version. Which one came last is not recorded."""
-    version = (
-        table.version.sql if table.version and not columns_of(table.version) & {*result.left_out} else "0"
-    )
+    version = table.version.sql if table.version and not columns_of(table.version) & {*result.left_out} else "0"
 
     def latest(value: str) -> str:
         return f"arrayMap(r -> r.2, arrayFilter(r -> r.1 = max({version}), groupArray(({version}, {value}))))"
 
     rows = f"arrayDistinct({latest(f'toString(tuple({quote_all(column.name for column in columns)}))')})"
     agrees = "has(splitByChar('\\n', {e}), {s})"
-    result.measures = [
-        Measure("row", f"arrayStringConcat({rows}, '\\n')", agrees, "replaceAll({v}, '\\n', ' or ')")
-    ]
+    result.measures = [Measure("row", f"arrayStringConcat({rows}, '\\n')", agrees, "replaceAll({v}, '\\n', ' or ')")]
     if deleted := table.definition.engine_arguments[1:]:
         result.may_vanish = f"has({latest(deleted[0].sql)}, 1)"
     return result

@@ -13,9 +13,7 @@ def plan(writer: Writer, schema: Schema) -> Plan:
     live, wanted = writer.pipeline, schema.pipeline
 
     def has_rows(name: Name) -> bool:
-        stored = [
-            table for table in live.below([name]) if table in live.tables and live.tables[table].has_parts
-        ]
+        stored = [table for table in live.below([name]) if table in live.tables and live.tables[table].has_parts]
         return any(writer.engine.value(f"SELECT count() FROM {table.sql}") for table in stored)
 
     steps = []
@@ -26,9 +24,7 @@ def plan(writer: Writer, schema: Schema) -> Plan:
                 raise ChangeRefusedError(str(place.problem(f"{name} exists with another definition")))
             continue
         if name in wanted.views and has_rows(wanted.views[name].source):
-            raise ChangeRefusedError(
-                str(place.problem(f"{name} would miss the rows that are already stored"))
-            )
+            raise ChangeRefusedError(str(place.problem(f"{name} would miss the rows that are already stored")))
         sql = (f"CREATE DATABASE IF NOT EXISTS {quote(name.database)}", definition.sql)
         steps.append(Step(action="create", name=name.short(writer.settings.database), reason="new", sql=sql))
     notes = (f"{source.table}: {note}" for source in schema.sources.values() for note in source.notes)

@@ -48,9 +48,7 @@ def verify(writer: Writer, only: Sequence[Name], progress: Progress) -> Verifica
                     verdicts[name] = TableVerdict(
                         table=name.short(database), status="not checkable", notes=(str(reason),)
                     )
-            needed = {
-                table for check in checks for table in (check.table, *(feed.table for feed in check.feeds))
-            }
+            needed = {table for check in checks for table in (check.table, *(feed.table for feed in check.feeds))}
             frozen = {table.name: snapshot(engine, table, Name(scratch, str(table.name))) for table in needed}
         now = int(time.time()) + 1
         for done, check in enumerate(checks):
@@ -81,9 +79,7 @@ def check_for(pipeline: Pipeline, name: Name) -> Check:
             raise NoStoredRowsError(f"{feed.views[-1].name} filters on the time of the insert, or at random")
         if table.keeps_every_row and not feed.table.keeps_every_row and not feed.aggregates:
             raise NoStoredRowsError(f"it keeps each row that {feed.table.name} has since merged with others")
-    how = comparison_for(
-        table, [feed.lineage for feed in feeds], aggregated=any(feed.aggregates for feed in feeds)
-    )
+    how = comparison_for(table, [feed.lineage for feed in feeds], aggregated=any(feed.aggregates for feed in feeds))
     return Check(table, feeds, how, notes=_notes(how, feeds))
 
 
@@ -107,11 +103,7 @@ def run_check(
     doubts = check.doubts if outcome.differing else []
     if outcome.differing and outcome.differing == outcome.by_chance:
         doubts = [*doubts, "only sampled quantiles differ, which may be chance"]
-    if (
-        check.conditions
-        and not outcome.keys
-        and engine.value(f"SELECT count() FROM {frozen[check.table.name].sql}")
-    ):
+    if check.conditions and not outcome.keys and engine.value(f"SELECT count() FROM {frozen[check.table.name].sql}"):
         doubts = ["all of its rows are older than what TTL has left whole"]
     return TableVerdict(
         table=name,
@@ -167,14 +159,8 @@ def limit_to_whole_range(engine: Engine, check: Check, now: int) -> None:
 
 def _fed(pipeline: Pipeline, only: Sequence[Name]) -> Iterable[Name]:
     fed = {view.destination for view in pipeline.views.values()}
-    fed |= {
-        each.destination or name
-        for name, each in pipeline.definitions.items()
-        if each.kind is Kind.REFRESHABLE
-    }
-    fed -= {
-        name for name, table in pipeline.tables.items() if table.is_null or name.table.startswith(OWN_PREFIX)
-    }
+    fed |= {each.destination or name for name, each in pipeline.definitions.items() if each.kind is Kind.REFRESHABLE}
+    fed -= {name for name, table in pipeline.tables.items() if table.is_null or name.table.startswith(OWN_PREFIX)}
     for name in only:
         if name not in fed:
             raise InputError(f"no view feeds {pipeline.table(name).name}, so there is nothing to verify")

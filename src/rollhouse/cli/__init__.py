@@ -19,7 +19,5 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (RollhouseError, OSError) as error:
         say_error(error)
-        in_the_sql = isinstance(error, SchemaError) or (
-            isinstance(error, EngineError) and not is_transient(error)
-        )
+        in_the_sql = isinstance(error, SchemaError) or (isinstance(error, EngineError) and not is_transient(error))
         sys.exit(1 if in_the_sql else 2)

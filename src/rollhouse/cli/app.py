@@ -8,9 +8,7 @@ import typer
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Project = Annotated[
-    Path, typer.Option("--project", "-C", envvar="ROLLHOUSE_PROJECT", help="The project folder.")
-]
+Project = Annotated[Path, typer.Option("--project", "-C", envvar="ROLLHOUSE_PROJECT", help="The project folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 HERE = Path()
 

@@ -16,16 +16,10 @@ from rollhouse.warehouse import Warehouse
 @app.command()
 def load(
     table: str,
-    files: Annotated[
-        list[Path] | None, typer.Argument(help="Files to load; - or none for standard input.")
-    ] = None,
-    format: Annotated[
-        str | None, typer.Option(help="csv, tsv, json or parquet. Told by name and content.")
-    ] = None,
+    files: Annotated[list[Path] | None, typer.Argument(help="Files to load; - or none for standard input.")] = None,
+    format: Annotated[str | None, typer.Option(help="csv, tsv, json or parquet. Told by name and content.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The text's encoding, such as cp1250.")] = None,
-    header: Annotated[
-        bool, typer.Option(help="Without a header, cells are the table's columns in order.")
-    ] = True,
+    header: Annotated[bool, typer.Option(help="Without a header, cells are the table's columns in order.")] = True,
     again: Annotated[bool, typer.Option("--again", help="Load content that has been loaded before.")] = False,
     project: Project = HERE,
     as_json: Json = False,
@@ -62,26 +56,20 @@ def load(
 @app.command()
 def sql(
     query: Annotated[str, typer.Argument(help="A ClickHouse statement; - for standard input.")],
-    format: Annotated[
-        str, typer.Option("--format", "-f", help="Any ClickHouse output format.")
-    ] = "PrettyCompact",
+    format: Annotated[str, typer.Option("--format", "-f", help="Any ClickHouse output format.")] = "PrettyCompact",
     project: Project = HERE,
     as_json: Json = False,
 ) -> None:
     """Run SQL on the warehouse."""
     with Warehouse(project) as house:
-        output = house.export(
-            sys.stdin.read() if query == "-" else query, format="JSON" if as_json else format
-        )
+        output = house.export(sys.stdin.read() if query == "-" else query, format="JSON" if as_json else format)
     sys.stdout.buffer.write(output)
     sys.stdout.flush()
 
 
 @app.command()
 def verify(
-    tables: Annotated[
-        list[str] | None, typer.Argument(help="By default, every table that a view feeds.")
-    ] = None,
+    tables: Annotated[list[str] | None, typer.Argument(help="By default, every table that a view feeds.")] = None,
     project: Project = HERE,
     as_json: Json = False,
 ) -> None:

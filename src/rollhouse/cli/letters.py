@@ -65,9 +65,7 @@ def list_letters(
 
 @letters.command()
 def export(
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Write only the original bytes, one event a line.")
-    ] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Write only the original bytes, one event a line.")] = False,
     source: Source = None,
     reason: Reason = None,
     project: Project = HERE,
@@ -82,9 +80,7 @@ def export(
 
 
 @letters.command()
-def retry(
-    source: Source = None, reason: Reason = None, project: Project = HERE, as_json: Json = False
-) -> None:
+def retry(source: Source = None, reason: Reason = None, project: Project = HERE, as_json: Json = False) -> None:
     """Read dead letters again, after a fix to the schema or the settings. Each is stored at most once."""
     with Warehouse(project) as house:
         report = house.retry_dead_letters(source=source, reason=reason)

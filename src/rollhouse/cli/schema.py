@@ -12,9 +12,7 @@ from rollhouse.warehouse import Warehouse
 
 
 @app.command()
-def init(
-    directory: Annotated[Path, typer.Argument(help="Where to put it.")] = HERE, as_json: Json = False
-) -> None:
+def init(directory: Annotated[Path, typer.Argument(help="Where to put it.")] = HERE, as_json: Json = False) -> None:
     """Start a project, with a small schema and sample rows."""
     files = create_project(directory, "starter")
     if as_json:

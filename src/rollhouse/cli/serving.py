@@ -20,9 +20,7 @@ class _Formatter(logging.Formatter):
 
 @app.command()
 def run(
-    host: Annotated[
-        str, typer.Option(help="Any other than loopback needs ROLLHOUSE_JWT_SECRET.")
-    ] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Any other than loopback needs ROLLHOUSE_JWT_SECRET.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8640,
     project: Project = HERE,
 ) -> None:
@@ -68,16 +66,12 @@ def demo(duration: Annotated[float, typer.Option(min=0, help="Seconds of traffic
                     shop.send()
                 time.sleep(0.2)
                 found = totals(house)
-                table = Table(
-                    "table", "stored rows", "orders", "revenue", title=f"{shop.orders:,} orders sent"
-                )
+                table = Table("table", "stored rows", "orders", "revenue", title=f"{shop.orders:,} orders sent")
                 for name, *numbers in found:
                     table.add_row(name, *(f"{number:,}" for number in numbers))
                 live.update(table, refresh=True)
                 if not live.console.is_terminal and time.monotonic() - said > 1:
-                    say(
-                        f"sent {shop.orders:>7,}   by_day has {found[-1][2]:>7,} orders, revenue {found[-1][3]:,}"
-                    )
+                    say(f"sent {shop.orders:>7,}   by_day has {found[-1][2]:>7,} orders, revenue {found[-1][3]:,}")
                     said = time.monotonic()
                 broken = sum(group.count for group in house.dead_letter_groups())
                 agrees = {row[2:] for row in found} == {(shop.orders, shop.revenue)} and broken == shop.broken
@@ -89,6 +83,7 @@ def demo(duration: Annotated[float, typer.Option(min=0, help="Seconds of traffic
     is_exact = agrees and verification.ok
     say(
         f"\n{'Exact' if is_exact else 'NOT exact'}: the producer sent {shop.orders:,} orders worth {shop.revenue:,}, "
-        f"and by_day has {found[-1][2]:,} worth {found[-1][3]:,}. Of {shop.broken} broken events, {broken} are dead letters."
+        f"and by_day has {found[-1][2]:,} worth {found[-1][3]:,}. "
+        f"Of {shop.broken} broken events, {broken} are dead letters."
     )
     raise typer.Exit(0 if is_exact else 1)

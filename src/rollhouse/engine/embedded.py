@@ -167,9 +167,7 @@ class Engine:
         zone = self.value("SELECT serverTimezone()")
         if zone.removeprefix("Etc/") != self.timezone.removeprefix("Etc/"):
             raise EngineUnavailableError(f"chDB already runs in this process with the time zone {zone}")
-        for (name,) in self.rows(
-            f"SELECT name FROM system.databases WHERE startsWith(name, '{SCRATCH_PREFIX}')"
-        ):
+        for (name,) in self.rows(f"SELECT name FROM system.databases WHERE startsWith(name, '{SCRATCH_PREFIX}')"):
             self.drop_scratch(name)
         # chDB starts with a `default` that is an overlay on the working directory, and that cannot
         # hold refreshable views. Make it the ordinary database that a server has.

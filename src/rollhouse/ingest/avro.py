@@ -34,9 +34,7 @@ class Registry:
     def schema(self, number: int) -> bytes | None:
         """None only if the registry says that it has no such Avro schema. Any other failure is an outage."""
         if not self._url.startswith(("http://", "https://")):
-            raise WarehouseError(
-                "set format_avro_schema_registry_url or ROLLHOUSE_SCHEMA_REGISTRY_URL to a URL"
-            )
+            raise WarehouseError("set format_avro_schema_registry_url or ROLLHOUSE_SCHEMA_REGISTRY_URL to a URL")
         if number not in self._schemas:
             request = urllib.request.Request(f"{self._url}/schemas/ids/{number}", headers=self._headers)
             try:
@@ -51,9 +49,7 @@ class Registry:
                     return None
                 self._schemas[number] = found["schema"].encode()
             except (OSError, HTTPException, ValueError, KeyError, AttributeError) as error:
-                raise WarehouseError(
-                    f"the schema registry at {self._url} is not available: {error}"
-                ) from None
+                raise WarehouseError(f"the schema registry at {self._url} is not available: {error}") from None
         return self._schemas[number]
 
 
@@ -74,9 +70,7 @@ def decode(engine: Engine, registry: Registry, events: Events) -> None:
             if is_transient(error) and error.kind != "MEMORY_LIMIT_EXCEEDED":
                 raise
             if len(rows) == 1:
-                reject(
-                    rows[0], "the message does not fit its Avro schema", str(error).partition(": (in file")[0]
-                )
+                reject(rows[0], "the message does not fit its Avro schema", str(error).partition(": (in file")[0])
             else:
                 read(schema, rows[: len(rows) // 2])
                 read(schema, rows[len(rows) // 2 :])
@@ -89,9 +83,7 @@ def decode(engine: Engine, registry: Registry, events: Events) -> None:
         if len(message) >= 5 and message[0] == 0:
             by_schema[int.from_bytes(message[1:5])].append(row)
         elif message:
-            reject(
-                row, "the message is not Confluent Avro", "it does not start with a zero byte and a schema id"
-            )
+            reject(row, "the message is not Confluent Avro", "it does not start with a zero byte and a schema id")
     for number, rows in by_schema.items():
         if schema := registry.schema(number):
             read(schema, rows)

@@ -82,9 +82,7 @@ class Committer:
                     shutil.rmtree(directory)
                     _sync([directory.parent])
                 else:
-                    waiting[found[2]] = Part(
-                        Name(database, table), directory.rename(directory.with_name(found[1]))
-                    )
+                    waiting[found[2]] = Part(Name(database, table), directory.rename(directory.with_name(found[1])))
         self._attach([waiting[serial] for serial in sorted(waiting)])
         self.is_settled = True
 
@@ -94,9 +92,7 @@ class Committer:
             commands[table].append(f"ATTACH PART {literal(directory.name)}")
         for table, each in commands.items():
             for start in range(0, len(each), _PARTS_PER_ALTER):
-                self._engine.execute(
-                    f"ALTER TABLE {table.sql} {', '.join(each[start : start + _PARTS_PER_ALTER])}"
-                )
+                self._engine.execute(f"ALTER TABLE {table.sql} {', '.join(each[start : start + _PARTS_PER_ALTER])}")
 
 
 def _sync(paths: Iterable[Path]) -> None:

@@ -1,56 +1,38 @@
-"""From a batch of bytes to checked, typed rows in memory. The engine does the work; this writes the SQL."""
+"""From a batch of bytes to checked, typed rows in the engine's memory."""
 
 import time
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import compress
 
 import numpy
 import pyarrow as pa
 
 from rollhouse.engine import Engine
-from rollhouse.errors import InputError, WarehouseError
-from rollhouse.ingest import values
-from rollhouse.ingest.batch import Batch, Layout, Rejection, excerpt
+from rollhouse.errors import EngineError, InputError
+from rollhouse.ingest import screen, values
+from rollhouse.ingest.batch import Batch, Rejection
+from rollhouse.ingest.conversion_sql import MISSING, UNREADABLE, VIRTUAL, Conversion, Paths, gets_zero
+from rollhouse.ingest.faults import may_be_an_event
 from rollhouse.ingest.fields import NO_MATCH, Matcher
 from rollhouse.ingest.lines import Lines, numbered
-from rollhouse.ingest.numbers import Marks
-from rollhouse.ingest.screen import IN_ORDER, Events, Shape, screen_delimited, screen_json, shapes_by_row
+from rollhouse.ingest.screen import Events, Shape
 from rollhouse.ingest.values import Effort
 from rollhouse.project.pipeline import Pipeline
 from rollhouse.project.settings import SourceSettings
-from rollhouse.sql.statement import Column
-from rollhouse.sql.text import Name, literal, quote, quote_all
+from rollhouse.sql.text import Name, literal, quote
 
-_BYTES, _LIST = pa.binary(), pa.list_(pa.binary())
-_MOMENT = "if({0} < 0, NULL, fromUnixTimestamp64Milli({0}))"
-VIRTUAL = {
-    "_topic": (_BYTES, "{0}"),
-    "_partition": (pa.int64(), "{0}"),
-    "_offset": (pa.int64(), "{0}"),
-    "_key": (_BYTES, "{0}"),
-    "_timestamp": (pa.int64(), _MOMENT),
-    "_timestamp_ms": (pa.int64(), _MOMENT),
-    "_headers.name": (_LIST, "{0}"),
-    "_headers.value": (_LIST, "{0}"),
-}
-"""The type in which a source gives each virtual column, and the SQL that makes the column's value of it."""
-
-# These make every cell arrive as the text that was sent.
+# These make every cell arrive as the text that was sent. Compiling would cost more than a batch gains.
 _PARSING = (
-    f"{IN_ORDER}, input_format_column_name_matching_mode = 'match_case', "
-    "input_format_skip_unknown_fields = 1, input_format_csv_detect_header = 0, "
-    "input_format_tsv_detect_header = 0, input_format_tsv_empty_as_default = 1, "
-    "format_csv_allow_single_quotes = 0, compile_expressions = 0, compile_regular_expressions = 0"
+    f"{screen.IN_ORDER}, input_format_column_name_matching_mode = 'match_case', "
+    "input_format_csv_detect_header = 0, input_format_tsv_detect_header = 0, "
+    "input_format_tsv_empty_as_default = 1, format_csv_allow_single_quotes = 0, "
+    "compile_expressions = 0, compile_regular_expressions = 0"
 )
-_NOTHING = -1
 _EFFORT_SECONDS = 60
-"""How long one odd value makes its column slower to plan."""
-
-Paths = dict[str, list[tuple[str, ...]]]
+"""How long one odd spelling makes its column slower to plan."""
 
 
 @dataclass
@@ -58,7 +40,7 @@ class Rows:
     """A converted batch. Its `table` has a row for each event, numbered by `__row`."""
 
     events: Events
-    table: str = ""
+    table: str
     columns: str = ""
     query: str = ""
     bad: set[int] = field(default_factory=set)
@@ -83,7 +65,7 @@ class Rows:
 
 
 class Converter:
-    """Converts batches for one table, as the table and its settings are now."""
+    """Converts batches for one table. What it learns from one batch changes only the speed of the next."""
 
     def __init__(self, engine: Engine, pipeline: Pipeline, table: Name, settings: SourceSettings) -> None:
         self._engine = engine
@@ -94,6 +76,7 @@ class Converter:
         self._efforts: dict[str, Effort] = {}
         self._efforts_since = time.monotonic()
         self._structure = "", ""
+        self._familiar: Paths | None = None
 
     def is_for(self, pipeline: Pipeline, settings: SourceSettings) -> bool:
         name = self._table.name
@@ -102,29 +85,58 @@ class Converter:
 
     def convert(self, batch: Batch, decode: Callable[[Events], None], scratch: str) -> Rows:
         """`decode` turns Avro into JSON. The caller drops the result's table from `scratch`."""
-        rows = Rows(Events(batch.messages, range(len(batch.messages)), rejections=[*batch.rejections]))
-        events, layout = rows.events, batch.layout
-        if layout.format == "AvroConfluent":
+        events = Events(batch.messages, range(len(batch.messages)), rejections=[*batch.rejections])
+        rows = Rows(events, f"{scratch}.batch_{uuid.uuid4().hex}")
+        if batch.layout.format == "AvroConfluent":
             decode(events)
-        if events.lines and layout.is_delimited:
-            screen_delimited(self._engine, events, layout, layout.header or self.matcher.positional)
-        elif events.lines:
-            screen_json(self._engine, events, layout)
-        whole = layout.format == "JSONAsString"
-        paths: Paths = {self.matcher.columns[0].name: [("line",)]} if whole else self._match(batch, rows)
-        if events.lines:
-            rows.table = f"{scratch}.batch_{uuid.uuid4().hex}"
-            try:
-                self._read(batch, rows, paths)
-            except BaseException:
-                self._engine.execute(f"DROP TABLE IF EXISTS {rows.table}")
-                raise
+        try:
+            if events.lines and not self._read_familiar(batch, rows):
+                self._screen_and_read(batch, rows)
+        except BaseException:
+            self._engine.execute(f"DROP TABLE IF EXISTS {rows.table}")
+            raise
         return rows
+
+    def _read_familiar(self, batch: Batch, rows: Rows) -> bool:
+        """Flat objects with no other fields than the last batch had need no screening."""
+        paths = self._familiar
+        if paths is None or batch.layout.format != "JSONEachRow" or not screen.are_flat_objects(rows.events):
+            return False
+        return self._read(batch, rows, paths, only_these_fields=True) is None
+
+    def _screen_and_read(self, batch: Batch, rows: Rows) -> None:
+        events, layout = rows.events, batch.layout
+        if layout.is_delimited:
+            screen.screen_delimited(self._engine, events, layout, layout.header or self.matcher.positional)
+        else:
+            screen.screen_json(self._engine, events, layout)
+        whole = layout.format == "JSONAsString"
+        paths = {self._table.insertable[0].name: [("line",)]} if whole else self._match(batch, rows)
+        is_simple = layout.format == "JSONEachRow" and not rows.ignored
+        is_simple = is_simple and all(len(found) == 1 == len(found[0]) for found in paths.values())
+        self._familiar = paths if is_simple and paths else None
+        if events.lines and (error := self._read(batch, rows, paths)):
+            events.reject_all(dict(self._unparsable(batch, rows, paths, range(len(events.lines)), error)))
+            if events.lines and (error := self._read(batch, rows, paths)):
+                raise error
+
+    def _unparsable(
+        self, batch: Batch, rows: Rows, paths: Paths, span: range, error: EngineError
+    ) -> Iterator[tuple[int, tuple[str, str]]]:
+        """The screen should have left none. This keeps one that it missed from stopping its source."""
+        if len(span) == 1:
+            yield span[0], ("the engine cannot parse the event", str(error).partition(": (")[0][:300])
+            return
+        events = rows.events
+        for half in (span[: len(span) // 2], span[len(span) // 2 :]):
+            part = Events(events.lines[half.start : half.stop], events.messages[half.start : half.stop], events.shapes)
+            if again := self._read(batch, Rows(part, rows.table), paths):
+                yield from self._unparsable(batch, rows, paths, half, again)
 
     def _match(self, batch: Batch, rows: Rows) -> Paths:
         """Decide once for each shape. Events of a shape that cannot be used are rejected."""
         events = rows.events
-        paths: Paths = defaultdict(list)
+        paths: dict[str, list[tuple[str, ...]]] = defaultdict(list)
         faults: dict[Shape, tuple[str, str]] = {}
         for shape, count in events.shapes.items():
             match = self.matcher.match(shape)
@@ -135,178 +147,111 @@ class Converter:
             for column, path in match.fields.items():
                 if path not in paths[column]:
                     paths[column].append(path)
-        if (
-            batch.fit_required
-            and faults
-            and not paths
-            and {cause for cause, _ in faults.values()} == {NO_MATCH}
-        ):
+        if batch.fit_required and not paths and {cause for cause, _ in faults.values()} == {NO_MATCH}:
             raise InputError(": ".join(next(iter(faults.values()))))
         if faults:
-            alike = len(events.shapes) == 1
-            shapes = [*events.shapes] * len(events.lines) if alike else shapes_by_row(self._engine, events)
-            rejected = [row for row, shape in enumerate(shapes) if shape in faults]
-            events.rejections += [Rejection(events.event(row), *faults[shapes[row]]) for row in rejected]
-            events.replace({row: [] for row in rejected})
+            events.reject_all({row: faults[shape] for row, shape in screen.rows_of(self._engine, events, faults)})
         return paths
 
-    def _read(self, batch: Batch, rows: Rows, paths: Paths) -> None:
-        columns, events = self.matcher.columns, rows.events
-        virtual = self._virtual if batch.virtual else []
+    def _read(self, batch: Batch, rows: Rows, paths: Paths, *, only_these_fields: bool = False) -> EngineError | None:
+        """Fill `rows`, or return the error if the events may be at fault."""
+        conversion = Conversion(self._table, self._settings, batch.layout, self._virtual if batch.virtual else ())
+        if time.monotonic() - self._efforts_since > _EFFORT_SECONDS:
+            self._efforts, self._efforts_since = {}, time.monotonic()
+        efforts = self._efforts
+        settings = (
+            f"{_PARSING}, input_format_skip_unknown_fields = {not only_these_fields:d}, "
+            f"format_csv_delimiter = {literal(batch.layout.delimiter)}, "
+            f"input_format_csv_allow_whitespace_or_tab_as_delimiter = {batch.layout.delimiter.isspace():d}"
+        )
+        numbers = range(len(conversion.columns))
+        try:
+            with self._source(batch, rows.events, paths, conversion.virtual) as (source, cells):
+                while True:
+                    self._fill(
+                        rows.table,
+                        conversion.read(cells, paths, efforts),
+                        f"FROM {source} SETTINGS {settings}",
+                    )
+                    count, bad, missing, unreadable = self._engine.rows(
+                        f"SELECT count(), countIf(__bad != 0), "
+                        f"[{', '.join(f'countIf(__s{n} = {MISSING} AND __bad = 0)' for n in numbers)}], "
+                        f"[{', '.join(f'max(__s{n} = {UNREADABLE})' for n in numbers)}] FROM {rows.table} "
+                        "SETTINGS max_threads = 1, compile_aggregate_expressions = 0"
+                    )[0]
+                    if not (raised := self._more_effort(conversion, rows, efforts, unreadable)):
+                        break
+                    efforts = self._efforts = efforts | raised
+        except EngineError as error:
+            if may_be_an_event(error):
+                return error
+            raise
+        if count != len(rows.events.lines):
+            return EngineError(f"it finds {count} rows in {len(rows.events.lines)} events", "INCORRECT_DATA")
+        rejected = f"SELECT __row, __bad, left(__text, 400) FROM {rows.table} WHERE __bad != 0"
+        for row, position, text in self._engine.rows(rejected) if bad else ():
+            rows.reject(row, *conversion.explain(position, text))
+        lacking = {column: n for column, n in zip(conversion.columns, missing, strict=True) if n}
+        rows.defaulted.update({column.name: n for column, n in lacking.items() if gets_zero(column)})
+        rows.columns = conversion.filled
+        rows.query = f"{conversion.complete([column.name for column in lacking])} FROM {rows.table}"
+        return None
+
+    def _more_effort(
+        self, conversion: Conversion, rows: Rows, efforts: dict[str, Effort], unreadable: list[int]
+    ) -> dict[str, Effort]:
+        """Try harder on the rejected values alone. The batch is read again only if that saves a row."""
+        doubted = {
+            n: column
+            for n, column in enumerate(conversion.columns)
+            if unreadable[n] and efforts.get(column.name) is not Effort.ALL
+        }
+        saved = (
+            f"SELECT 1 FROM (SELECT __text FROM {rows.table} WHERE __bad = {n + 1} LIMIT {len(rows.events.lines)}) "
+            f"WHERE {conversion.can_read(column, Effort.ALL)} LIMIT 1 SETTINGS {_PARSING}"
+            for n, column in doubted.items()
+        )
+        if not any(map(self._engine.rows, saved)):
+            return {}
+        return {c.name: values.more_effort(c.type, efforts.get(c.name, Effort.PLAIN)) for c in doubted.values()}
+
+    def _fill(self, table: str, select: str, source: str) -> None:
+        # Planning is most of a small batch's cost, and CREATE ... AS SELECT would plan twice.
+        known, structure = self._structure
+        if known != select:
+            described = self._engine.rows(f"DESCRIBE ({select} {source})")
+            structure = ", ".join(f"{name} {type}" for name, type, *_ in described)
+            self._structure = select, structure
+        self._engine.execute(
+            f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} ({structure}) ENGINE = Memory; "
+            f"INSERT INTO {table} {select} {source}"
+        )
+
+    @contextmanager
+    def _source(
+        self, batch: Batch, events: Events, paths: Paths, virtual: Sequence[str]
+    ) -> Iterator[tuple[str, dict[str, str]]]:
+        """A table expression with the text of each field, and the name that each field has in it."""
+        lines, format = events.lines, "JSONEachRow"
+        cells = {each[0]: quote(each[0]) for found in paths.values() for each in found}
+        names = list(cells.values())
+        if batch.layout.format == "JSONAsString":
+            lines, format = [line.strip() for line in lines], "LineAsString"
+        elif batch.layout.is_delimited:
+            header, format = next(iter(events.shapes)), batch.layout.format
+            names = [f"c{n}" for n in range(len(header))]
+            cells = dict(zip(header, names, strict=True))
+        type = "String" if format == "LineAsString" else "Nullable(String)"
         with ExitStack() as stack:
-            source, cells = self._source(stack, batch.layout, events, paths)
+            path = stack.enter_context(self._engine.file(Lines.of(lines).data))
+            source = f"file({path}, {format}, {literal(', '.join(f'{name} {type}' for name in names))})"
             if batch.virtual and virtual:
                 arrays = {
                     f"__k{n}": pa.array(batch.virtual(name, events.messages), VIRTUAL[name][0])
                     for n, name in enumerate(virtual)
                 }
                 source += f" AS e PASTE JOIN {stack.enter_context(self._engine.arrow(pa.table(arrays)))} AS k"
-            if time.monotonic() - self._efforts_since > _EFFORT_SECONDS:
-                self._efforts, self._efforts_since = {}, time.monotonic()
-            efforts = dict(self._efforts)
-            while True:
-                select = self._conversion(batch.layout, cells, paths, efforts, len(virtual))
-                self._fill(rows.table, select, source, batch.layout)
-                missing = ", ".join(f"countIf(__s{n} = 1 AND __bad = 0)" for n in range(len(columns)))
-                unread = ", ".join(f"max(__s{n} = 2)" for n in range(len(columns)))
-                count, bad_count, missing_counts, has_unread = self._engine.rows(
-                    f"SELECT count(), countIf(__bad != 0), [{missing}], [{unread}] FROM {rows.table} "
-                    "SETTINGS max_threads = 1, compile_aggregate_expressions = 0"
-                )[0]
-                raised = efforts | {
-                    column.name: values.more_effort(column.type, efforts.get(column.name, Effort.PLAIN))
-                    for column in compress(columns, has_unread)
-                }
-                if raised == efforts:
-                    break
-                efforts = self._efforts = raised
-                self._engine.execute(f"DROP TABLE {rows.table}")
-        if count != len(events.lines):
-            raise WarehouseError(f"the engine read {count} rows from {len(events.lines)} events")
-        bad = f"SELECT __row, __bad, __text FROM {rows.table} WHERE __bad != 0 SETTINGS max_threads = 1"
-        for row, position, text in self._engine.rows(bad) if bad_count else ():
-            rows.reject(row, *self._explain(batch.layout, position, text))
-        lacking = {column.name: n for column, n in zip(columns, missing_counts, strict=True) if n}
-        rows.defaulted.update(
-            {c.name: lacking[c.name] for c in columns if c.name in lacking and _gets_zero(c)}
-        )
-        rows.columns = quote_all([*(column.name for column in columns), *virtual])
-        rows.query = f"{self._completion(lacking, virtual)} FROM {rows.table}"
-
-    def _fill(self, table: str, select: str, source: str, layout: Layout) -> None:
-        query = (
-            f"{select} FROM {source} SETTINGS {_PARSING}, format_csv_delimiter = {literal(layout.delimiter)}, "
-            f"input_format_csv_allow_whitespace_or_tab_as_delimiter = {layout.delimiter.isspace():d}"
-        )
-        # Planning is most of a small batch's cost, and CREATE ... AS SELECT would plan twice.
-        known, structure = self._structure
-        if known != select:
-            structure = ", ".join(
-                f"{name} {type}" for name, type, *_ in self._engine.rows(f"DESCRIBE ({query})")
-            )
-            self._structure = select, structure
-        self._engine.execute(
-            f"CREATE TABLE {table} ({structure}) ENGINE = Memory; INSERT INTO {table} {query}"
-        )
-
-    def _source(
-        self, stack: ExitStack, layout: Layout, events: Events, paths: Paths
-    ) -> tuple[str, dict[str, str]]:
-        """A table expression with the text of each field, and the name that each field has in it."""
-        lines = events.lines
-        if layout.format == "JSONAsString":
-            lines = [line.strip() for line in lines]
-        path = stack.enter_context(self._engine.file(Lines.of(lines).data))
-        if layout.format == "JSONAsString":
-            return f"file({path}, LineAsString)", {"line": "line"}
-        if layout.is_delimited:
-            header = next(iter(events.shapes))
-            names = [f"c{n}" for n in range(len(header))]
-            cells = dict(zip(header, names, strict=True))
-        else:
-            cells = {each[0]: quote(each[0]) for found in paths.values() for each in found}
-            names = list(cells.values())
-        structure = ", ".join(f"{name} Nullable(String)" for name in names)
-        return (
-            f"file({path}, {layout.format if layout.is_delimited else 'JSONEachRow'}, {literal(structure)})",
-            cells,
-        )
-
-    def _conversion(
-        self, layout: Layout, cells: dict[str, str], paths: Paths, efforts: dict[str, Effort], virtual: int
-    ) -> str:
-        """For column n, `__v` is its value and `__s` its state: 0 read, 1 missing, 2 unreadable, 3 required."""
-        select, checks, texts, present = ["rowNumberInAllBlocks() AS __row"], [], [], []
-        for n, column in enumerate(self.matcher.columns):
-            absent = 3 if self._is_required(column) else 1
-            found = [
-                values.extract(column.type, f"ifNull({cells[name]}, '')", tuple(path))
-                if path
-                else cells[name]
-                for name, *path in paths.get(column.name, [])
-            ]
-            if not found:
-                select.append(
-                    f"{absent} AS __s{n}, defaultValueOfTypeName({literal(column.type.sql)}) AS __v{n}"
-                )
-            else:
-                text = f"coalesce({', '.join(found)})" if len(found) > 1 else found[0]
-                text = f"nullIf({text}, '')" if layout.is_delimited and not column.type.nullable else text
-                style = self._style(layout, efforts.get(column.name, Effort.PLAIN))
-                value, ok = values.read(column.type, f"__t{n}", style, f"__n{n}")
-                missing = values.is_missing(column.type, f"__c{n}")
-                texts.append(f"{text} AS __c{n}, ifNull(__c{n}, '') AS __t{n}")
-                select.append(f"{value} AS __v{n}, multiIf({missing}, {absent}, {ok}, 0, 2) AS __s{n}")
-                present.append(f"isNotNull(__c{n})")
-            if found or absent == 3:
-                checks.append((n, f"leftUTF8(__t{n}, 100)" if found else "''"))
-        # An envelope such as {"after": null} has the field, and nothing at the paths inside it.
-        nested = any(len(path) > 1 for found in paths.values() for path in found)
-        hollow = f"NOT ({' OR '.join(present)}), {_NOTHING}, " if nested else ""
-        select.append(f"multiIf({hollow}{''.join(f'__s{n} > 1, {n + 1}, ' for n, _ in checks)}0) AS __bad")
-        select.append(f"multiIf({''.join(f'__s{n} > 1, {text}, ' for n, text in checks)}'') AS __text")
-        select += [f"__k{n}" for n in range(virtual)]
-        return f"WITH {', '.join(texts)} SELECT {', '.join(select)}"
-
-    def _completion(self, lacking: dict[str, int], virtual: list[str]) -> str:
-        """The SELECT that fills in what is missing. A DEFAULT may use any other column."""
-        named = [
-            f"CAST({column.default.sql}, {literal(column.type.sql)}) AS {quote(column.name)}"
-            for column in self._table.columns.values()
-            if lacking and column.default and not column.insertable and column.name not in virtual
-        ]
-        for n, column in enumerate(self.matcher.columns):
-            type = literal(column.type.sql)
-            value = f"__v{n}"
-            if column.name in lacking:
-                default = column.default.sql if column.default else f"defaultValueOfTypeName({type})"
-                value = f"if(__s{n} = 1, CAST({default}, {type}), CAST({value}, {type}))"
-            named.append(f"CAST({value}, {type}) AS {quote(column.name)}")
-        named += [f"{VIRTUAL[name][1].format(f'__k{n}')} AS {quote(name)}" for n, name in enumerate(virtual)]
-        return (
-            f"WITH {', '.join(named)} SELECT {quote_all([*(c.name for c in self.matcher.columns), *virtual])}"
-        )
-
-    def _is_required(self, column: Column) -> bool:
-        strict = self._settings.missing_fields == "reject"
-        return _gets_zero(column) and (strict or not values.has_zero(column.type))
-
-    def _style(self, layout: Layout, effort: Effort) -> values.Style:
-        mark = self._settings.decimal_mark
-        # In JSON a point is always the decimal mark, for bare numbers arrive as text too.
-        group = {".": ",", ",": "." if layout.is_delimited else ""}.get(mark, "")
-        comma = mark == "," or (layout.is_delimited and mark == "unset")
-        likely = mark == "," or (layout.is_delimited and layout.delimiter == ";")
-        return values.Style(Marks(comma, group, likely), self._settings.date_order, effort)
-
-    def _explain(self, layout: Layout, position: int, text: str) -> tuple[str, str]:
-        if position == _NOTHING:
-            return NO_MATCH, "the event has nothing at the paths that `fields` gives"
-        column = self.matcher.columns[position - 1]
-        if not text:
-            return f"{column.name} is missing", "send it, or give the column a DEFAULT"
-        advice = values.advice(column.type, text, self._style(layout, Effort.ALL))
-        return f"{column.name} is not a valid {column.type.bare.sql}", excerpt(text) + advice
+            yield source, cells
 
 
 def _virtual_columns(pipeline: Pipeline, table: Name) -> list[str]:
@@ -315,7 +260,3 @@ def _virtual_columns(pipeline: Pipeline, table: Name) -> list[str]:
     if read & (headers := {"_headers.name", "_headers.value"}):
         read |= headers  # The engine wants the two arrays equally long.
     return [name for name in VIRTUAL if name in read and not pipeline.tables[table].columns[name].insertable]
-
-
-def _gets_zero(column: Column) -> bool:
-    return column.default is None and not column.type.nullable

@@ -50,10 +50,7 @@ def groups(engine: Engine, choice: Choice) -> list[DeadLetterGroup]:
 
 def page(engine: Engine, choice: Choice) -> list[DeadLetter]:
     """The oldest letters after `choice.after`, as many as make a batch."""
-    return [
-        DeadLetter(**row)
-        for row in _page(engine, "id, time, source, origin, cause, reason, payload", choice.sql)
-    ]
+    return [DeadLetter(**row) for row in _page(engine, "id, time, source, origin, cause, reason, payload", choice.sql)]
 
 
 def retry(writer: Writer, choice: Choice) -> LoadReport:

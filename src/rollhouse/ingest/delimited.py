@@ -12,9 +12,7 @@ _DELIMITERS = ",;\t|"
 _OTHER_ESCAPE = re.compile(rb"\\[^\\tnr0bf'N]")
 
 
-def find_header(
-    lines: Sequence[bytes], fits: Callable[[Sequence[str]], int]
-) -> tuple[int, str, tuple[str, ...]]:
+def find_header(lines: Sequence[bytes], fits: Callable[[Sequence[str]], int]) -> tuple[int, str, tuple[str, ...]]:
     """The position, delimiter and names of the line that names the most columns, for titles may come first."""
     candidates = [
         (position, delimiter, tuple(cell.strip() for cell in cells(line, delimiter)))
@@ -41,9 +39,7 @@ def record_pattern(layout: Layout, width: int) -> str:
     return f"{cell}{(delimiter + cell) * (width - 1)}"
 
 
-def split_records(
-    data: bytes, layout: Layout, width: int, *, final: bool = True
-) -> tuple[list[bytes], bytes]:
+def split_records(data: bytes, layout: Layout, width: int, *, final: bool = True) -> tuple[list[bytes], bytes]:
     """The records in `data`, and, unless `final`, the unfinished one at its end.
 
     A quote opens a cell of several lines only if that makes a whole record. So a line that was cut

@@ -20,7 +20,5 @@ def reload(engine: Engine, names: Iterable[Name]) -> None:
 
 def loaded(engine: Engine, *, only_expired: bool = False) -> list[Name]:
     expired = "lifetime_max > 0 AND loading_start_time + lifetime_max <= now()" if only_expired else "1"
-    rows = engine.rows(
-        f"SELECT database, name FROM system.dictionaries WHERE status = 'LOADED' AND {expired}"
-    )
+    rows = engine.rows(f"SELECT database, name FROM system.dictionaries WHERE status = 'LOADED' AND {expired}")
     return [Name(*row) for row in rows]

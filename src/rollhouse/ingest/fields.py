@@ -30,10 +30,9 @@ class Matcher:
     """`riderId`, `RIDER_ID` and `Rider ID` all match `rider_id`. A `fields` entry replaces the column's name."""
 
     def __init__(self, table: Table, settings: SourceSettings) -> None:
-        self.columns = [column for column in table.columns.values() if column.insertable]
         self._table = table.name
         self._settings = settings
-        self._wanted = {column.name: settings.fields.get(column.name, column.name) for column in self.columns}
+        self._wanted = {column.name: settings.fields.get(column.name, column.name) for column in table.insertable}
 
     @property
     def positional(self) -> tuple[str, ...]:

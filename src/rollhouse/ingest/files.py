@@ -76,9 +76,7 @@ def _survey(path: Path) -> _Content:
     return _Content(digest.hexdigest(), size, start, encoding_of(sample))
 
 
-def _load_once(
-    writer: Writer, table: Name, load: Load, content: _Content, key: str, progress: Progress
-) -> LoadReport:
+def _load_once(writer: Writer, table: Name, load: Load, content: _Content, key: str, progress: Progress) -> LoadReport:
     checkpoint = writer.journal.get("file", key)
     if checkpoint and checkpoint["done"]:
         if not load.again:
@@ -97,9 +95,7 @@ def _load_once(
         for chunk, position in chunks:
             layout = repr(asdict(chunk.layout))
             if checkpoint and checkpoint["layout"] != layout:
-                raise InputError(
-                    "part of this file was loaded with other options; use the same ones to finish"
-                )
+                raise InputError("part of this file was loaded with other options; use the same ones to finish")
             skip = max(0, checkpoint["messages"] - count) if checkpoint else 0
             is_first, count = count == 0, count + len(chunk.messages)
             if skip < len(chunk.messages):
@@ -122,9 +118,7 @@ def _load_once(
             chunks = text.read_chunks(
                 stream, writer.matcher(table), format=_format(load), encoding=encoding, header=load.header
             )
-            found = batches(
-                ((chunk, content.size if stream.closed else stream.tell()) for chunk in chunks), ":"
-            )
+            found = batches(((chunk, content.size if stream.closed else stream.tell()) for chunk in chunks), ":")
         written = stack.enter_context(closing(writer.write_all(found)))
         report = total(report_of(*each) for each in written)
     writer.journal.commit([Mark("file", key, {"done": True}), *([seen] if load.label != STDIN else [])])

@@ -65,9 +65,7 @@ class Journal:
                 if value is None:
                     db.execute("DELETE FROM marks WHERE kind = ? AND key = ?", (kind, key))
                 else:
-                    db.execute(
-                        "REPLACE INTO marks VALUES (?, ?, ?, ?)", (kind, key, json.dumps(value), time.time())
-                    )
+                    db.execute("REPLACE INTO marks VALUES (?, ?, ?, ?)", (kind, key, json.dumps(value), time.time()))
 
     def forget(self, kind: str, *, older_than: float) -> None:
         with self._use() as db:

@@ -78,9 +78,7 @@ def _read(text: str, start: int, binary: bool) -> Piece:
     if not isinstance(value, tuple):
         more = text.find("{", end, _next_object(text, start))
         is_element = more > 0 and text[end:more].strip() == ","
-        return Piece(
-            start, end if is_element else _next_object(text, start), (), "the event is not a JSON object"
-        )
+        return Piece(start, end if is_element else _next_object(text, start), (), "the event is not a JSON object")
     if len(event) > MAX_EVENT_BYTES:
         return Piece(start, end, (), TOO_LARGE)
     if event.count("{") + event.count("[") > MAX_NESTING:

@@ -110,18 +110,14 @@ class KafkaReader:
         for topic in self.source.topics:
             metadata = consumer.list_topics(topic, _TIMEOUT).topics[topic]
             if metadata.error and self._warnings.is_due(topic, every=60):
-                log.warning(
-                    "%s: waiting for the topic %s: %s", self.source.table, topic, metadata.error.str()
-                )
+                log.warning("%s: waiting for the topic %s: %s", self.source.table, topic, metadata.error.str())
             found += [(topic, partition) for partition in sorted(metadata.partitions)]
         return found
 
     def _starts(self, consumer: Consumer, partitions: list[tuple[str, int]]) -> Offsets:
         """The checkpoint, else the group's offset. A partition with neither is read from its start."""
         journal = self._writer.journal
-        starts = {
-            each: at for each in partitions if (at := journal.get("offset", self._key(*each))) is not None
-        }
+        starts = {each: at for each in partitions if (at := journal.get("offset", self._key(*each))) is not None}
         if others := [TopicPartition(*each) for each in partitions if each not in starts]:
             for each in consumer.committed(others, _TIMEOUT):
                 if each.error:
@@ -138,9 +134,7 @@ class KafkaReader:
                 moved |= {each: logs[each][0] for each in starts if each[0] == topic}
             elif start < low:
                 moved[topic, partition] = low
-                losses[f"{topic}[{partition}]@{start}"] = (
-                    f"offsets {start} to {low - 1} ({low - start:,} messages)"
-                )
+                losses[f"{topic}[{partition}]@{start}"] = f"offsets {start} to {low - 1} ({low - start:,} messages)"
         if moved:
             origins = list(losses)
             cause = "messages were deleted from the topic before they were read"
@@ -150,9 +144,7 @@ class KafkaReader:
                 Batch(self.source.table, [], lambda e: origins[e.message], marks=marks, rejections=letters)
             )
             for origin, detail in losses.items():
-                log.error(
-                    "%s: DATA LOST to retention at %s: %s were never read", self.source.table, origin, detail
-                )
+                log.error("%s: DATA LOST to retention at %s: %s were never read", self.source.table, origin, detail)
         return starts | moved
 
     def _report_reset(self, topic: str, partition: int, start: int, high: int) -> None:
@@ -184,9 +176,7 @@ class KafkaReader:
             size += sum(map(len, polled))
             now = time.monotonic()
             is_full = size >= BATCH_BYTES or len(messages) >= _BATCH_MESSAGES or now - first > _LONGEST_WAIT
-            if messages and (
-                ending or is_full or (len(polled) < _POLL // 10 and now - sent >= _SHORTEST_GAP)
-            ):
+            if messages and (ending or is_full or (len(polled) < _POLL // 10 and now - sent >= _SHORTEST_GAP)):
                 yield self._batch(messages)
                 messages, size, sent = [], 0, now
             elif not messages:

@@ -49,7 +49,5 @@ def client_config(source: KafkaSource, settings: SourceSettings) -> dict[str, An
     try:
         Consumer(config).close()  # Without brokers it connects to nothing.
     except KafkaException as error:
-        raise SettingsError(
-            f"the Kafka settings of {source.table} are wrong: {error.args[0].str()}"
-        ) from None
+        raise SettingsError(f"the Kafka settings of {source.table} are wrong: {error.args[0].str()}") from None
     return config | {"bootstrap.servers": brokers}

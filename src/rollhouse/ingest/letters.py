@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rollhouse.engine import Engine
 from rollhouse.ingest.batch import Batch, Rejection
-from rollhouse.ingest.convert import VIRTUAL
+from rollhouse.ingest.conversion_sql import VIRTUAL
 from rollhouse.ingest.stage import Stage
 from rollhouse.sql.text import Name, quote_all
 
@@ -45,9 +45,7 @@ class Letters:
 
     def stage(self, stage: Stage, batch: Batch, rejections: Sequence[Rejection]) -> None:
         if batch.retries:
-            self._insert(
-                stage, {"id": pa.array(batch.retries, pa.uint64()), "retried": [1] * len(batch.retries)}
-            )
+            self._insert(stage, {"id": pa.array(batch.retries, pa.uint64()), "retried": [1] * len(batch.retries)})
         if not rejections:
             return
         first = max(self._last + 1, time.time_ns() // 1000)

@@ -16,16 +16,19 @@ class Lines(Sequence[bytes]):
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self._bytes = numpy.frombuffer(data, numpy.uint8)
-        self._starts = numpy.concatenate([[0], numpy.flatnonzero(self._bytes == ord("\n")) + 1])
+        self.array = numpy.frombuffer(data, numpy.uint8)
+        self._starts = numpy.concatenate([[0], numpy.flatnonzero(self.array == ord("\n")) + 1])
 
     @classmethod
     def of(cls, messages: Sequence[bytes]) -> "Lines":
         """It has more lines than there are messages if any of them holds a newline."""
         return messages if isinstance(messages, Lines) else cls(b"\n".join([*messages, b""]))
 
-    def all_start_with(self, character: str) -> bool:
-        return bool((self._bytes[self._starts[:-1]] == ord(character)).all())
+    def all_start_with(self, prefix: bytes) -> bool:
+        return all((self.array.take(self._starts[:-1] + n, mode="clip") == byte).all() for n, byte in enumerate(prefix))
+
+    def all_end_with(self, character: bytes) -> bool:
+        return bool((self.array[self._starts[1:] - 2] == ord(character)).all())
 
     @property
     def are_plain(self) -> bool:
@@ -57,9 +60,7 @@ class Lines(Sequence[bytes]):
 def spliced(lines: Sequence[bytes], changes: Mapping[int, list[bytes]]) -> Sequence[bytes]:
     """`lines`, with any number of others in the place of some."""
     rows = sorted(changes)
-    kept = zip(
-        [0, *(row + 1 for row in rows)], [*rows, len(lines)], [*map(changes.get, rows), []], strict=True
-    )
+    kept = zip([0, *(row + 1 for row in rows)], [*rows, len(lines)], [*map(changes.get, rows), []], strict=True)
     if isinstance(lines, Lines) and not any(b"\n" in line for each in changes.values() for line in each):
         return Lines(b"".join(lines.between(a, b) + b"\n".join([*(new or ()), b""]) for a, b, new in kept))
     whole = list(lines)

@@ -44,9 +44,7 @@ def _integer(type: Type, text: str) -> tuple[str, str]:
     def exact(digits: str) -> str:
         return f"if(toString(to{type.name}OrZero({digits})) = {digits}, to{type.name}OrZero({digits}), NULL)"
 
-    plain = (
-        f"replaceRegexpOne(n, {literal(r'^(?:-?(0)+|(-?)0*([1-9][0-9]*))(?:[.]0*)?$')}, '\\\\1\\\\2\\\\3')"
-    )
+    plain = f"replaceRegexpOne(n, {literal(r'^(?:-?(0)+|(-?)0*([1-9][0-9]*))(?:[.]0*)?$')}, '\\\\1\\\\2\\\\3')"
     scientific = matches("n", r"^-?\d{1,20}(\.\d{1,20})?[eE](\+?\d\d?|-0?\d)$")
     digits = f"if({scientific}, ifNull(toString(toDecimal256OrNull(n, 30)), ''), {plain})"
     return exact(text), let("d", f"transform(lower(n), ['true', 'false'], ['1', '0'], {digits})", exact("d"))
@@ -101,7 +99,5 @@ def _without_grouping(text: str, type: Type, marks: Marks) -> str:
         rf"{_HEAD}\.\d{{3}}$": one_point,
         r"^-?\d*,\d+([eE][+-]?\d+)?$": continental if marks.comma else "",
     }
-    branches = ", ".join(
-        f"{matches(text, pattern)}, {result or literal('')}" for pattern, result in cases.items()
-    )
+    branches = ", ".join(f"{matches(text, pattern)}, {result or literal('')}" for pattern, result in cases.items())
     return f"multiIf({branches}, {text})"

@@ -37,14 +37,8 @@ def parcels(rows: Any) -> Iterator[Parcel]:
 
 def insert(writer: Writer, table: Name, parcel: Parcel, first_row: int) -> LoadReport:
     is_arrow = not isinstance(parcel, list)
-    lines = (
-        [line for each in tabular.as_json_lines(writer.engine, [parcel]) for line in each]
-        if is_arrow
-        else parcel
-    )
-    batch = Batch(
-        table, lines, lambda event: f"insert, row {first_row + event.message}", Layout(binary=is_arrow)
-    )
+    lines = [line for each in tabular.as_json_lines(writer.engine, [parcel]) for line in each] if is_arrow else parcel
+    batch = Batch(table, lines, lambda event: f"insert, row {first_row + event.message}", Layout(binary=is_arrow))
     return report_of(batch, writer.write(batch))
 
 
@@ -76,9 +70,7 @@ def _from_pandas(frame: Any) -> pa.Table:
     if any(frame.index.names):
         frame = frame.reset_index(drop=set(frame.index.names) <= set(frame.columns))
     arrays = [
-        pa.array(
-            column.map(as_text, na_action="ignore") if column.dtype == object else column, from_pandas=True
-        )
+        pa.array(column.map(as_text, na_action="ignore") if column.dtype == object else column, from_pandas=True)
         for _, column in frame.items()
     ]
     return pa.table(arrays, names=[str(name) for name in frame.columns])

@@ -65,9 +65,7 @@ class Requests:
         while taken := self._take():
             groups: dict[tuple[Name, Layout], list[Request]] = defaultdict(list)
             for request in taken:
-                groups[request.table, request.chunks[0].layout if request.chunks else Layout()].append(
-                    request
-                )
+                groups[request.table, request.chunks[0].layout if request.chunks else Layout()].append(request)
             for (table, layout), requests in groups.items():
                 try:
                     if time.time() - forgotten > 600:
@@ -122,9 +120,7 @@ class Requests:
                     value = {"digest": request.digest, "accepted": accepted, "rejected": rejected}
                     yield Mark("request", request.key, value)
 
-        batch = Batch(
-            table, [message for chunk in chunks for message in chunk.messages], origin, layout, (), replies
-        )
+        batch = Batch(table, [message for chunk in chunks for message in chunk.messages], origin, layout, (), replies)
         receipt = self._writer.write(batch)
         for request, span in zip(fresh, spans, strict=True):
             request.reply.set_result(receipt.tally(span))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy
@@ -36,6 +36,11 @@ class Events:
         key = self.messages[row], self.lines[row]
         return self.originals.get(key) or Event(*key)
 
+    def reject_all(self, faults: dict[int, tuple[str, str]]) -> None:
+        """Take out rows, each with a cause and a detail."""
+        self.rejections += [Rejection(self.event(row), *fault) for row, fault in faults.items()]
+        self.replace({row: [] for row in faults})
+
     def replace(self, changes: dict[int, list[bytes]]) -> None:
         """Put any number of lines in the place of some rows."""
         if not changes:
@@ -64,15 +69,40 @@ def screen_json(engine: Engine, events: Events, layout: Layout) -> None:
     events.replace(changes)
 
 
-def shapes_by_row(engine: Engine, events: Events) -> list[Shape]:
+def rows_of(engine: Engine, events: Events, shapes: Collection[Shape]) -> Iterator[tuple[int, Shape]]:
+    """Each screened event that has one of `shapes`."""
+    if len(events.shapes) == 1:
+        yield from ((row, shape) for shape in shapes for row in range(len(events.lines)))
+        return
+    wanted = f"SELECT arrayJoin({literal([*map(list, shapes), ['']])})"
     with engine.file(_one_to_a_line(events)) as path:
         found = engine.rows(
-            f"SELECT JSONExtractKeys(line) FROM file({path}, LineAsString) ORDER BY _row_number"
+            f"SELECT _row_number, JSONExtractKeys(line) AS shape FROM file({path}, LineAsString) "
+            f"WHERE empty(shape) OR shape IN ({wanted}) SETTINGS {IN_ORDER}"
         )
-    return [
-        tuple(shape) or next(json_events.scan(line.decode(errors="surrogateescape"), binary=True)).fields
-        for (shape,), line in zip(found, events.lines, strict=True)
-    ]
+    for row, keys in found:
+        text = events.lines[row].decode(errors="surrogateescape")
+        if (shape := tuple(keys) or next(json_events.scan(text, binary=True)).fields) in shapes:
+            yield row, shape
+
+
+def are_flat_objects(events: Events) -> bool:
+    """Whether each message is `{"...}` on one line, in UTF-8, with no bracket, escape or control character.
+
+    The engine then finds one row in each, or fails.
+    """
+    lines = Lines.of(events.lines)
+    if len(lines) != len(events.lines) or not lines.are_plain:
+        return False
+    events.lines, data = lines, lines.data
+    return (
+        lines.all_start_with(b'{"')
+        and lines.all_end_with(b"}")
+        and b"[" not in data
+        and b"\\" not in data
+        and numpy.count_nonzero(lines.array == ord("{")) == numpy.count_nonzero(lines.array < ord(" ")) == len(lines)
+        and (data.isascii() or data.decode(errors="ignore").encode() == data)
+    )
 
 
 def screen_delimited(engine: Engine, events: Events, layout: Layout, header: Shape) -> None:
@@ -80,11 +110,7 @@ def screen_delimited(engine: Engine, events: Events, layout: Layout, header: Sha
     pattern = delimited.record_pattern(layout, len(header))
     empty = rf'^[\s"\x{ord(layout.delimiter):02x}]*$'
     # Files that were joined repeat their header.
-    again = (
-        f"OR startsWith(trimLeft(line, '\"\ufeff'), {literal(header[0])})"
-        if layout.header and header[0]
-        else ""
-    )
+    again = f"OR startsWith(trimLeft(line, '\"\ufeff'), {literal(header[0])})" if layout.header and header[0] else ""
     with engine.file(_one_to_a_line(events)) as path:
         doubtful = engine.value(
             f"SELECT groupArray(_row_number) FROM file({path}, LineAsString) WHERE NOT isValidUTF8(line) "
@@ -126,8 +152,7 @@ def _one_to_a_line(events: Events) -> bytes:
         events.lines = lines
         return lines.data
     plain = (
-        b"" if len(line) > MAX_EVENT_BYTES or b"\n" in line or line.startswith(BOM) else line
-        for line in events.lines
+        b"" if len(line) > MAX_EVENT_BYTES or b"\n" in line or line.startswith(BOM) else line for line in events.lines
     )
     return b"\n".join([*plain, b""])
 

@@ -28,9 +28,7 @@ class Sources:
 
     def start(self) -> None:
         schema = self._read_schema()
-        if missing := [
-            name for name in schema.pipeline.definitions if name not in self._writer.pipeline.definitions
-        ]:
+        if missing := [name for name in schema.pipeline.definitions if name not in self._writer.pipeline.definitions]:
             raise WarehouseError(f"{missing[0]} is not in the warehouse yet; run `rollhouse apply` first")
         self.is_running = True
         self.follow(schema)

@@ -130,9 +130,7 @@ def _json_chunks(blocks: Iterator[bytes]) -> Iterator[Chunk]:
         else:
             whole, rest = data[:end] + (b"" if data[end - 1 : end] == b"\n" else b"\n"), data[end:]
             lines = Lines(whole)
-            chunk = Chunk(
-                Layout(), lines if lines.all_start_with("{") else _EVENT_BREAK.split(whole[:-1]), line
-            )
+            chunk = Chunk(Layout(), lines if lines.all_start_with(b"{") else _EVENT_BREAK.split(whole[:-1]), line)
         yield chunk
         line += data.count(b"\n") - rest.count(b"\n") if scanning else len(lines)
 

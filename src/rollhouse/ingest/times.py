@@ -39,9 +39,7 @@ _MONTHS = [
     "november",
     "december",
 ]
-_MONTH_NUMBERS = {
-    name[:length]: str(number) for number, name in enumerate(_MONTHS, 1) for length in (3, 4, len(name))
-}
+_MONTH_NUMBERS = {name[:length]: str(number) for number, name in enumerate(_MONTHS, 1) for length in (3, 4, len(name))}
 
 AMBIGUOUS = r"\s*\d\d?[-/. ]+\d\d?[-/. ]+\d\d(\d\d)?(\D|$)"
 """Text that may have been refused for want of `date_order`."""
@@ -54,9 +52,7 @@ def read_time(type: Type, text: str, date_order: str, *, common: bool, thorough:
     if common:
         is_epoch = f"{matches(text, _EPOCH)} AND NOT {matches(text, _COMPACT_MINUTE)}"
         branches += [is_epoch, _from_epoch(type, text), matches(text, _ISO), _from_iso(type, text)]
-    spelled = let(
-        "iso", _as_iso(text, date_order), f"if({matches('iso', _ISO)}, {_from_iso(type, 'iso')}, NULL)"
-    )
+    spelled = let("iso", _as_iso(text, date_order), f"if({matches('iso', _ISO)}, {_from_iso(type, 'iso')}, NULL)")
     return f"multiIf({', '.join(branches)}, {spelled if thorough else 'NULL'})"
 
 
@@ -99,17 +95,13 @@ def _as_iso(text: str, date_order: str) -> str:
     plain = f"lower(trimBoth(replaceRegexpAll({text}, {literal(_SPACES)}, ' ')))"
     opened = f"replaceRegexpOne({plain}, {literal(_COMPACT)}, '\\\\1-\\\\2-\\\\3 \\\\4:\\\\5:\\\\6')"
     groups = f"extractGroups(replaceOne({opened}, ' ::', ''), {literal(_SPELLED)})"
-    a, mark, b, c, hour, minute, second, fraction, half, utc, hours, minutes = (
-        f"g[{n}]" for n in range(1, 13)
-    )
+    a, mark, b, c, hour, minute, second, fraction, half, utc, hours, minutes = (f"g[{n}]" for n in range(1, 13))
 
     def padded(digits: str) -> str:
         return f"if(length({digits}) < 2, leftPad({digits}, 2, '0'), {digits})"
 
     def month(name: str) -> str:
-        return (
-            f"transform({name}, {literal([*_MONTH_NUMBERS])}, {literal([*_MONTH_NUMBERS.values()])}, {name})"
-        )
+        return f"transform({name}, {literal([*_MONTH_NUMBERS])}, {literal([*_MONTH_NUMBERS.values()])}, {name})"
 
     # A year of two digits is read as POSIX does, and only if something else says where the year is.
     year = f"if(length({c}) = 2, if({c} < '69', '20', '19') || {c}, {c})"

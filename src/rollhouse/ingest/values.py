@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rollhouse.ingest import times
 from rollhouse.ingest.numbers import Marks, matches, read_number
+from rollhouse.project.settings import SourceSettings
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type
 
@@ -92,11 +93,11 @@ def extract(type: Type, document: str, path: tuple[str, ...]) -> str:
     return f"JSONExtract({_exact(type, document)}, {steps}, 'Nullable(String)')"
 
 
-def advice(type: Type, text: str, style: Style) -> str:
+def advice(type: Type, text: str, settings: SourceSettings) -> str:
     """What would make `text` readable, if a setting would."""
-    if type.is_time and style.date_order == "unset" and re.match(times.AMBIGUOUS, text):
+    if type.is_time and settings.date_order == "unset" and re.match(times.AMBIGUOUS, text):
         return "; if its day and month could be either way round, set date_order to 'dmy' or 'mdy'"
-    if type.is_number and not style.marks.group and re.fullmatch(r"\s*-?\d+(,\d+|\.\d{3})\s*", text):
+    if type.is_number and settings.decimal_mark == "unset" and re.fullmatch(r"\s*-?\d+(,\d+|\.\d{3})\s*", text):
         return "; if it has a decimal comma or a thousands separator, set decimal_mark to ',' or '.'"
     return ""
 
@@ -105,9 +106,7 @@ def _scalar(type: Type, text: str, style: Style) -> str | None:
     if type.is_number:
         return read_number(type, text, style.marks, thorough=style.thorough)
     if type.is_time:
-        return times.read_time(
-            type, text, style.date_order, common=bool(style.effort), thorough=style.thorough
-        )
+        return times.read_time(type, text, style.date_order, common=bool(style.effort), thorough=style.thorough)
     word = f"lower(trimBoth({text}))"
     if type.name == "Bool":
         return f"multiIf({word} IN {literal(_TRUE)}, true, {word} IN {literal(_FALSE)}, false, NULL)"

@@ -39,6 +39,4 @@ class Warnings:
     def fault(self, table: Name, error: Exception) -> None:
         if self.is_due((table, str(error)[:40]), every=30):
             unexpected = None if isinstance(error, RollhouseError) else error
-            log.error(
-                "%s: cannot take events now, and none is skipped: %s", table, error, exc_info=unexpected
-            )
+            log.error("%s: cannot take events now, and none is skipped: %s", table, error, exc_info=unexpected)

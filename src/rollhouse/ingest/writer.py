@@ -153,8 +153,7 @@ class Writer:
         return _Prepared(batch, converter, rows)
 
     def _release(self, prepared: _Prepared) -> None:
-        if prepared.rows.table:
-            self.engine.execute(f"DROP TABLE IF EXISTS {prepared.rows.table}")
+        self.engine.execute(f"DROP TABLE IF EXISTS {prepared.rows.table}")
 
     def _commit(self, prepared: _Prepared) -> Receipt:
         self._wait_for_merges()
@@ -207,7 +206,7 @@ class Writer:
         """An error that comes even with no rows, or of a kind that values do not cause, is not the events'."""
         stage = self._current_stage()
         stage.clear(stage.parts())
-        if not may_be_an_event(error) or not prepared.rows.table:
+        if not may_be_an_event(error) or not prepared.rows.query:
             return False
         stage.insert(prepared.batch.table, prepared.rows.columns, prepared.rows.select(()))
         return True

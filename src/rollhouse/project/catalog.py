@@ -47,9 +47,7 @@ def _read(engine: Engine, where: str) -> tuple[dict[Name, Statement], dict[Name,
         f"SELECT database, name, create_table_query, target_database, target_table FROM system.tables "
         f"WHERE {where} AND NOT startsWith(name, '.tmp') AND create_table_query != '' ORDER BY database, name"
     )
-    definitions = {
-        Name(database, name): _parse(engine.parser, sql, database) for database, name, sql, *_ in rows
-    }
+    definitions = {Name(database, name): _parse(engine.parser, sql, database) for database, name, sql, *_ in rows}
     return definitions, {Name(*row[:2]): Name(*row[3:]) for row in rows if row[4]}
 
 

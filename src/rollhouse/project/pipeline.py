@@ -74,6 +74,10 @@ class Table:
     def stored(self) -> list[Column]:
         return [column for column in self.columns.values() if column.stored]
 
+    @cached_property
+    def insertable(self) -> list[Column]:
+        return [column for column in self.columns.values() if column.insertable]
+
     @property
     def key(self) -> tuple[Expr, ...]:
         """Rows that agree on these expressions are merged into one, if the engine merges rows."""

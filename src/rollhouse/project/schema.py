@@ -98,17 +98,15 @@ def _unsafe(schema: Schema) -> Iterator[Problem]:
     for view in pipeline.views.values():
         place, destination = schema.places[view.name], pipeline.tables.get(view.destination)
         if view.destination in schema.sources:
-            yield place.problem(
-                f"{view.destination} is a Kafka table; Rollhouse reads topics and writes none"
-            )
+            yield place.problem(f"{view.destination} is a Kafka table; Rollhouse reads topics and writes none")
         elif destination is None or not (destination.has_parts or destination.is_null):
             yield place.problem(
                 f"{view.destination} cannot be written exactly once; "
                 "a view's destination must be a Null table or of the MergeTree family"
             )
     for name, source in schema.sources.items():
-        taking = [column for column in pipeline.tables[name].columns.values() if column.insertable]
-        if source.format == "JSONAsString" and [column.type.bare.name for column in taking] != ["String"]:
+        types = [column.type.bare.name for column in pipeline.tables[name].insertable]
+        if source.format == "JSONAsString" and types != ["String"]:
             yield schema.places[name].problem("JSONAsString needs a table with one String column")
     feeding = {name: [view.source for view in pipeline.views_into(name)] for name in pipeline.tables}
     try:

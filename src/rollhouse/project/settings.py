@@ -30,9 +30,7 @@ class _Section(BaseModel):
             key = typed.lower().replace("-", "_")
             if key not in cls.model_fields:
                 near = difflib.get_close_matches(key, cls.model_fields, 1)
-                hint = (
-                    f"did you mean {near[0]}?" if near else f"the settings are {', '.join(cls.model_fields)}"
-                )
+                hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(cls.model_fields)}"
                 raise ValueError(f"there is no setting {typed!r}; {hint}")
             if key in settings:
                 raise ValueError(f"{key} is set twice")
@@ -115,9 +113,7 @@ def read_settings(project: Path) -> Settings:
     except ValidationError as error:
         raise SettingsError(
             "\n".join(
-                ": ".join(
-                    filter(None, [FILE, ".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")])
-                )
+                ": ".join(filter(None, [FILE, ".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")]))
                 for e in error.errors()
             )
         ) from None

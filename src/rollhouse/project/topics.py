@@ -83,8 +83,7 @@ class KafkaSource:
             raise ValueError("format_csv_delimiter must be one ASCII character")
         client = {key: settings.pop(name) for name, key in _CLIENT_SETTINGS.items() if name in settings}
         notes = [
-            f"{name} has no effect: {_WHY_NO_EFFECT.get(name, 'Rollhouse reads the topic itself')}"
-            for name in settings
+            f"{name} has no effect: {_WHY_NO_EFFECT.get(name, 'Rollhouse reads the topic itself')}" for name in settings
         ]
         if len(words) > len(_REQUIRED):
             notes.append("the Kafka engine's arguments after the format have no effect")

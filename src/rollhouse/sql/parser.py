@@ -84,9 +84,7 @@ class Parser:
 
     @cached_property
     def _aggregates(self) -> dict[str, str]:
-        query = (
-            "SELECT lower(name), if(alias_to = '', name, alias_to) FROM system.functions WHERE is_aggregate"
-        )
+        query = "SELECT lower(name), if(alias_to = '', name, alias_to) FROM system.functions WHERE is_aggregate"
         return {row[0]: row[1] for row in self._rows(query)}
 
     @cached_property

@@ -24,8 +24,7 @@ def redirect(tree: Node, database: str, rename: Rename) -> None:
         parts = name_parts(node)
         # Inside `WITH t AS (...)`, `t` is still the table.
         is_local = any(
-            cte["name"] == parts[0] and (is_recursive or all(node is not part for part in walk(cte)))
-            for cte in ctes
+            cte["name"] == parts[0] and (is_recursive or all(node is not part for part in walk(cte))) for cte in ctes
         ) or (node["type"] == "Identifier" and parts[0] in aliases)
         if len(parts) == 2 or (len(parts) == 1 and not is_local):
             old = Name(*[database, *parts][-2:])
@@ -59,6 +58,5 @@ def _redirect_dictionary_source(source: Node, database: str, rename: Rename) -> 
     new = rename(Name(word_of(pairs["db"]), table) if "db" in pairs else Name.parse(table, database))
     pairs |= {"table": string_node(new.table), "db": string_node(new.database)}
     source["elements"]["children"] = [
-        {"type": "Pair", "first": key, "second_with_brackets": False, "second": value}
-        for key, value in pairs.items()
+        {"type": "Pair", "first": key, "second_with_brackets": False, "second": value} for key, value in pairs.items()
     ]

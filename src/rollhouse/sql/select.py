@@ -145,9 +145,7 @@ class _Scope:
         self._aliases = _aliases([value for key, value in query.items() if key != "tables"])
         self.inputs = dict(inputs)
         origin = table.get("database_and_table_name") or table.get("subquery") or {}
-        for prefix in filter(
-            None, (origin.get("alias"), origin.get("name"), *origin.get("name_parts", [])[1:])
-        ):
+        for prefix in filter(None, (origin.get("alias"), origin.get("name"), *origin.get("name_parts", [])[1:])):
             self.inputs |= {f"{prefix}.{name}": expr for name, expr in inputs.items()}
         for part in joined:
             for array in items(part.get("array_join", {}).get("expression_list")):

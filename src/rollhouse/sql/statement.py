@@ -318,6 +318,4 @@ def _set_destination(tree: Node, name: Name) -> None:
 def _redirect_reads(tree: Node, database: str, rename: Rename) -> None:
     redirect(tree, database, rename)
     if tree.get("as_table"):
-        tree["as_database"], tree["as_table"] = rename(
-            Name(tree.get("as_database") or database, tree["as_table"])
-        )
+        tree["as_database"], tree["as_table"] = rename(Name(tree.get("as_database") or database, tree["as_table"]))

@@ -96,23 +96,17 @@ def router(writer: Writer, intake: requests.Requests) -> APIRouter:
         chunks = text.read_body(body, matcher, format=format, encoding=header.get_content_charset())
         if key is None:
             return requests.Request(name, chunks)
-        return requests.Request(
-            name, chunks, json.dumps([str(name), caller, key]), hashlib.sha256(body).hexdigest()
-        )
+        return requests.Request(name, chunks, json.dumps([str(name), caller, key]), hashlib.sha256(body).hexdigest())
 
     @routes.post("/v1/tables/{table}/rows")
-    async def insert_rows(
-        table: str, request: Request, caller: Annotated[str, Depends(Guard("write"))]
-    ) -> Stored:
+    async def insert_rows(table: str, request: Request, caller: Annotated[str, Depends(Guard("write"))]) -> Stored:
         """Store JSON lines, a JSON array or CSV. The answer comes after the commit. Honours `Idempotency-Key`."""
         key = request.headers.get("idempotency-key")
         if key is not None and not 0 < len(key) <= _LONGEST_KEY:
             raise HTTPException(400, f"an Idempotency-Key has 1 to {_LONGEST_KEY} characters")
         with room.share() as grow_to:
             body = await read(request, grow_to)
-            waiting = await run_in_threadpool(
-                frame, table, body, request.headers.get("content-type", ""), key, caller
-            )
+            waiting = await run_in_threadpool(frame, table, body, request.headers.get("content-type", ""), key, caller)
             intake.submit(waiting)
             accepted, rejected = await asyncio.wrap_future(waiting.reply)
         return Stored(accepted=accepted, rejected=rejected)

@@ -28,9 +28,7 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
     """Returns once `stop` is set and all that was received has been committed."""
     secret = tokens.secret()
     if secret is None and not is_loopback(host):
-        raise SettingsError(
-            f"set ROLLHOUSE_JWT_SECRET to serve on {host}; without it only loopback is allowed"
-        )
+        raise SettingsError(f"set ROLLHOUSE_JWT_SECRET to serve on {host}; without it only loopback is allowed")
     if secret is not None and len(secret) < 32:
         log.warning("ROLLHOUSE_JWT_SECRET is short enough to be guessed; use 32 random characters or more")
     with ExitStack() as stack:
@@ -45,9 +43,7 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
         intake = Requests(owner.writer)
         stack.callback(intake.close)
         app = create_app(owner.writer, intake)
-        config = uvicorn.Config(
-            app, log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS
-        )
+        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=[[listener]], name="rollhouse-http")
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
@@ -57,9 +53,7 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
                 with suppress(RollhouseError):
                     owner.writer.settle()
                     if owner.writer.pipeline.dictionaries:
-                        dictionaries.reload(
-                            owner.engine, dictionaries.loaded(owner.engine, only_expired=True)
-                        )
+                        dictionaries.reload(owner.engine, dictionaries.loaded(owner.engine, only_expired=True))
         finally:
             server.should_exit = True
             thread.join()
@@ -71,9 +65,7 @@ def _become_owner(access: Access, stop: threading.Event) -> Owner | None:
         with suppress(NoOwnerError):
             process, is_running = forward(access.project / ".rollhouse", "describe", (), {})
             if is_running:
-                raise WarehouseError(
-                    f"`rollhouse run` is already running on this project, as process {process}"
-                )
+                raise WarehouseError(f"`rollhouse run` is already running on this project, as process {process}")
             if not told and time.monotonic() - started > 1:
                 log.info("waiting for process %d to close the warehouse", process)
                 told = True
