@@ -70,7 +70,9 @@ def test_the_first_articles_data_gives_its_figures(tmp_path):
 def test_verify_raises_no_false_alarm_on_a_right_pipeline(tmp_path, good):
     with rollhouse.open(write_project(tmp_path, good.read_text())) as house:
         house.apply()
-        house.export(Path(str(good).replace(".good.", ".show.")).read_text())
+        show = Path(str(good).replace(".good.", ".show.")).read_text()
+        for insert in re.findall(r"^INSERT .*?;", show, re.MULTILINE | re.DOTALL):
+            house.sql(insert)
         assert [table for table in house.verify().tables if table.status == "differing"] == []
 
 

@@ -5,13 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
-import pyarrow as pa
-
 from rollhouse.engine import Engine
 from rollhouse.ingest.batch import Batch, Rejection
 from rollhouse.ingest.conversion_sql import VIRTUAL
 from rollhouse.ingest.stage import Stage
-from rollhouse.sql.text import Name, quote_all
+from rollhouse.sql.text import Name, literal
 
 LOG = Name("default", "rollhouse_dead_letter_log")
 VIEW = Name("default", "rollhouse_dead_letters")
@@ -45,29 +43,32 @@ class Letters:
 
     def stage(self, stage: Stage, batch: Batch, rejections: Sequence[Rejection]) -> None:
         if batch.retries:
-            self._insert(stage, {"id": pa.array(batch.retries, pa.uint64()), "retried": [1] * len(batch.retries)})
+            self._insert(stage, "id UInt64, retried UInt8", [(id, 1) for id in batch.retries])
         if not rejections:
             return
         first = max(self._last + 1, time.time_ns() // 1000)
         self._last = first + len(rejections) - 1
         layout = json.dumps(asdict(batch.layout))
-        self._insert(
-            stage,
-            {
-                "id": pa.array(range(first, self._last + 1), pa.uint64()),
-                "source": [str(batch.table)] * len(rejections),
-                "origin": [_printable(batch.origin(each.event)) for each in rejections],
-                "cause": [_printable(each.cause) for each in rejections],
-                "reason": [_printable(each.reason) for each in rejections],
-                "payload": pa.array([each.event.data for each in rejections], pa.large_binary()),
-                "layout": [layout if each.event.data else "" for each in rejections],
-                "virtual": [_virtual(batch, each) for each in rejections],
-            },
-        )
+        rows = [
+            (
+                id,
+                str(batch.table),
+                *map(_printable, (batch.origin(each.event), each.cause, each.reason)),
+                each.event.data.decode(errors="surrogateescape"),
+                layout if each.event.data else "",
+                _virtual(batch, each),
+            )
+            for id, each in enumerate(rejections, first)
+        ]
+        texts = ("source", "origin", "cause", "reason", "payload", "layout", "virtual")
+        self._insert(stage, ", ".join(["id UInt64", *(f"{name} String" for name in texts)]), rows)
 
-    def _insert(self, stage: Stage, columns: dict[str, object]) -> None:
-        with self._engine.arrow(pa.table(columns)) as source:
-            stage.insert(LOG, quote_all(columns), f"SELECT * FROM {source}")
+    def _insert(self, stage: Stage, structure: str, rows: Sequence[tuple[object, ...]]) -> None:
+        """The engine's JSON reader passes on bytes that are not UTF-8, as a payload may be."""
+        data = json.dumps(rows, ensure_ascii=False)[1:-1].encode(errors="surrogateescape")
+        with self._engine.file(data) as path:
+            columns = ", ".join(column.split()[0] for column in structure.split(", "))
+            stage.insert(LOG, columns, f"SELECT * FROM file({path}, JSONCompactEachRow, {literal(structure)})")
 
 
 def _printable(text: str) -> str:
