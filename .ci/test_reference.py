@@ -45,7 +45,7 @@ SCHEMAS = {
 def test_the_articles_sql_applies_unchanged(tmp_path, name):
     sql, objects = SCHEMAS[name]
     with rollhouse.open(write_project(tmp_path, sql)) as house:
-        assert len(house.apply().steps) == objects - (name == "first")
+        assert len(house.apply().steps) == objects
         assert house.plan().steps == ()
 
 

@@ -120,5 +120,5 @@ def test_run_refuses_to_start_with_a_reason(serve, tmp_path):
     assert "ROLLHOUSE_JWT_SECRET" in cli(tmp_path, "run", "--host", "0.0.0.0", expect=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in cli(tmp_path, "run", "--port", taken.getsockname()[1], expect=2).stderr
-    (tmp_path / "schema" / "new.sql").write_text("CREATE TABLE new (x UInt8) ENGINE = Null")
+    (tmp_path / "schema" / "main.sql").write_text("CREATE TABLE new (x UInt8) ENGINE = Null")
     assert "rollhouse apply" in cli(tmp_path, "run", "--port", "0", expect=2).stderr

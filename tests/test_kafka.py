@@ -192,3 +192,53 @@ def test_credentials_come_from_the_environment_and_are_never_printed(deploy, sta
     wait_for(lambda: "SASL" in run.log, True)
     run.stop()
     assert "hunter2" not in run.log
+
+
+def test_replay_rebuilds_from_the_log_while_events_flow(serve, tmp_path, broker):
+    broker.create_topic("events", 3)
+    bets = make_bets(900)
+    misnamed = [{"stake" if key == "amount" else key: value for key, value in bet.items()} for bet in bets]
+    produce(broker, "events", [*lines(misnamed[:600]), b"broken"])
+    _, house = serve(BETS, broker=broker)
+    wait_for(lambda: committed(broker, 3), 601)
+    (tmp_path / "rollhouse.toml").write_text("[sources.bets]\nfields = { amount = 'stake' }")
+    unsent = lines(misnamed[600:])
+
+    def send_more(*_):
+        produce(broker, "events", [unsent.pop() for _ in range(len(unsent))])
+        wait_for(lambda: committed(broker, 3), 901)
+
+    assert {step.name for step in house.replay("bets", progress=send_more).steps} == {"archive", "hourly", "daily"}
+    assert_bets_exact(house, bets)
+    assert [(letter.source, letter.payload) for letter in house.dead_letters()] == [("bets", b"broken")]
+    broker.delete_before("events", 0, 1)
+    assert "a replay would lose the rest" in cli(tmp_path, "replay", "bets", expect=2).stderr
+    house.insert("bets", make_bets(1, 5000))
+    assert "also has rows from a file" in cli(tmp_path, "replay", "bets", expect=2).stderr
+    assert_bets_exact(house, bets + make_bets(1, 5000))
+
+
+def test_a_paused_source_waits_and_a_new_view_gets_virtual_columns(serve, tmp_path, broker):
+    broker.create_topic("events", 1)
+    sql = BETS.replace("now())", "now(), o UInt64)").replace("amount FROM", "amount, _offset AS o FROM")
+    run, house = serve(sql, broker=broker)
+    bets = make_bets(30)
+    produce(broker, "events", lines(bets[:10]))
+    wait_for(lambda: count(house, "archive"), 10)
+    house.pause("bets")
+    produce(broker, "events", lines(bets[10:20]))
+    assert (run.post("bets", b'{"at": 0}').status_code, count(house, "archive")) == (503, 10)
+    house.resume("bets")
+    offsets = "CREATE MATERIALIZED VIEW offsets ENGINE = MergeTree ORDER BY o AS SELECT _offset AS o, tip FROM bets"
+    write_project(
+        tmp_path, sql.replace("Decimal(12, 2)) ENGINE = Kafka", "Decimal(12, 2), tip UInt8) ENGINE = Kafka") + offsets
+    )
+
+    def send_more(name, *_):
+        if name.startswith("verifying"):
+            produce(broker, "events", lines(bets[20:]))
+            wait_for(lambda: count(house, "archive"), 30)
+
+    house.apply(progress=send_more)
+    assert house.sql("SELECT o FROM offsets ORDER BY o").rows == [(n,) for n in range(30)]
+    assert_bets_exact(house, bets)

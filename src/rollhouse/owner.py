@@ -1,14 +1,15 @@
 """The one process that has a warehouse open. Every command ends up as a call to it."""
 
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from rollhouse.change import plan, verify
+from rollhouse.change import apply, by_hand, pause, plan, replaced, replay, verify
 from rollhouse.engine import Engine
-from rollhouse.errors import SettingsError
+from rollhouse.errors import InputError, SettingsError
 from rollhouse.ingest import dead_letters, dictionaries, files, objects
 from rollhouse.ingest.dead_letters import Choice
 from rollhouse.ingest.journal import Journal, Mark
@@ -26,6 +27,7 @@ class Owner:
 
     def __init__(self, project: Path) -> None:
         self.project = project
+        self._changing = threading.Lock()
         settings = read_settings(project)
         with ExitStack() as stack:
             journal = Journal(project / ".rollhouse" / "journal.db", fsync=settings.fsync)
@@ -58,14 +60,28 @@ class Owner:
         self.writer.settle()
 
     def plan(self) -> Plan:
-        return plan.plan(self.writer, self._schema())
-
-    def apply(self) -> Plan:
         schema = self._schema()
-        self.writer.journal.commit([Mark("warehouse", "timezone", self.engine.timezone)])
-        done = plan.apply(self.writer, schema)
-        self.sources.follow(schema)
-        return done
+        return _with_notes(apply.show(self.writer, plan.plan_change(self.writer, schema.pipeline)), schema)
+
+    def apply(self, allow_drop: bool, verify: bool, *, progress: Progress) -> Plan:
+        with self._changing:
+            schema = self._schema()
+            self.writer.journal.commit([Mark("warehouse", "timezone", self.engine.timezone)])
+            done = apply.apply(self.writer, schema.pipeline, progress, allow_drop=allow_drop, verify=verify)
+            self.sources.follow(schema)
+        return _with_notes(done, schema)
+
+    def replay(self, source: str, *, progress: Progress) -> Plan:
+        with self._changing:
+            schema = self._schema()
+            if self._name(source) not in schema.sources:
+                raise InputError(f"{self._name(source)} is not a table with ENGINE = Kafka")
+            return replay.replay(self.writer, schema.pipeline, schema.sources[self._name(source)], progress)
+
+    def switch(self, name: str, on: bool) -> None:
+        with self._changing:
+            pause.switch(self.writer, self._name(name), on=on)
+            self.sources.follow()
 
     def load(self, table: str, load: Load, *, progress: Progress) -> LoadReport:
         return files.load_file(self.writer, self._name(table), load, progress)
@@ -80,12 +96,30 @@ class Owner:
         if self.engine.is_read_only(query):
             return self.engine.output_for_user(query, format, database, settings)
         with self.writer.fence(changes_schema=True):
+            by_hand.take_note(self.writer, query)
             output = self.engine.output_for_user(query, format, database, settings)
             dictionaries.reload(self.engine, dictionaries.loaded(self.engine))
         return output
 
-    def verify(self, tables: Sequence[str], *, progress: Progress) -> Verification:
-        return verify.verify(self.writer, [self._name(table) for table in tables], progress)
+    def verify(self, tables: Sequence[str], repair: bool, *, progress: Progress) -> Verification:
+        names = [self._name(table) for table in tables]
+        verdicts = verify.verify(self.writer, names, progress)
+        differing = {name: "it differs" for name, verdict in verdicts.items() if verdict.status == "differing"}
+        if not (repair and differing):
+            return Verification(tables=tuple(verdicts.values()))
+        with self._changing:
+            wanted = plan.deployed(self.writer)
+            done = apply.apply(self.writer, wanted, progress, forced=differing, is_repair=True)
+        verdicts = verify.verify(self.writer, names, progress)
+        return Verification(tables=tuple(verdicts.values()), repaired=tuple(step.name for step in done.steps))
+
+    def tidy(self) -> None:
+        """What has to be done from time to time while `run` is running."""
+        self.writer.settle()
+        if self.writer.pipeline.dictionaries:
+            dictionaries.reload(self.engine, dictionaries.loaded(self.engine, only_expired=True))
+        if any(name.database == replaced.DATABASE for name in self.writer.pipeline.tables):
+            replaced.drop_expired(self.engine, self.writer.settings.keep_replaced_days)
 
     def dead_letters(self, source: str | None, reason: str | None, after: int) -> list[DeadLetter]:
         found = dead_letters.page(self.engine, self._choice(source, reason, after))
@@ -112,3 +146,9 @@ class Owner:
 
     def _choice(self, source: str | None, reason: str | None, after: int = 0) -> Choice:
         return Choice(self._name(source) if source else None, reason, after)
+
+
+def _with_notes(found: Plan, schema: Schema) -> Plan:
+    return replace(
+        found, notes=tuple(f"{each.table}: {note}" for each in schema.sources.values() for note in each.notes)
+    )

@@ -91,6 +91,8 @@ class TableVerdict:
 @dataclass(frozen=True, kw_only=True)
 class Verification:
     tables: tuple[TableVerdict, ...]
+    repaired: tuple[str, ...] = ()
+    """The tables that were rebuilt before these verdicts."""
 
     @property
     def ok(self) -> bool:
@@ -101,12 +103,17 @@ class Verification:
 @dataclass(frozen=True, kw_only=True)
 class Step:
     action: str
+    """create, backfill, alter, rebuild, replace, drop or finish."""
     name: str
     reason: str
+    rows: int = 0
+    """The stored rows that it reads."""
     sql: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     steps: tuple[Step, ...]
+    losses: tuple[str, ...] = ()
+    """What would be lost. `apply` refuses unless that is allowed."""
     notes: tuple[str, ...] = ()

@@ -48,9 +48,24 @@ class Warehouse:
         """The steps that `apply` would take."""
         return cast(Plan, self._call("plan"))
 
-    def apply(self) -> Plan:
-        """Make the warehouse match the schema files, and return the steps taken."""
-        return cast(Plan, self._call("apply"))
+    def apply(self, *, allow_drop: bool = False, verify: bool = True, progress: Progress = _silent) -> Plan:
+        """Make the warehouse match the schema files while events flow, and return the steps taken.
+
+        A change that would lose data is refused unless `allow_drop`.
+        """
+        return cast(Plan, self._call("apply", allow_drop, verify, progress=progress))
+
+    def pause(self, name: str) -> None:
+        """Switch off a materialized view, or the intake of a table."""
+        self._call("switch", name, False)
+
+    def resume(self, name: str) -> None:
+        """Switch on what `pause` switched off. A view first takes in the rows that it missed."""
+        self._call("switch", name, True)
+
+    def replay(self, source: str, *, progress: Progress = _silent) -> Plan:
+        """Rebuild all that a Kafka source feeds from the start of its log."""
+        return cast(Plan, self._call("replay", source, progress=progress))
 
     def load(
         self,
@@ -98,10 +113,13 @@ class Warehouse:
         """Run a query, and return its result in any ClickHouse output format."""
         return cast(bytes, self._call("sql", query, format))
 
-    def verify(self, tables: Sequence[str] = (), *, progress: Progress = _silent) -> Verification:
-        """Compare tables that views feed, all by default, with a recomputation from the stored rows."""
+    def verify(self, tables: Sequence[str] = (), *, repair: bool = False, progress: Progress = _silent) -> Verification:
+        """Compare tables that views feed, all by default, with a recomputation from the stored rows.
+
+        With `repair`, those that differ are rebuilt, with all below them, and compared again.
+        """
         names = [tables] if isinstance(tables, str) else list(tables)
-        return cast(Verification, self._call("verify", names, progress=progress))
+        return cast(Verification, self._call("verify", names, repair, progress=progress))
 
     def dead_letters(self, *, source: str | None = None, reason: str | None = None) -> Iterator[DeadLetter]:
         """The events that were not stored, oldest first. `reason` is text that the reason contains."""

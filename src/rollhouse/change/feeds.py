@@ -1,7 +1,7 @@
 """From which stored rows what a view has written can be computed again."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from rollhouse.engine import Engine
@@ -24,6 +24,15 @@ class Feed:
     columns: Mapping[str, str]
     """For each column of the first view's source, the column of `table` that holds it."""
     views: tuple[View, ...]
+    is_filled: bool = False
+    """`table` is one that a change is building."""
+
+    def then(self, *views: View) -> "Feed":
+        return replace(self, views=(*self.views, *views))
+
+    @property
+    def stored_columns_read(self) -> list[str]:
+        return [self.columns[name] for name in self.views[0].select.columns if name in self.columns]
 
     @property
     def lineage(self) -> dict[str, Expr]:
@@ -66,7 +75,7 @@ def feeds_of(pipeline: Pipeline, view: View, avoiding: frozenset[Name]) -> Itera
         yield Feed(whole[0].table, whole[0].columns, (view,))
     elif upper := pipeline.views_into(source.name):
         for above in upper:
-            yield from (Feed(f.table, f.columns, (*f.views, view)) for f in feeds_of(pipeline, above, avoiding))
+            yield from (feed.then(view) for feed in feeds_of(pipeline, above, avoiding))
     elif archives:
         lacking = ", ".join(sorted(view.select.columns - archives[0].columns.keys()))
         raise NoStoredRowsError(
@@ -79,23 +88,28 @@ def feeds_of(pipeline: Pipeline, view: View, avoiding: frozenset[Name]) -> Itera
 def feed_query(engine: Engine, pipeline: Pipeline, scratch: str, feed: Feed, rows: str) -> str:
     """The last view's SELECT over `rows`, a table expression that stands for the feed's table."""
     kept = ", ".join(f"{quote(stored)} AS __{n}" for n, stored in enumerate(feed.columns.values())) or "1"
-    named = ", ".join(f"__{n} AS {quote(name)}" for n, name in enumerate(feed.columns)) or "1"
-    query = f"SELECT {named} FROM (SELECT {kept} FROM {rows})"
-    for above, view in zip([None, *feed.views], feed.views, strict=False):
-        if above:
-            query = as_stored(pipeline.tables[view.source], list(above.select.outputs), query)
+    query, given = f"SELECT {kept} FROM {rows}", list(feed.columns)
+    for position, view in enumerate(feed.views):
+        query = as_stored(pipeline.tables[view.source], given, query, numbered=position == 0)
+        given = list(view.select.outputs)
         stand_in = Name(scratch, f"input_{next(_numbers)}")
         engine.execute(f"CREATE VIEW {stand_in.sql} AS {query}")
         query = view.definition.select_sql({view.source: stand_in})
     return query
 
 
-def as_stored(table: Table, given: list[str], query: str, types: Mapping[str, str] = {}) -> str:
-    """All the columns of `table`, as an insert of the `given` columns of `query` would fill them."""
-    values = []
-    for name, column in table.columns.items():
-        type = literal(types.get(name, column.type.sql))
-        default = column.default.sql if column.default else f"defaultValueOfTypeName({type})"
-        values.append(f"CAST({f'__{given.index(name)}' if name in given else default}, {type}) AS {quote(name)}")
-    renamed = ", ".join(f"{quote(name)} AS __{n}" for n, name in enumerate(given))
-    return f"WITH {', '.join(values)} SELECT {quote_all(table.columns)} FROM (SELECT {renamed} FROM ({query}))"
+def as_stored(
+    table: Table, given: list[str], query: str, types: Mapping[str, str] = {}, *, numbered: bool = False
+) -> str:
+    """All the columns of `table`, as an insert of the `given` columns of `query` would fill them.
+
+    If `numbered`, the query calls them `__0`, `__1` and so on.
+    """
+    values = [
+        f"CAST({f'__{given.index(name)}' if name in given else column.default_or_zero.sql}, "
+        f"{literal(types.get(name, column.type.sql))}) AS {quote(name)}"
+        for name, column in table.columns.items()
+    ]
+    if not numbered:
+        query = f"SELECT {', '.join(f'{quote(name)} AS __{n}' for n, name in enumerate(given))} FROM ({query})"
+    return f"WITH {', '.join(values)} SELECT {quote_all(table.columns)} FROM ({query})"

@@ -52,18 +52,23 @@ def find_horizon(engine: Engine, table: Table, limit: Expr, now: int) -> Horizon
     return Horizon(column.name, Const(value), str(engine.value(f"SELECT toString({value})")))
 
 
-def keys_after(horizon: Horizon, table: Table, keys: Iterable[Expr], lineage: Mapping[str, Expr]) -> str | None:
+def keys_after(
+    horizon: Horizon, table: Table, keys: Iterable[Expr], lineage: Mapping[str, Expr], operator: str = ">"
+) -> str | None:
     """A condition on the rows of `table` that holds only if all their input is later than `horizon`.
 
     It leaves out the bucket that the horizon falls in. None if no key follows the horizon's column.
+    With `<` it gives the buckets before that one.
     """
     edges: dict[str, Expr] = {}
     for name, expr in lineage.items():
-        if name in table.columns and _follows(expr, horizon.column):
+        if name in table.columns and follows(expr, horizon.column):
             edge = substitute(expr, {horizon.column: horizon.value})
             edges[name] = Const(f"CAST({edge.sql}, {literal(table.columns[name].type.bare.sql)})")
     conditions = [
-        f"{key.sql} > {substitute(key, edges).sql}" for key in keys if any(_follows(key, name) for name in edges)
+        f"{key.sql} {operator} {substitute(key, edges).sql}"
+        for key in keys
+        if any(follows(key, name) for name in edges)
     ]
     return f"ifNull({' OR '.join(conditions)}, 0)" if conditions else None
 
@@ -72,9 +77,9 @@ def _moment(column: Column, second: str) -> str:
     return f"CAST(toDateTime({second}), {literal(column.type.bare.sql)})"
 
 
-def _follows(expr: Expr, column: str) -> bool:
+def follows(expr: Expr, column: str) -> bool:
     """Whether `expr` is a function of `column` alone that never decreases."""
     if not isinstance(expr, Call):
         return expr == Ref(column)
     varying = [arg for arg in expr.args if columns_of(arg)]
-    return bool(_NEVER_DECREASING.fullmatch(expr.name)) and len(varying) == 1 and _follows(varying[0], column)
+    return bool(_NEVER_DECREASING.fullmatch(expr.name)) and len(varying) == 1 and follows(varying[0], column)

@@ -42,6 +42,10 @@ class Comparison:
     """An aggregate condition on a key's rows under which the engine removes the key."""
     left_out: list[str] = field(default_factory=list)
 
+    def decides(self, expr: Expr) -> bool:
+        """Whether all the rows of a key agree on `expr`."""
+        return expr in self.keys or all(Ref(name) in self.keys for name in columns_of(expr))
+
     @property
     def counts_rows(self) -> bool:
         return self.measures == [_ROWS]

@@ -1,41 +1,266 @@
-"""From the warehouse to the files, for changes that need no stored row to be rewritten."""
+"""The change from the warehouse to a Pipeline. `plan` shows it and `apply` makes it."""
 
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollhouse.change import pause, replaced
+from rollhouse.change.differences import Differences, chores_after
+from rollhouse.change.fills import Fill, Fills
+from rollhouse.change.history import History
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.script import Ddl
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import creation_order
-from rollhouse.project.schema import Schema
+from rollhouse.project.catalog import build_pipeline
+from rollhouse.project.pipeline import Pipeline, creation_order
 from rollhouse.reports import Plan, Step
-from rollhouse.sql.text import Name, quote
+from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.text import Name, hide_secrets, quote
+
+WORKSHOP = "rollhouse_change"
+"""The database in which tables are built beside the live ones."""
+
+_UNCHECKED = "SETTINGS check_table_dependencies = 0"
 
 
-def plan(writer: Writer, schema: Schema) -> Plan:
-    live, wanted = writer.pipeline, schema.pipeline
-
-    def has_rows(name: Name) -> bool:
-        stored = [table for table in live.below([name]) if table in live.tables and live.tables[table].has_parts]
-        return any(writer.engine.value(f"SELECT count() FROM {table.sql}") for table in stored)
-
-    steps = []
-    for name in creation_order(wanted.definitions):
-        definition, place = wanted.definitions[name], schema.places[name]
-        if name in live.definitions:
-            if live.definitions[name].sql != definition.sql:
-                raise ChangeRefusedError(str(place.problem(f"{name} exists with another definition")))
-            continue
-        if name in wanted.views and has_rows(wanted.views[name].source):
-            raise ChangeRefusedError(str(place.problem(f"{name} would miss the rows that are already stored")))
-        sql = (f"CREATE DATABASE IF NOT EXISTS {quote(name.database)}", definition.sql)
-        steps.append(Step(action="create", name=name.short(writer.settings.database), reason="new", sql=sql))
-    notes = (f"{source.table}: {note}" for source in schema.sources.values() for note in source.notes)
-    return Plan(steps=tuple(steps), notes=tuple(notes))
+def filled_name(table: Name) -> Name:
+    return Name(WORKSHOP, f"new {table}")
 
 
-def apply(writer: Writer, schema: Schema) -> Plan:
-    with writer.fence(changes_schema=True):
-        found = plan(writer, schema)
-        writer.journal.commit(Mark("object", str(name), True) for name in schema.pipeline.definitions)
-        for step in found.steps:
-            for sql in step.sql:
-                writer.engine.execute(sql)
-    return found
+@dataclass
+class Change:
+    differences: Differences
+    fingerprint: str
+    facts: dict[str, Any]
+    fills: Mapping[Name, Fill] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    losses: list[str] = field(default_factory=list)
+    must_be_empty: list[Name] = field(default_factory=list)
+    """Tables that lose nothing only because they have no rows."""
+    first: list[Ddl] = field(default_factory=list)
+    """Creates what the new views look up, so it has to run before they can."""
+    swap: list[Ddl] = field(default_factory=list)
+    """Makes the whole change, between two batches, once the new tables are filled."""
+    marks: list[Mark] = field(default_factory=list)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(steps=tuple(self.steps), losses=tuple(self.losses))
+
+
+def deployed(writer: Writer) -> Pipeline:
+    """The users' objects, with the paused views among them."""
+    live = writer.pipeline.without_own()
+    paused = pause.paused_views(writer)
+    return build_pipeline({**live.definitions, **paused}, live.inner) if paused else live
+
+
+def managed(writer: Writer) -> set[Name]:
+    return {Name(*name) for name in writer.journal.all("object").values()}
+
+
+def plan_change(
+    writer: Writer,
+    wanted: Pipeline,
+    forced: Mapping[Name, str] = {},
+    *,
+    is_repair: bool = False,
+    is_replay: bool = False,
+) -> Change:
+    """`forced` tables are recomputed, for the reason given, though nothing about them has changed."""
+    return _Planner(writer, wanted, forced, is_repair, is_replay).change
+
+
+class _Planner:
+    def __init__(
+        self, writer: Writer, wanted: Pipeline, forced: Mapping[Name, str], is_repair: bool, is_replay: bool
+    ) -> None:
+        self._writer, self._new = writer, wanted
+        self._old = old = deployed(writer)
+        self._managed = managed(writer)
+        self._found = found = Differences.between(writer.engine, old, wanted, writer.settings)
+        if foreign := sorted(found.changed - self._managed):
+            raise ChangeRefusedError(
+                f"{foreign[0]} exists, and was not made by Rollhouse; rename or drop it, or declare it as it is"
+            )
+        self._paused = set(pause.paused_views(writer))
+        self._dropped = sorted(self._managed & old.definitions.keys() - wanted.definitions.keys())
+        texts = [sorted(each.digest for each in pipeline.definitions.values()) for pipeline in (old, wanted)]
+        inputs = [texts, sorted(forced), sorted(found.renamed.items()), sorted(self._paused)]
+        fingerprint = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+        begun = writer.journal.get("change", "begun", {})
+        facts = begun["facts"] if begun.get("fingerprint") == fingerprint else {}
+        self._history = History(writer, found, facts, is_repair=is_repair)
+        self.change = Change(found, fingerprint, facts)
+
+        # A paused view whose tables change cannot catch up from its buffer, so its table is recomputed.
+        woken = {
+            name for name in self._paused if {name, old.views[name].source, old.views[name].destination} & found.changed
+        }
+        forced = {old.views[name].destination: f"{name} was paused" for name in woken} | dict(forced)
+        direct = {Name(*name) for name in writer.journal.all("written directly").values()}
+        direct |= {
+            view.destination for name, view in old.views.items() if name not in self._managed | wanted.views.keys()
+        }
+        complete = _from_the_log if is_replay else self._history.complete
+        self.change.fills = Fills(found, forced, direct, self._paused, complete).fills
+        self._write()
+
+    def _write(self) -> None:
+        change, old, new = self.change, self._old, self._new
+        touched = (self._found.changed | change.fills.keys() | set(self._dropped)) & old.tables.keys()
+        gone = {*self._dropped, *self._found.changed}
+        views = [
+            name
+            for name, view in old.views.items()
+            if name in self._managed | new.views.keys() and (name in gone or {view.source, view.destination} & touched)
+        ]
+        for name in views:
+            change.swap += pause.forget(name) if name in self._paused else [_drop(old.definitions[name])]
+            change.marks.append(Mark("paused view", str(name), None))
+        for name in self._dropped:
+            self._step("drop", name, "no file declares it", self._remove(name), lose=self._whole_loss(name))
+            change.marks.append(Mark("object", str(name), None))
+        databases = {name.database for name in old.definitions} | {"default"}
+        looked_up = self._looked_up()
+        for name in creation_order(new.definitions):
+            definition, start = new.definitions[name], len(change.swap)
+            if name.database not in databases:
+                databases.add(name.database)
+                create = Ddl(Name(name.database, ""), f"CREATE DATABASE IF NOT EXISTS {quote(name.database)}")
+                self._step("create", create.subject, "new database", [create])
+            if name in change.fills and change.fills[name].table.has_parts:
+                self._rebuild(change.fills[name])
+            elif name not in old.definitions:
+                self._step("create", name, f"new {definition.kind.value}", [Ddl(name, definition.sql)])
+            elif name in self._found.in_place:
+                self._alter(name, self._found.in_place[name])
+            elif name in self._found.changed:
+                self._replace(definition)
+            elif name in views:
+                change.swap.append(Ddl(name, definition.sql))
+            if name in looked_up and name not in change.fills and name not in self._found.in_place:
+                change.first += change.swap[start:]
+            if name not in self._managed:
+                change.marks.append(Mark("object", str(name), name))
+        if change.first:
+            change.first[:0] = [ddl for ddl in change.swap if not ddl.subject.table]
+
+    def _looked_up(self) -> set[Name]:
+        queue = [name for fill in self.change.fills.values() for view in fill.views for name in view.lookups]
+        found = set()
+        while queue:
+            if (name := queue.pop()) not in found and name in self._new.definitions:
+                found.add(name)
+                queue += self._new.definitions[name].reads
+        return found
+
+    def _rebuild(self, fill: Fill) -> None:
+        name, new = fill.table.name, filled_name(fill.table.name)
+        old = self._old.tables.get(name)
+        if fill.is_copy:
+            self._history.check_copy(fill)
+        else:
+            self.change.marks.append(Mark("written directly", str(name), None))
+        if old:
+            script = [Ddl(name, f"EXCHANGE TABLES {name.sql} AND {new.sql} {_UNCHECKED}"), *self._retire(new, name)]
+        else:
+            script = self._remove(name) if name in self._old.definitions else []
+            script.append(Ddl(name, f"RENAME TABLE {new.sql} TO {name.sql}"))
+        read = {feed.table.name for feed in fill.feeds} | ({name} if fill.kept else set())
+        rows = sum(
+            self._history.rows(table)
+            for table in read
+            if table in self._old.tables and self._old.tables[table].has_parts
+        )
+        how = [f"filled from {', '.join(sorted(map(self._short, read)))}"] if read else []
+        shown = [fill.table.definition.named(new).sql, *(ddl.sql for ddl in script)]
+        reason = "; ".join([fill.reason, *how, *fill.notes])
+        losses = fill.losses if old and old.has_parts else []
+        self._step("rebuild" if old else "backfill", name, reason, script, lose=losses, rows=rows, shown=shown)
+
+    def _alter(self, name: Name, commands: list[str]) -> None:
+        table, chores = self._new.tables[name], chores_after(commands, self._new.tables[name])
+        settings = "SETTINGS materialize_ttl_after_modify = 0, alter_sync = 1"
+        script = [Ddl(name, f"ALTER TABLE {name.sql} {command} {settings}") for command in commands]
+        dropped = self._found.dropped_columns(name) if table.has_parts else []
+        reason = "; ".join(" ".join(command.split())[:100] for command in commands)
+        if "MATERIALIZE TTL" in chores and table.expiries:
+            now = " OR ".join(
+                f"({each.at.sql} <= now() AND {each.where.sql if each.where else 1})" for each in table.expiries
+            )
+            kept = self._found.origins(name)
+            if all(kept.get(column) == column for each in table.expiries for column in each.columns):
+                reason += f"; {self._history.rows(name, now):,} rows expire now"
+        if dropped or "MATERIALIZE TTL" in chores:
+            place = replaced.place_for(name)
+            script[:0] = [_CREATE_REPLACED, Ddl(place, f"CREATE TABLE {place.sql} CLONE AS {name.sql}")]
+        chores = [f"ALTER TABLE {name.sql} {chore}" for chore in chores]
+        self.change.marks += [Mark("chore", sql, name) for sql in chores]
+        losses = [f"the column {', '.join(dropped)}"] if dropped else []
+        rows = self._history.rows(name) if chores else 0
+        self._step("alter", name, reason, script, lose=losses, rows=rows, shown=[*(ddl.sql for ddl in script), *chores])
+
+    def _replace(self, definition: Statement) -> None:
+        name, old = definition.name, self._old.definitions[definition.name]
+        if old.kind is definition.kind and old.kind in (Kind.PLAIN_VIEW, Kind.DICTIONARY):
+            script = [Ddl(name, f"{definition.sql.replace('CREATE', 'CREATE OR REPLACE', 1)}")]
+        else:
+            script = [*self._remove(name), Ddl(name, definition.sql)]
+        self._step("replace", name, "its definition changed", script, lose=self._whole_loss(name))
+
+    def _remove(self, name: Name) -> list[Ddl]:
+        if name in self._old.views:
+            return []  # Views are dropped first, for they hold on to their tables' columns.
+        if name not in self._old.tables or self._old.tables[name].is_null:
+            return [_drop(self._old.definitions[name])]
+        loaded = (key for key in self._writer.journal.all("file") if key.rpartition(" ")[0] == str(name))
+        self.change.marks += [Mark("written directly", str(name), None), *(Mark("file", key, None) for key in loaded)]
+        return self._retire(name, name)
+
+    def _retire(self, table: Name, former: Name) -> list[Ddl]:
+        return [
+            _CREATE_REPLACED,
+            Ddl(table, f"RENAME TABLE {table.sql} TO {replaced.place_for(former).sql} {_UNCHECKED}"),
+        ]
+
+    def _whole_loss(self, name: Name) -> list[str]:
+        table = self._old.tables.get(name)
+        return ["all of its rows"] if table and (table.has_parts or table.engine.endswith("Log")) else []
+
+    def _step(
+        self,
+        action: str,
+        name: Name,
+        reason: str,
+        script: list[Ddl],
+        *,
+        lose: list[str] | None = None,
+        rows: int = 0,
+        shown: list[str] | None = None,
+    ) -> None:
+        if lose and self._history.rows(name):
+            self.change.losses += [f"{self._short(name)} would lose {loss}" for loss in lose]
+        elif lose:
+            self.change.must_be_empty.append(name)
+        self.change.swap += script
+        sql = tuple(map(hide_secrets, shown or [ddl.sql for ddl in script]))
+        self.change.steps.append(Step(action=action, name=self._short(name), reason=reason, rows=rows, sql=sql))
+
+    def _short(self, name: Name) -> str:
+        return name.short(self._writer.settings.database) if name.table else name.database
+
+
+def _from_the_log(fill: Fill, fills: Mapping[Name, Fill]) -> None:
+    fill.feeds, fill.losses = [], []
+
+
+_CREATE_REPLACED = Ddl(Name(replaced.DATABASE, ""), f"CREATE DATABASE IF NOT EXISTS {replaced.DATABASE}")
+
+
+def _drop(definition: Statement) -> Ddl:
+    word = "DICTIONARY" if definition.kind is Kind.DICTIONARY else "TABLE"
+    return Ddl(definition.name, f"DROP {word} IF EXISTS {definition.name.sql} SYNC {_UNCHECKED}")

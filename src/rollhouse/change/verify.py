@@ -2,20 +2,20 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rollhouse.change.compare import compare
 from rollhouse.change.feeds import Feed, NoStoredRowsError, as_stored, feed_query, feeds_into
 from rollhouse.change.horizon import find_horizon, keys_after, time_limits
 from rollhouse.change.measures import Comparison, comparison_for
+from rollhouse.change.pause import paused_views
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, InputError
 from rollhouse.ingest.faults import is_transient
 from rollhouse.ingest.stage import STILL
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import OWN_PREFIX, Pipeline, Table
-from rollhouse.reports import Progress, TableVerdict, Verification
-from rollhouse.sql.expr import Ref, columns_of
+from rollhouse.project.pipeline import Pipeline, Table
+from rollhouse.reports import Progress, TableVerdict
 from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name, quote_all
 
@@ -34,27 +34,39 @@ class Check:
     """Why a difference would prove nothing."""
 
 
-def verify(writer: Writer, only: Sequence[Name], progress: Progress) -> Verification:
+def verify(
+    writer: Writer, only: Sequence[Name], progress: Progress, *, despite_ttl: bool = False
+) -> dict[Name, TableVerdict]:
+    """With `despite_ttl`, rows are compared even where those above them may have expired."""
     engine, database = writer.engine, writer.settings.database
     verdicts: dict[Name, TableVerdict] = {}
     with engine.scratch() as scratch:
         with writer.fence():
-            pipeline = writer.pipeline
+            pipeline = writer.pipeline.without_own()
+            paused = {each.destination: name for name, each in paused_views(writer).items() if each.destination}
             checks = []
-            for name in _fed(pipeline, only):
+            for name in _fed(pipeline, only, paused):
                 try:
+                    if name in paused:
+                        raise NoStoredRowsError(f"{paused[name]} is paused")
                     checks.append(check_for(pipeline, name))
                 except NoStoredRowsError as reason:
-                    verdicts[name] = TableVerdict(
-                        table=name.short(database), status="not checkable", notes=(str(reason),)
-                    )
+                    notes = (str(reason),)
+                    verdicts[name] = TableVerdict(table=name.short(database), status="not checkable", notes=notes)
             needed = {table for check in checks for table in (check.table, *(feed.table for feed in check.feeds))}
             frozen = {table.name: snapshot(engine, table, Name(scratch, str(table.name))) for table in needed}
         now = int(time.time()) + 1
         for done, check in enumerate(checks):
             progress("verifying", done, len(checks))
-            verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, scratch, now, database)
-    return Verification(tables=tuple(verdicts[name] for name in sorted(verdicts)))
+            limit_to_whole_range(engine, check, now, despite_ttl=despite_ttl)
+            verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, scratch, database)
+    return dict(sorted(verdicts.items()))
+
+
+def is_wholly_exact(writer: Writer, table: Name) -> bool:
+    if not writer.pipeline.without_own().views_into(table):
+        return False
+    return verify(writer, [table], lambda *_: None, despite_ttl=True)[table].status == "exact"
 
 
 def snapshot(engine: Engine, table: Table, name: Name) -> Name:
@@ -71,7 +83,7 @@ def check_for(pipeline: Pipeline, name: Name) -> Check:
     table = pipeline.tables.get(name)
     if table is None:
         raise NoStoredRowsError("a view writes to it, but it does not exist")
-    if not (table.keeps_every_row or table.is_rollup or table.is_replacing):
+    if not table.is_comparable:
         raise NoStoredRowsError(f"there is no comparison for the engine {table.engine}")
     feeds = feeds_into(pipeline, name)
     for feed in feeds:
@@ -89,12 +101,10 @@ def run_check(
     check: Check,
     frozen: Mapping[Name, Name],
     scratch: str,
-    now: int,
     database: str,
 ) -> TableVerdict:
     name = check.table.name.short(database)
     try:
-        limit_to_whole_range(engine, check, now)
         outcome = compare(engine, check.how, *both_sides(engine, pipeline, check, frozen, scratch))
     except EngineError as error:
         if is_transient(error):
@@ -126,9 +136,7 @@ def both_sides(
         rows = frozen[feed.table.name].sql + (" FINAL" if feed.is_final else "")
         query = feed_query(engine, pipeline, scratch, feed, rows)
         recomputed.append(f"({as_stored(table, list(feed.lineage), query, types)})")
-    stored = [column.name for column in table.stored]
-    final = " FINAL SETTINGS do_not_merge_across_partitions_select_final = 1" if table.is_replacing else ""
-    held = as_stored(table, stored, f"SELECT {quote_all(stored)} FROM {frozen[table.name].sql}{final}", types)
+    held = held_rows(table, frozen[table.name], types)
     where = " AND ".join(check.conditions) or "1"
     return (
         f"SELECT * FROM ({' UNION ALL '.join(recomputed)}) WHERE {where}",
@@ -136,13 +144,18 @@ def both_sides(
     )
 
 
-def limit_to_whole_range(engine: Engine, check: Check, now: int) -> None:
+def held_rows(table: Table, frozen: Name, types: Mapping[str, str]) -> str:
+    stored = [column.name for column in table.stored]
+    final = " FINAL SETTINGS do_not_merge_across_partitions_select_final = 1" if table.is_replacing else ""
+    return as_stored(table, stored, f"SELECT {quote_all(stored)} FROM {frozen.sql}{final}", types)
+
+
+def limit_to_whole_range(engine: Engine, check: Check, now: int, *, despite_ttl: bool) -> None:
     table, keys = check.table, check.how.keys
     if table.is_replacing and table.version:
         keys = [*keys, table.version]
     for feed in check.feeds:
-        read = [feed.columns[name] for name in feed.views[0].select.columns if name in feed.columns]
-        for limit in time_limits(feed.table, read):
+        for limit in () if despite_ttl else time_limits(feed.table, feed.stored_columns_read):
             horizon = find_horizon(engine, feed.table, limit, now)
             if horizon and (condition := keys_after(horizon, table, keys, feed.lineage)):
                 check.conditions.append(condition)
@@ -150,17 +163,17 @@ def limit_to_whole_range(engine: Engine, check: Check, now: int) -> None:
             else:
                 check.doubts.append(f"rows expire from {feed.table.name}, and no key here tells which")
     for expiry in table.expiries:
-        if all(Ref(name) in keys for name in columns_of(expiry.at)) or expiry.at in keys:
+        if replace(check.how, keys=keys).decides(expiry.at):
             check.conditions.append(f"toDateTime({expiry.at.sql}) > {now}")
             check.notes.append("only rows that its own TTL has not reached")
         else:
             check.doubts.append("its TTL does not follow its key")
 
 
-def _fed(pipeline: Pipeline, only: Sequence[Name]) -> Iterable[Name]:
-    fed = {view.destination for view in pipeline.views.values()}
+def _fed(pipeline: Pipeline, only: Sequence[Name], paused: Iterable[Name]) -> Iterable[Name]:
+    fed = {*paused, *(view.destination for view in pipeline.views.values())}
     fed |= {each.destination or name for name, each in pipeline.definitions.items() if each.kind is Kind.REFRESHABLE}
-    fed -= {name for name, table in pipeline.tables.items() if table.is_null or name.table.startswith(OWN_PREFIX)}
+    fed -= {name for name, table in pipeline.tables.items() if table.is_null}
     for name in only:
         if name not in fed:
             raise InputError(f"no view feeds {pipeline.table(name).name}, so there is nothing to verify")

@@ -70,14 +70,15 @@ def sql(
 @app.command()
 def verify(
     tables: Annotated[list[str] | None, typer.Argument(help="By default, every table that a view feeds.")] = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Rebuild the tables that differ.")] = False,
     project: Project = HERE,
     as_json: Json = False,
 ) -> None:
     """Recompute aggregates from the stored rows, and compare."""
     with Warehouse(project) as house, progress_bar() as progress:
-        verification = house.verify(tables or (), progress=progress)
+        verification = house.verify(tables or (), repair=repair, progress=progress)
     if as_json:
-        say_json({"ok": verification.ok, "tables": verification.tables})
+        say_json({"ok": verification.ok, **vars(verification)})
     else:
         say_verification(verification)
     raise typer.Exit(0 if verification.ok else 1)
@@ -87,6 +88,8 @@ def say_verification(verification: Verification) -> None:
     def pairs(values: dict[str, str] | None) -> str:
         return "nothing" if values is None else ", ".join(f"{k}={v}" for k, v in values.items()) or "a row"
 
+    if verification.repaired:
+        say(f"rebuilt {', '.join(verification.repaired)}")
     for table in verification.tables:
         against = f"{counted(table.keys, 'key')} against {', '.join(table.compared_with)}"
         detail = {"exact": f", {against}", "differing": f" in {table.differing_keys:,} of {against}"}

@@ -1,13 +1,19 @@
 """Commands that start a project and deploy its schema."""
 
+import sys
+import tempfile
+import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rollhouse.cli.app import HERE, Json, Project, app
-from rollhouse.cli.output import counted, say, say_json, warn
+from rollhouse.cli.output import counted, progress_bar, say, say_json, warn
+from rollhouse.errors import ChangeRefusedError
 from rollhouse.project.template import create_project
+from rollhouse.reports import Plan
 from rollhouse.warehouse import Warehouse
 
 
@@ -22,16 +28,92 @@ def init(directory: Annotated[Path, typer.Argument(help="Where to put it.")] = H
 
 
 @app.command()
-def apply(
-    project: Project = HERE, yes: Annotated[bool, typer.Option("--yes", "-y")] = False, as_json: Json = False
+def plan(
+    sql: Annotated[bool, typer.Option("--sql", help="Also show each step's SQL.")] = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Print the SQL for an empty warehouse.")] = False,
+    project: Project = HERE,
+    as_json: Json = False,
 ) -> None:
-    """Make the warehouse match the schema files."""
-    with Warehouse(project) as house:
-        plan = house.apply()
-    for note in plan.notes:
-        warn(note)
+    """Show what `apply` would do, and why."""
+    with ExitStack() as stack:
+        if offline:
+            empty = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            for name in ("schema", "rollhouse.toml"):
+                (empty / name).symlink_to(project.resolve() / name)
+            project = empty if (project / "schema").exists() else project
+        found = stack.enter_context(Warehouse(project)).plan()
     if as_json:
-        return say_json(plan)
-    for step in plan.steps:
-        say(f"{step.action} {step.name}")
-    return say(f"applied {counted(len(plan.steps), 'step')}")
+        say_json(found)
+    elif offline:
+        say("\n".join(f"{each};\n" for step in found.steps for each in step.sql))
+    else:
+        _say_plan(found, sql=sql)
+        say(counted(len(found.steps), "step") if found.steps else "the warehouse matches the files")
+
+
+@app.command()
+def apply(
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="On a terminal, do not ask first.")] = False,
+    allow_drop: Annotated[bool, typer.Option("--allow-drop", help="Accept the losses that `plan` lists.")] = False,
+    verify: Annotated[bool, typer.Option(help="Check each rebuilt table before it is swapped in.")] = True,
+    project: Project = HERE,
+    as_json: Json = False,
+) -> None:
+    """Make the warehouse match the schema files, while events flow."""
+    with Warehouse(project) as house:
+        asked = False
+        if sys.stdin.isatty() and not (yes or as_json):
+            found = house.plan()
+            if asked := any(step.action != "create" for step in found.steps) and (allow_drop or not found.losses):
+                _say_plan(found)
+                if not typer.confirm("Apply this?", err=True):
+                    raise ChangeRefusedError("nothing was changed")
+        with progress_bar() as progress:
+            done = house.apply(allow_drop=allow_drop, verify=verify, progress=progress)
+    if as_json:
+        return say_json(done)
+    if not asked:
+        _say_plan(done)
+    return say(f"applied {counted(len(done.steps), 'step')}" if done.steps else "the warehouse matches the files")
+
+
+@app.command()
+def pause(
+    name: Annotated[str, typer.Argument(help="A materialized view, or a table.")], project: Project = HERE
+) -> None:
+    """Switch off a view, or a table's intake."""
+    with Warehouse(project) as house:
+        house.pause(name)
+    say(f"{name} is paused")
+
+
+@app.command()
+def resume(name: Annotated[str, typer.Argument(help="What was paused.")], project: Project = HERE) -> None:
+    """Switch a view or a table's intake on again, and fill the gap."""
+    with Warehouse(project) as house:
+        house.resume(name)
+    say(f"{name} is on")
+
+
+@app.command()
+def replay(source: str, project: Project = HERE, as_json: Json = False) -> None:
+    """Rebuild all that a Kafka source feeds from the start of its log."""
+    with Warehouse(project) as house, progress_bar() as progress:
+        done = house.replay(source, progress=progress)
+    if as_json:
+        say_json(done)
+    else:
+        _say_plan(done)
+
+
+def _say_plan(found: Plan, *, sql: bool = False) -> None:
+    for note in found.notes:
+        warn(note)
+    for step in found.steps:
+        say(
+            f"{step.action} {step.name}: {step.reason}" + (f" (reads {counted(step.rows, 'row')})" if step.rows else "")
+        )
+        for statement in step.sql if sql else ():
+            say(textwrap.indent(f"{statement};", "    "))
+    for loss in found.losses:
+        say(f"LOSS: {loss}")

@@ -54,7 +54,7 @@ class Committer:
         waiting = []
         for table, directory in parts:
             serial += 1
-            partition = directory.name.rsplit("_", 3)[0]
+            partition = directory.name.partition("_")[0]
             path = self._directories[table] / "detached" / f"{partition}_{serial}_{serial}_0"
             waiting.append(Part(table, directory.rename(path)))
         if self._fsync:

@@ -98,8 +98,7 @@ class Conversion:
         for n, column in enumerate(self.columns):
             type, value = literal(column.type.sql), f"__v{n}"
             if column.name in lacking:
-                default = column.default.sql if column.default else f"defaultValueOfTypeName({type})"
-                value = f"if(__s{n} = {MISSING}, CAST({default}, {type}), CAST({value}, {type}))"
+                value = f"if(__s{n} = {MISSING}, CAST({column.default_or_zero.sql}, {type}), CAST({value}, {type}))"
             named.append(f"CAST({value}, {type}) AS {quote(column.name)}")
         named += [f"{VIRTUAL[name][1].format(f'__k{n}')} AS {quote(name)}" for n, name in enumerate(self.virtual)]
         return f"WITH {', '.join(named)} SELECT {self.filled}"

@@ -18,7 +18,7 @@ from rollhouse.reports import DeadLetter, DeadLetterGroup, LoadReport, total
 from rollhouse.sql.text import Name, literal
 
 _PAGE = 20_000
-_changing = threading.Lock()
+changing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def page(engine: Engine, choice: Choice) -> list[DeadLetter]:
 
 def retry(writer: Writer, choice: Choice) -> LoadReport:
     """The commit that stores an event also retires its letter. An event that fails again gets a new one."""
-    with _changing:
+    with changing:
         with writer.fence():
             newest = writer.engine.value(f"SELECT max(id) FROM {LOG.sql}")
         batches = _batches(writer.engine, choice, newest)
@@ -64,7 +64,7 @@ def retry(writer: Writer, choice: Choice) -> LoadReport:
 
 def purge(writer: Writer, choice: Choice) -> int:
     engine = writer.engine
-    with _changing:
+    with changing:
         count, newest = engine.rows(f"SELECT count(), max(id) FROM {VIEW.sql} WHERE {choice.sql}")[0]
         # The merge removes the payloads of letters that were retried.
         engine.execute(

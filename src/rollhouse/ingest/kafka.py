@@ -5,44 +5,28 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from rollhouse.errors import WarehouseError
-from rollhouse.ingest.batch import BATCH_BYTES, Batch, Event, Layout, Rejection
-from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.batch import BATCH_BYTES, Batch, Event, Rejection
 from rollhouse.ingest.kafka_config import client_config
+from rollhouse.ingest.kafka_log import BATCH_MESSAGES, POLL, Offsets, Read, batch_of, offset_marks
 from rollhouse.ingest.warnings import Warnings
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.topics import KafkaSource
 
 log = logging.getLogger("rollhouse")
 
-_POLL = 10_000
-_BATCH_MESSAGES = 100_000
 _SHORTEST_GAP = 0.2
 """Seconds between commits under light traffic. Each commit adds a part to every table that it feeds."""
 _LONGEST_WAIT = 1.0
 _METADATA_EVERY = 3.0
 _TIMEOUT = 3.0
-
-_VIRTUAL: dict[str, Callable[[Any], object]] = {
-    "_topic": lambda message: message.topic().encode(),
-    "_partition": Message.partition,
-    "_offset": Message.offset,
-    "_key": lambda message: message.key() or b"",
-    "_timestamp": lambda message: message.timestamp()[1],
-    "_timestamp_ms": lambda message: message.timestamp()[1],
-    "_headers.name": lambda message: [name.encode() for name, _ in message.headers() or ()],
-    "_headers.value": lambda message: [value or b"" for _, value in message.headers() or ()],
-}
-
-Offsets = dict[tuple[str, int], int]
 
 
 class KafkaReader:
@@ -52,10 +36,8 @@ class KafkaReader:
         self.source = source
         self._writer = writer
         self._config = client_config(source, writer.settings.source(source.table))
-        self._layout = Layout(source.format, source.delimiter, binary=source.format == "AvroConfluent")
         self._stopping = threading.Event()
         self._warnings = Warnings()
-        self._tombstones = 0
         self._untold: deque[Offsets] = deque()
         self._thread = threading.Thread(target=self._work, name=f"rollhouse-{source.table}", daemon=True)
 
@@ -93,16 +75,20 @@ class KafkaReader:
     def _read(self, consumer: Consumer) -> None:
         """Returns when the partitions have changed, or an offset is no longer in the log."""
         partitions = self._partitions(consumer)
-        starts = self._starts(consumer, partitions)
+        read = Read.stored(self._writer.journal, self.source.table)
+        starts = self._starts(consumer, partitions, read)
         consumer.assign([TopicPartition(*each, starts.get(each, OFFSET_BEGINNING)) for each in partitions])
         self._untold = deque([starts])
-        self._tombstones = self._writer.journal.get("tombstones", str(self.source.table), 0)
-        with closing(self._writer.write_all(self._batches(consumer, partitions))) as written:
+        tombstones = read.tombstones
+        with closing(self._writer.write_all(self._batches(consumer, partitions, read))) as written:
             for batch, receipt in written:
                 self._untold.append(
                     {tuple(json.loads(key)[1:]): at for kind, key, at in batch.marks if kind == "offset"}
                 )
                 self._warnings.receipt(batch, receipt)
+                if read.tombstones > tombstones and self._warnings.is_due("tombstones", every=60):
+                    tombstones = read.tombstones
+                    log.info("%s: %d tombstones skipped so far", self.source.table, tombstones)
         self._tell_group(consumer)
 
     def _partitions(self, consumer: Consumer) -> list[tuple[str, int]]:
@@ -114,10 +100,9 @@ class KafkaReader:
             found += [(topic, partition) for partition in sorted(metadata.partitions)]
         return found
 
-    def _starts(self, consumer: Consumer, partitions: list[tuple[str, int]]) -> Offsets:
+    def _starts(self, consumer: Consumer, partitions: list[tuple[str, int]], read: Read) -> Offsets:
         """The checkpoint, else the group's offset. A partition with neither is read from its start."""
-        journal = self._writer.journal
-        starts = {each: at for each in partitions if (at := journal.get("offset", self._key(*each))) is not None}
+        starts = {each: read.next[each] for each in partitions if each in read.next}
         if others := [TopicPartition(*each) for each in partitions if each not in starts]:
             for each in consumer.committed(others, _TIMEOUT):
                 if each.error:
@@ -139,7 +124,7 @@ class KafkaReader:
             origins = list(losses)
             cause = "messages were deleted from the topic before they were read"
             letters = [Rejection(Event(n, b""), cause, detail) for n, detail in enumerate(losses.values())]
-            marks = self._marks(moved)
+            marks = offset_marks(self.source.table, moved)
             self._writer.write(
                 Batch(self.source.table, [], lambda e: origins[e.message], marks=marks, rejections=letters)
             )
@@ -156,14 +141,14 @@ class KafkaReader:
             )
         log.error("%s: %s; reading the topic from its start", self.source.table, found)
 
-    def _batches(self, consumer: Consumer, partitions: list[tuple[str, int]]) -> Iterator[Batch | None]:
+    def _batches(self, consumer: Consumer, partitions: list[tuple[str, int]], read: Read) -> Iterator[Batch | None]:
         """A batch goes when it is full, or when the backlog has run out and the last one is not too recent."""
         messages: list[Any] = []
         size, sent, checked = 0, 0.0, time.monotonic()
         ending = False
         while not ending:
             self._tell_group(consumer)
-            polled = consumer.consume(_POLL, 0.02)
+            polled = consumer.consume(POLL, 0.02)
             ending = self._stopping.is_set()
             if error := next(filter(None, map(Message.error, polled)), None):
                 # An error may stand for a message that was skipped, so nothing after it is taken.
@@ -175,9 +160,9 @@ class KafkaReader:
             messages += polled
             size += sum(map(len, polled))
             now = time.monotonic()
-            is_full = size >= BATCH_BYTES or len(messages) >= _BATCH_MESSAGES or now - first > _LONGEST_WAIT
-            if messages and (ending or is_full or (len(polled) < _POLL // 10 and now - sent >= _SHORTEST_GAP)):
-                yield self._batch(messages)
+            is_full = size >= BATCH_BYTES or len(messages) >= BATCH_MESSAGES or now - first > _LONGEST_WAIT
+            if messages and (ending or is_full or (len(polled) < POLL // 10 and now - sent >= _SHORTEST_GAP)):
+                yield batch_of(self.source, self.source.table, messages, read)
                 messages, size, sent = [], 0, now
             elif not messages:
                 yield None
@@ -185,26 +170,6 @@ class KafkaReader:
                 with suppress(KafkaException):
                     ending |= not set(self._partitions(consumer)) <= set(partitions)
                 checked = time.monotonic()
-
-    def _batch(self, messages: list[Any]) -> Batch:
-        keys = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
-        last: dict[Any, Any] = dict(zip(keys, map(Message.offset, messages), strict=True))
-        marks = self._marks({each: offset + 1 for each, offset in last.items()})
-        values: list[Any] = list(map(Message.value, messages))
-        if None in values:
-            self._tombstones += values.count(None)
-            marks.append(Mark("tombstones", str(self.source.table), self._tombstones))
-            if self._warnings.is_due("tombstones", every=60):
-                log.info("%s: %d tombstones skipped so far", self.source.table, self._tombstones)
-            values = [value or b"" for value in values]
-        origin, virtual = partial(_origin, messages), partial(_virtual, messages)
-        return Batch(self.source.table, values, origin, self._layout, marks, virtual=virtual)
-
-    def _key(self, topic: str, partition: int) -> str:
-        return json.dumps([str(self.source.table), topic, partition])
-
-    def _marks(self, offsets: Offsets) -> list[Mark]:
-        return [Mark("offset", self._key(*each), offset) for each, offset in offsets.items()]
 
     def _tell_group(self, consumer: Consumer) -> None:
         """The thread that polls does this, for a consumer serves one thread at a time."""
@@ -224,12 +189,3 @@ class KafkaReader:
                 "%s: cannot commit offsets to the group %s, so lag tools will be behind: %s",
                 *(self.source.table, self.source.group, error.str()),
             )
-
-
-def _origin(messages: list[Any], event: Event) -> str:
-    message = messages[event.message]
-    return f"{message.topic()}[{message.partition()}]@{message.offset()}"
-
-
-def _virtual(messages: list[Any], name: str, positions: Sequence[int]) -> list[Any]:
-    return list(map(_VIRTUAL[name], map(messages.__getitem__, positions)))

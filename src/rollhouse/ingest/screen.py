@@ -114,7 +114,8 @@ def screen_delimited(engine: Engine, events: Events, layout: Layout, header: Sha
     with engine.file(_one_to_a_line(events)) as path:
         doubtful = engine.value(
             f"SELECT groupArray(_row_number) FROM file({path}, LineAsString) WHERE NOT isValidUTF8(line) "
-            f"OR NOT match(line, {literal(f'^{pattern}$')}) OR match(line, {literal(empty)}) {again} SETTINGS {IN_ORDER}"
+            f"OR NOT match(line, {literal(f'^{pattern}$')}) OR match(line, {literal(empty)}) {again} "
+            f"SETTINGS {IN_ORDER}"
         )
     whole = re.compile(f"({pattern})[\\x{ord(layout.delimiter):02x}]*\r?".encode())
     blank = re.compile(empty.encode())

@@ -28,18 +28,24 @@ class Sources:
 
     def start(self) -> None:
         schema = self._read_schema()
-        if missing := [name for name in schema.pipeline.definitions if name not in self._writer.pipeline.definitions]:
-            raise WarehouseError(f"{missing[0]} is not in the warehouse yet; run `rollhouse apply` first")
+        live = self._writer.pipeline.tables
+        if missing := [name for name in schema.pipeline.tables if name not in live]:
+            if len(missing) == len(schema.pipeline.tables) or schema.sources.keys() & set(missing):
+                raise WarehouseError(f"{missing[0]} is not in the warehouse yet; run `rollhouse apply` first")
+            log.warning("%s is not in the warehouse yet; `rollhouse apply` creates it", missing[0])
         self.is_running = True
         self.follow(schema)
 
-    def follow(self, schema: Schema) -> None:
-        """Start and stop readers, so that they match a schema which has been applied."""
+    def follow(self, schema: Schema | None = None) -> None:
+        """Start and stop readers, so that they match the pauses and a schema which has been applied."""
         with self._lock:
-            self._schema = schema
-            if not self.is_running:
+            schema = self._schema = schema or self._schema
+            if not (self.is_running and schema):
                 return
-            wanted = {name: KafkaReader(self._writer, source) for name, source in schema.sources.items()}
+            paused = self._writer.journal.all("paused source")
+            wanted = {
+                n: KafkaReader(self._writer, source) for n, source in schema.sources.items() if str(n) not in paused
+            }
             for name in list(self._readers):
                 if name not in wanted or not wanted[name].is_like(self._readers[name]):
                     self._readers.pop(name).stop()

@@ -10,7 +10,7 @@ from rollhouse.errors import EngineError, WarehouseError
 from rollhouse.project.pipeline import Pipeline, View
 from rollhouse.sql.text import Name
 
-_PART = re.compile(r"(?!tmp).+_\d+_\d+_\d+")
+_PART = re.compile(r"(?!tmp|delete_tmp)[^_]+_\d+_\d+_\d+(_\d+)?")
 STILL = {
     "max_bytes_to_merge_at_max_space_in_pool": 0,
     "max_number_of_merges_with_ttl_in_pool": 0,
@@ -46,8 +46,7 @@ class Stage:
     def insert(self, table: Name, columns: str, query: str) -> None:
         """Run the rows of `query` through the copy of `table` and of all below it."""
         try:
-            if table not in self._copied:
-                self._copy_from(table)
+            self.prepare(table)
             self._engine.execute(
                 f"INSERT INTO {self._copy(table).sql} ({columns}) "
                 f"SETTINGS insert_allow_materialized_columns = 1 {query}"
@@ -55,6 +54,15 @@ class Stage:
         except EngineError as error:
             message = re.sub(rf"{self._database}\.`([^`]*)`", r"\1", str(error))
             raise EngineError(message.replace(f"{self._database}.", ""), error.kind) from None
+
+    def prepare(self, table: Name) -> None:
+        if table not in self._copied:
+            self._copy_from(table)
+
+    def take_parts(self, table: Name, donor: Name) -> None:
+        """Stage for `table` the rows of `donor`, which has its structure, by hard links. No view sees them."""
+        self.prepare(table)
+        self._engine.execute(f"ALTER TABLE {self._copy(table).sql} ATTACH PARTITION ALL FROM {donor.sql}")
 
     def parts(self) -> list[Part]:
         """What has been inserted since the last `clear`, in order. The caller may move them away."""
@@ -64,7 +72,7 @@ class Stage:
             for path in directory.iterdir()
             if _PART.fullmatch(path.name)
         )
-        return sorted(found, key=lambda part: int(part.directory.name.split("_")[-2]))
+        return sorted(found, key=lambda part: int(part.directory.name.split("_")[1]))
 
     def clear(self, parts: list[Part]) -> None:
         """Forget `parts`, as `parts()` gave them, whether or not they were moved."""
@@ -105,6 +113,6 @@ class Stage:
         copy = view.definition.view_copy(
             self._copy(view.name),
             self._copy(view.destination),
-            lambda name: self._copy(name) if name == view.source else name,
+            {view.source: self._copy(view.source)},
         )
         self._engine.execute(copy.sql)

@@ -19,9 +19,10 @@ from rollhouse.ingest.convert import Converter, Rows
 from rollhouse.ingest.faults import may_be_an_event
 from rollhouse.ingest.fields import Matcher
 from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.ingest.script import Ddl, finish_script, script_marks
 from rollhouse.ingest.stage import Stage
 from rollhouse.project.catalog import read_pipeline
-from rollhouse.project.pipeline import OWN_PREFIX, Pipeline
+from rollhouse.project.pipeline import Pipeline, is_own
 from rollhouse.project.settings import Settings
 from rollhouse.sql.text import Name
 
@@ -48,6 +49,10 @@ class Writer:
         self._lock = threading.RLock()
         self._committer = Committer(engine, journal, fsync=settings.fsync)
         self._committer.settle()
+        finish_script(engine, journal)
+        self._has_script = False
+        self.stand_ins: dict[Name, Name] = {}
+        """Tables of Rollhouse's own that take events, each as a source does."""
         letters.create_tables(engine)
         self._letters = letters.Letters(engine)
         self._scratch = engine.create_scratch()
@@ -68,6 +73,10 @@ class Writer:
         with self._lock:
             try:
                 self._committer.settle()
+                if self._has_script:
+                    self._forget_schema()
+                    finish_script(self.engine, self.journal)
+                    self._has_script = False
                 yield
             except OSError as error:
                 self._forget_schema()
@@ -77,8 +86,8 @@ class Writer:
                     self._forget_schema()
 
     def settle(self) -> None:
-        """Try again to show a batch that was committed and could not be attached."""
-        if not self._committer.is_settled:
+        """Finish what has been committed and could not be carried out."""
+        if self._has_script or not self._committer.is_settled:
             with self.fence():
                 pass
 
@@ -124,17 +133,20 @@ class Writer:
                     if not future.exception():
                         self._release(future.result())
 
-    def commit(self, stage: Stage, marks: Iterable[Mark]) -> None:
-        """Commit what has been inserted into `stage`, and empty it."""
+    def commit(self, stage: Stage | None, marks: Iterable[Mark], script: Sequence[Ddl] = ()) -> None:
+        """Commit what has been inserted into `stage`, and empty it. `script` runs before the next batch."""
         with self.fence():
-            parts = stage.parts()
-            self._committer.commit(parts, marks)
-        stage.clear(parts)
+            parts = stage.parts() if stage else []
+            self._has_script = bool(script)
+            self._committer.commit(parts, [*marks, *(script_marks(script) if script else ())])
+            self.settle()
+        if stage:
+            stage.clear(parts)
 
     def _converter(self, table: Name) -> Converter:
-        if table.table.startswith(OWN_PREFIX):
+        if is_own(table) and table not in self.stand_ins:
             raise InputError(f"{table} belongs to Rollhouse and takes no events")
-        pipeline, settings = self.pipeline, self.settings.source(table)
+        pipeline, settings = self.pipeline, self.settings.source(self.stand_ins.get(table, table))
         converter = self._converters.get(table)
         if converter is None or not converter.is_for(pipeline, settings):
             converter = self._converters[table] = Converter(self.engine, pipeline, table, settings)
@@ -145,7 +157,9 @@ class Writer:
         try:
             rows = converter.convert(
                 batch,
-                lambda events: avro.decode(self.engine, self.registries(batch.table), events),
+                lambda events: avro.decode(
+                    self.engine, self.registries(self.stand_ins.get(batch.table, batch.table)), events
+                ),
                 self._scratch,
             )
         except OSError as error:
@@ -182,6 +196,8 @@ class Writer:
     def _stage_and_commit(self, prepared: _Prepared, spans: list[Sequence[int]] | None) -> Receipt:
         """`spans` are runs of rows that are known to go in together. Without them, all rows are tried at once."""
         batch, rows = prepared.batch, prepared.rows
+        if not batch.virtual and self.journal.get("paused source", str(batch.table)):
+            raise WarehouseError(f"{batch.table} is paused; `rollhouse resume` switches it on")
         for span in [rows.good()] if spans is None else spans:
             self._insert(prepared, span)
         rejections = sorted(rows.events.rejections, key=lambda each: (each.event.message, each.event.line))
@@ -189,7 +205,9 @@ class Writer:
         stage = self._current_stage()
         self._letters.stage(stage, batch, rejections)
         parts = stage.parts()
-        self._committer.commit(parts, [*batch.marks, *batch.replies(receipt)])
+        # Rows that did not come from Kafka cannot be replayed, and those of a view's table cannot be recomputed.
+        direct = [written_directly(batch.table)] if receipt.messages and not batch.virtual else []
+        self._committer.commit(parts, [*batch.marks, *batch.replies(receipt), *direct])
         dictionaries.reload(self.engine, self.pipeline.dictionaries_over({part.table for part in parts}))
         try:
             stage.clear(parts)
@@ -261,6 +279,10 @@ class Writer:
             )
             self._delay = min(2.0, max(0, parts - _CROWDED_PARTS) / 100)
         time.sleep(self._delay)
+
+
+def written_directly(table: Name) -> Mark:
+    return Mark("written directly", str(table), table)
 
 
 def _explain(error: EngineError) -> tuple[str, str]:

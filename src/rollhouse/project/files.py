@@ -7,14 +7,11 @@ from pathlib import Path
 from rollhouse.decoding import read_text
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError, Problem, SchemaError
-from rollhouse.project.pipeline import OWN_PREFIX
+from rollhouse.project.pipeline import FEEDER_PREFIX, OWN_PREFIX, is_own
 from rollhouse.project.topics import KafkaSource, as_null_table
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name
-
-FEEDER_PREFIX = f"{OWN_PREFIX}view_"
-"""A view without TO becomes a table of its name, filled by a view with this prefix."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ def _declare(found: SchemaFiles, place: Place, statement: Statement) -> None:
     name = statement.name
     if first := found.places.get(name):
         raise ValueError(f"{name} is declared twice; the first is at {first.file}:{first.line}")
-    if any(part.startswith(OWN_PREFIX) for part in name):
+    if is_own(name):
         raise ValueError(f"names that start with {OWN_PREFIX} are kept for Rollhouse's own objects")
     if statement.kind is Kind.TABLE and statement.inserts_rows:
         raise ValueError("this would also copy rows; write EMPTY AS SELECT, or fill the table with a view")

@@ -15,6 +15,13 @@ from rollhouse.sql.statement import Column, Expiry, Kind, Statement
 from rollhouse.sql.text import Name
 
 OWN_PREFIX = "rollhouse_"
+FEEDER_PREFIX = f"{OWN_PREFIX}view_"
+"""A view without TO becomes a table of its name, filled by a view with this prefix."""
+
+
+def is_own(name: Name) -> bool:
+    """Whether the object is Rollhouse's, or is in one of its databases."""
+    return name.database.startswith(OWN_PREFIX) or name.table.startswith(OWN_PREFIX)
 
 
 class Merge(Enum):
@@ -69,6 +76,10 @@ class Table:
     @property
     def is_replacing(self) -> bool:
         return self.engine == "ReplacingMergeTree"
+
+    @property
+    def is_comparable(self) -> bool:
+        return self.keeps_every_row or self.is_rollup or self.is_replacing
 
     @property
     def stored(self) -> list[Column]:
@@ -142,13 +153,27 @@ class Pipeline:
     tables: Mapping[Name, Table]
     views: Mapping[Name, View]
 
+    @property
+    def inner(self) -> dict[Name, Name]:
+        """The destination of each view, which for one without TO is not in its definition."""
+        return {name: view.destination for name, view in self.views.items()}
+
+    def without_own(self) -> "Pipeline":
+        """Only what users declared or created."""
+        names = {name for name in self.definitions if not is_own(name) or name.table.startswith(FEEDER_PREFIX)}
+        return Pipeline(
+            {name: each for name, each in self.definitions.items() if name in names},
+            {name: each for name, each in self.tables.items() if name in names},
+            {name: each for name, each in self.views.items() if name in names},
+        )
+
     def table(self, name: Name) -> Table:
         """The table that a user named."""
         if name in self.tables:
             return self.tables[name]
         if name in self.definitions:
             raise InputError(f"{name} is a {self.definitions[name].kind.value}, not a table")
-        names = [str(known) for known in self.tables if not known.table.startswith(OWN_PREFIX)]
+        names = [str(known) for known in self.tables if not is_own(known)]
         near = difflib.get_close_matches(str(name), names, 1, 0.75)
         hint = f"did you mean {near[0]}?" if near else "declare it in schema/ and run `rollhouse apply`"
         raise InputError(f"there is no table {name}; {hint}")

@@ -40,6 +40,10 @@ def read_schema(engine: Engine, project: Path, settings: Settings) -> Schema:
             raise SettingsError(f"{FILE}: sources.{text}: no file declares a table {settings.name(text)}")
         if unknown := [name for name in source.fields if name not in table.columns]:
             raise SettingsError(f"{FILE}: sources.{text}.fields: {table.name} has no column {unknown[0]!r}")
+    for text, columns in settings.renamed.items():
+        table = schema.pipeline.tables.get(settings.name(text))
+        if unknown := [name for name in columns if table is None or name not in table.columns]:
+            raise SettingsError(f"{FILE}: renamed.{text}: there is no column {unknown[0]!r}; write new = 'old'")
     return schema
 
 

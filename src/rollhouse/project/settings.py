@@ -60,6 +60,8 @@ class Settings(_Section):
     database: str = Field(default="default", min_length=1)
     timezone: str = "UTC"
     fsync: bool = True
+    keep_replaced_days: float = Field(default=7, ge=0, le=36500)
+    renamed: dict[str, dict[str, str]] = {}
     http: HttpSettings = HttpSettings()
     sources: dict[str, SourceSettings] = {}
 
@@ -92,6 +94,15 @@ class Settings(_Section):
                     continue
             sources[name] = section
         return values | {"sources": sources}
+
+    @field_validator("renamed", mode="before")
+    @classmethod
+    def _renamed_with_a_database(cls, tables: Any) -> Any:
+        found: dict[str, Any] = {}
+        for name, section in tables.items() if isinstance(tables, dict) else ():
+            is_database = isinstance(section, dict) and all(isinstance(value, dict) for value in section.values())
+            found |= {f"{name}.{table}": value for table, value in section.items()} if is_database else {name: section}
+        return found if isinstance(tables, dict) else tables
 
     def name(self, text: str) -> Name:
         return Name.parse(text, self.database)

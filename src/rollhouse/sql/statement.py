@@ -1,12 +1,14 @@
 """One parsed statement: what it declares, and edited copies of it."""
 
+import hashlib
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
-from rollhouse.sql.expr import Call, Expr
+from rollhouse.sql.alter import Outline
+from rollhouse.sql.expr import Call, Const, Expr, columns_of
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.references import Rename, redirect
 from rollhouse.sql.select import Columns, Select, read_select
@@ -40,6 +42,10 @@ class Column:
         return self.kind not in ("ALIAS", "EPHEMERAL")
 
     @property
+    def default_or_zero(self) -> Expr:
+        return self.default or Const(f"defaultValueOfTypeName({literal(self.type.sql)})")
+
+    @property
     def insertable(self) -> bool:
         return self.kind not in ("ALIAS", "MATERIALIZED")
 
@@ -51,6 +57,10 @@ class Expiry:
     at: Expr
     where: Expr | None = None
     folds: bool = False
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return columns_of(self.at) | (columns_of(self.where) if self.where else frozenset())
 
 
 # Where an ALTER's additions go in a CREATE TABLE.
@@ -76,6 +86,10 @@ class Statement:
     @cached_property
     def sql(self) -> str:
         return self._parser.format(self._tree)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self._tree).encode()).hexdigest()
 
     @property
     def kind(self) -> Kind:
@@ -172,6 +186,10 @@ class Statement:
             if rule["mode"] in ("DELETE", "GROUP_BY")
         )
 
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline.of(self._parser, self._tree)
+
     def select(self, columns: Columns) -> Select:
         return read_select(self._parser, self._tree["select"], columns, self.column_names)
 
@@ -200,12 +218,12 @@ class Statement:
         _set_name(tree, name)
         return self._with(tree)
 
-    def view_copy(self, name: Name, destination: Name, rename: Rename) -> "Statement":
-        """This view as `name`, writing to `destination`, and reading what `rename` gives."""
+    def view_copy(self, name: Name, destination: Name, stand_ins: Mapping[Name, Name]) -> "Statement":
+        """This view as `name`, writing to `destination`, and reading other objects in the place of some."""
         tree = self._copy()
         _set_name(tree, name)
         _set_destination(tree, destination)
-        redirect(tree["select"], self.name.database, rename)
+        redirect(tree["select"], self.name.database, lambda name: stand_ins.get(name, name))
         return self._with(tree)
 
     def for_one_node(self) -> "Statement":
@@ -238,13 +256,16 @@ class Statement:
         tree["storage"]["settings"] = self._fragment(f"ENGINE = x SETTINGS {text}")["storage"]["settings"]
         return self._with(tree)
 
-    def as_null_table(self, extra_columns: Sequence[str]) -> "Statement":
+    def as_null_table(self, extra_columns: Sequence[str] = ()) -> "Statement":
         tree = self._copy()
-        fragment = self._fragment(f"({', '.join(extra_columns)}) ENGINE = Null")
+        fragment = self._fragment(f"({', '.join(extra_columns) or 'x UInt8'}) ENGINE = Null")
         tree["storage"] = fragment["storage"]
         if declared := items(tree.get("columns_list", {}).get("columns")):
-            extra = items(fragment["columns_list"]["columns"])
+            extra = items(fragment["columns_list"]["columns"])[: len(extra_columns)]
             declared += [node for node in extra if node["name"] not in self.column_names]
+            tree["columns_list"] = {key: tree["columns_list"][key] for key in ("type", "columns")}
+            for column in declared:
+                column.pop("ttl", None)
         return self._with(tree)
 
     def split_off_table(self, view: Name) -> tuple["Statement", "Statement"]:

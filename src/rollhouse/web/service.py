@@ -12,7 +12,6 @@ import uvicorn
 from rollhouse.access import Access
 from rollhouse.errors import RollhouseError, SettingsError, WarehouseError
 from rollhouse.forwarding import NoOwnerError, forward
-from rollhouse.ingest import dictionaries
 from rollhouse.ingest.requests import Requests
 from rollhouse.owner import Owner
 from rollhouse.web import tokens
@@ -51,9 +50,7 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
         try:
             while thread.is_alive() and not stop.wait(1):
                 with suppress(RollhouseError):
-                    owner.writer.settle()
-                    if owner.writer.pipeline.dictionaries:
-                        dictionaries.reload(owner.engine, dictionaries.loaded(owner.engine, only_expired=True))
+                    owner.tidy()
         finally:
             server.should_exit = True
             thread.join()

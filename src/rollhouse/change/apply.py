@@ -1,0 +1,146 @@
+"""Making a planned change while events flow. Killed at any point, it goes on where it was."""
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import replace
+
+from rollhouse.change import backfill, replaced, workshop
+from rollhouse.change.plan import WORKSHOP, Change, filled_name, plan_change
+from rollhouse.errors import ChangeRefusedError, EngineError
+from rollhouse.ingest import dictionaries
+from rollhouse.ingest.faults import is_transient
+from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.script import Ddl
+from rollhouse.ingest.stage import Stage
+from rollhouse.ingest.writer import Writer
+from rollhouse.project.pipeline import Pipeline
+from rollhouse.reports import Plan, Progress, Step
+from rollhouse.sql.text import Name, literal
+
+
+def show(writer: Writer, change: Change) -> Plan:
+    """The change's steps, and what an interrupted one has left to do."""
+    left = [
+        Step(
+            action="finish", name=Name(*table).short(writer.settings.database), reason="it was interrupted", sql=(sql,)
+        )
+        for sql, table in writer.journal.all("chore").items()
+    ]
+    if not change.fills and writer.engine.value(f"EXISTS DATABASE {WORKSHOP}"):
+        left.append(Step(action="drop", name=WORKSHOP, reason="left by a change that was interrupted"))
+    return replace(change.plan, steps=(*left, *change.steps))
+
+
+def apply(
+    writer: Writer,
+    wanted: Pipeline,
+    progress: Progress,
+    *,
+    forced: Mapping[Name, str] = {},
+    allow_drop: bool = False,
+    verify: bool = True,
+    is_repair: bool = False,
+) -> Plan:
+    """The caller makes sure that no other change runs."""
+    change = plan_change(writer, wanted, forced, is_repair=is_repair)
+    shown = show(writer, change)
+    if change.losses and not allow_drop:
+        raise ChangeRefusedError("\n".join([*change.losses, "nothing was changed; --allow-drop accepts that"]))
+    if change.first:
+        made = {str(ddl.subject) for ddl in change.first}
+        writer.commit(None, [mark for mark in change.marks if mark.kind == "object" and mark.key in made], change.first)
+        change = plan_change(writer, wanted, forced, is_repair=is_repair)
+
+    def fill_all() -> None:
+        for fill in change.fills.values():
+            if fill.table.has_parts:
+                backfill.backfill(writer, change, fill, progress)
+                if verify:
+                    progress(f"verifying {fill.table.name}", 0, 1)
+                    backfill.check(writer.engine, change, fill, int(time.time()) + 1)
+
+    make(writer, change, fill_all, allow_drop=allow_drop)
+    _do_chores(writer, progress)
+    replaced.drop_expired(writer.engine, writer.settings.keep_replaced_days)
+    return shown
+
+
+def make(
+    writer: Writer,
+    change: Change,
+    fill_all: Callable[[], None],
+    *,
+    allow_drop: bool,
+    at_first_fence: Callable[[], None] = lambda: None,
+) -> None:
+    """Attach the new views, call `fill_all`, and swap. A change that cannot succeed is taken back."""
+    engine, journal = writer.engine, writer.journal
+    begun = journal.get("change", "begun", {})
+    is_resumed = bool(change.fills) and begun.get("fingerprint") == change.fingerprint
+    if not is_resumed and (begun or engine.value(f"EXISTS DATABASE {WORKSHOP}")):
+        abandon(writer)
+    try:
+        if change.fills and not is_resumed:
+            workshop.create_tables(engine, change)
+            with writer.fence(changes_schema=True):
+                workshop.attach(engine, change)
+                at_first_fence()
+                journal.commit([Mark("change", "begun", {"fingerprint": change.fingerprint, "facts": change.facts})])
+        fill_all()
+        if change.swap or change.marks:
+            _swap(writer, change, allow_drop)
+    except (ChangeRefusedError, EngineError) as error:
+        if isinstance(error, EngineError) and (is_transient(error) or journal.get("script", "statements")):
+            raise
+        abandon(writer)
+        if isinstance(error, EngineError):
+            raise ChangeRefusedError(f"the new tables cannot be filled, so nothing was changed: {error}") from None
+        raise
+
+
+def abandon(writer: Writer) -> None:
+    with writer.fence(changes_schema=True):
+        workshop.tear_down(writer.engine, writer.journal)
+
+
+def _swap(writer: Writer, change: Change, allow_drop: bool) -> None:
+    """One commit moves the late rows into the new tables and decides the swap."""
+    engine, journal = writer.engine, writer.journal
+    stored = [name for name, fill in change.fills.items() if fill.table.has_parts]
+    views = workshop.view_names(engine)
+    script = [*(Ddl(view, f"DROP TABLE IF EXISTS {view.sql} SYNC") for view in views), *change.swap]
+    with closing(Stage(engine, writer.pipeline)) as stage:
+        for name in stored:
+            stage.prepare(filled_name(name))
+        with writer.fence(changes_schema=True):
+            if change.fills and not journal.get("change", "begun"):
+                raise ChangeRefusedError("a statement changed the tables while they were being rebuilt; try again")
+            for name in [] if allow_drop else change.must_be_empty:
+                if engine.value(f"SELECT count() FROM {name.sql}"):
+                    raise ChangeRefusedError(f"{name} has got rows since the plan was made; see `rollhouse plan`")
+            for name in stored:
+                stage.take_parts(filled_name(name), workshop.late_name(name))
+            writer.commit(stage, [*change.marks, *workshop.progress_marks(journal)], script)
+            dictionaries.reload(engine, dictionaries.loaded(engine))
+    engine.execute(f"DROP DATABASE IF EXISTS {WORKSHOP} SYNC")
+
+
+def _do_chores(writer: Writer, progress: Progress) -> None:
+    engine = writer.engine
+    for sql, (database, table) in writer.journal.all("chore").items():
+        where = f"database = {literal(database)} AND table = {literal(table)}"
+        if engine.value(f"EXISTS {Name(database, table).sql}"):
+            with ThreadPoolExecutor(1) as pool:
+                parts = engine.value(f"SELECT count() FROM system.parts WHERE active AND {where}")
+                work = pool.submit(engine.execute, f"{sql} SETTINGS mutations_sync = 1")
+                while not wait([work], 0.2).done:
+                    left = engine.value(f"SELECT sum(parts_to_do) FROM system.mutations WHERE {where}")
+                    progress(f"updating the parts of {database}.{table}", max(0, parts - left), parts)
+            if (error := work.exception()) and not (isinstance(error, EngineError) and is_transient(error)):
+                # A mutation that fails would be tried for ever, and hold up all later ones.
+                engine.execute(f"KILL MUTATION WHERE {where} AND latest_fail_reason != ''")
+                writer.journal.commit([Mark("chore", sql, None)])
+            work.result()
+        writer.journal.commit([Mark("chore", sql, None)])

@@ -1,0 +1,136 @@
+"""What differs between the warehouse's objects and the files', and which tables can be altered in place."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rollhouse.engine import Engine
+from rollhouse.errors import EngineError
+from rollhouse.project.catalog import read_definitions
+from rollhouse.project.pipeline import Pipeline, Table, View
+from rollhouse.project.settings import Settings
+from rollhouse.sql.alter import alter_commands
+from rollhouse.sql.expr import Expr, Ref, substitute
+from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.text import Name, quote
+
+
+@dataclass
+class Differences:
+    old: Pipeline
+    new: Pipeline
+    changed: set[Name] = field(default_factory=set)
+    """Objects in both whose definitions differ."""
+    renamed: dict[Name, dict[str, str]] = field(default_factory=dict)
+    """For each table, the old name of each renamed column."""
+    in_place: dict[Name, list[str]] = field(default_factory=dict)
+    """The ALTER commands for each changed table whose rows can stay where they are."""
+
+    @classmethod
+    def between(cls, engine: Engine, old: Pipeline, new: Pipeline, settings: Settings) -> "Differences":
+        found = cls(old, new)
+        for name, definition in new.definitions.items():
+            if name in old.definitions and not is_same(old.definitions[name], definition):
+                found.changed.add(name)
+        for name in found.changed & old.tables.keys() & new.tables.keys():
+            before, after = old.tables[name], new.tables[name]
+            hints = next((each for table, each in settings.renamed.items() if settings.name(table) == name), {})
+            renamed = {a: b for a, b in hints.items() if a in after.columns and a not in before.columns}
+            renamed = found.renamed[name] = {a: b for a, b in renamed.items() if b in before.columns}
+            if not (before.has_parts and found.rewritten(name)) and (
+                commands := _rehearse(engine, before, after, renamed)
+            ):
+                found.in_place[name] = commands
+        return found
+
+    def origins(self, table: Name) -> dict[str, str]:
+        """For each column that the table had already, its name then."""
+        renamed, before = self.renamed.get(table, {}), self.old.tables[table].columns
+        names = {name: renamed.get(name, name) for name in self.new.tables[table].columns}
+        taken = set(renamed.values())
+        return {a: b for a, b in names.items() if b in before and (a in renamed or b not in taken)}
+
+    def dropped_columns(self, table: Name) -> list[str]:
+        kept = {b for a, b in self.origins(table).items() if self.new.tables[table].columns[a].stored}
+        return [column.name for column in self.old.tables[table].stored if column.name not in kept]
+
+    def rewritten(self, table: Name) -> set[str]:
+        """The columns whose stored values change: by a new type, or a new MATERIALIZED expression."""
+        found = set()
+        for name, before in self.origins(table).items():
+            a, b = self.new.tables[table].columns[name], self.old.tables[table].columns[before]
+            is_computed = a.kind == "MATERIALIZED" and a.default != (b.default and self.translate(table, b.default))
+            if a.stored and (a.type != b.type or is_computed or not b.stored):
+                found.add(name)
+        return found
+
+    def translate(self, table: Name, expr: Expr) -> Expr:
+        """An expression over the old table, with the new names of its columns."""
+        return substitute(expr, {b: Ref(a) for a, b in self.renamed.get(table, {}).items()})
+
+    def old_outputs(self, view: View) -> dict[str, Expr]:
+        """What an old view writes to the columns that remain, all under their new names."""
+        outputs = view.select.outputs
+        origins = self.origins(view.destination)
+        return {a: self.translate(view.source, outputs[b]) for a, b in origins.items() if b in outputs}
+
+    def writes_the_same(self, old: View, new: View) -> bool:
+        """Whether `new` would have written the rows that `old` did. Its name and layout do not count."""
+        before, after = old.select, new.select
+        if old.source != new.source or new.source not in self.old.tables.keys() & self.new.tables.keys():
+            return False
+        if before.features or after.features:
+            return old.definition.select_sql({}) == new.definition.select_sql({}) and [*before.outputs] == [
+                *after.outputs
+            ]
+        groups = None if before.group_by is None else {self.translate(old.source, key) for key in before.group_by}
+        if groups != (None if after.group_by is None else set(after.group_by)):
+            return False
+        outputs = {name: expr for name, expr in after.outputs.items() if not self._is_new_pass_through(new, name)}
+        return after.where == (
+            before.where and self.translate(old.source, before.where)
+        ) and outputs == self.old_outputs(old)
+
+    def _is_new_pass_through(self, view: View, output: str) -> bool:
+        """A new column that copies a new column gets, for the old rows, the default that both share."""
+        expr, source = view.select.outputs[output], self.new.tables[view.source]
+        if not isinstance(expr, Ref) or expr.name not in source.columns or expr.name in self.origins(view.source):
+            return False
+        a, b = source.columns[expr.name], self.new.tables[view.destination].columns[output]
+        is_alike = (a.default, a.type.nullable) == (b.default, b.type.nullable)
+        return is_alike and output not in self.origins(view.destination)
+
+
+def is_same(a: Statement, b: Statement) -> bool:
+    if a == b:
+        return True
+    return a.outline == b.outline if a.kind is b.kind is Kind.TABLE else a.sql == b.sql
+
+
+def chores_after(commands: list[str], table: Table) -> list[str]:
+    """The commands that bring the stored rows up to date. Intake goes on while they run."""
+    chores = (
+        ["MATERIALIZE TTL"] if any(re.match(r"MODIFY (COLUMN .* )?TTL ", each, re.DOTALL) for each in commands) else []
+    )
+    for (word, name), declaration in table.definition.outline.extras.items():
+        if word != "CONSTRAINT" and f"ADD {word} {declaration}" in commands:
+            chores.append(f"MATERIALIZE {word} {quote(name)}")
+    # Until it is written out, an old row's value would follow any later change to the expression.
+    added = [c.name for c in table.stored if c.default and any(f"ADD COLUMN {quote(c.name)} " in s for s in commands)]
+    return [*(f"MATERIALIZE COLUMN {quote(name)}" for name in added), *chores] if table.has_parts else []
+
+
+def _rehearse(engine: Engine, before: Table, after: Table, renamed: Mapping[str, str]) -> list[str] | None:
+    """The commands, if on an empty copy they give the new definition. So the engine says what it can alter."""
+    if before.engine != after.engine or not (before.has_parts or before.is_null):
+        return None
+    commands = list(alter_commands(before.definition.outline, after.definition.outline, renamed))
+    with engine.scratch() as scratch:
+        copy = Name(scratch, "copy")
+        try:
+            engine.execute(before.definition.named(copy).sql)
+            for command in commands:
+                engine.execute(f"ALTER TABLE {copy.sql} {command} SETTINGS alter_sync = 1")
+        except EngineError:
+            return None
+        return commands if is_same(read_definitions(engine, [scratch])[copy], after.definition) else None

@@ -1,0 +1,105 @@
+"""Switching a view off and on. While it is off, the rows that it would have seen wait in a buffer."""
+
+from contextlib import closing
+
+from rollhouse.change.feeds import Feed, feed_query
+from rollhouse.errors import ChangeRefusedError, EngineError, InputError
+from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.script import Ddl
+from rollhouse.ingest.stage import Stage
+from rollhouse.ingest.writer import Writer
+from rollhouse.project.catalog import build_pipeline
+from rollhouse.project.pipeline import FEEDER_PREFIX, View
+from rollhouse.sql.statement import Statement
+from rollhouse.sql.text import Name, literal, quote, quote_all
+
+_DATABASE = "rollhouse_paused"
+
+
+def paused_views(writer: Writer) -> dict[Name, Statement]:
+    texts = writer.journal.all("paused view").values()
+    return {each.name: each for each in (Statement.parse(writer.engine.parser, text, "") for text in texts)}
+
+
+def forget(view: Name) -> list[Ddl]:
+    """Drops a paused view's buffer."""
+    return [Ddl(name, f"DROP TABLE IF EXISTS {name.sql} SYNC") for name in (_feeder(view), _buffer(view))]
+
+
+def switch(writer: Writer, name: Name, *, on: bool) -> None:
+    """Switch a view or a source. Switching to the state that it has does nothing."""
+    pipeline, paused = writer.pipeline.without_own(), paused_views(writer)
+    feeder = Name(name.database, FEEDER_PREFIX + name.table)
+    name = feeder if feeder in {*pipeline.views, *paused} else name
+    if name in paused:
+        if on:
+            _resume_view(writer, paused[name])
+    elif name in pipeline.views:
+        if not writer.journal.get("object", str(name)):
+            raise InputError(f"{name} was not made by Rollhouse, which leaves it alone")
+        if not on:
+            _pause_view(writer, pipeline.views[name])
+    else:
+        with writer.fence():
+            writer.journal.commit([Mark("paused source", str(pipeline.table(name).name), None if on else True)])
+
+
+def _pause_view(writer: Writer, view: View) -> None:
+    source, buffer = writer.pipeline.table(view.source), _buffer(view.name)
+    columns = [column for column in source.stored if column.name in view.select.columns] or source.stored[:1]
+    structure = ", ".join(f"{quote(column.name)} {column.type.sql}" for column in columns)
+    names = quote_all(column.name for column in columns)
+    script = [
+        Ddl(Name(_DATABASE, ""), f"CREATE DATABASE IF NOT EXISTS {_DATABASE}"),
+        Ddl(buffer, f"CREATE TABLE {buffer.sql} ({structure}) ENGINE = MergeTree ORDER BY tuple()"),
+        Ddl(
+            _feeder(view.name),
+            f"CREATE MATERIALIZED VIEW {_feeder(view.name).sql} TO {buffer.sql} AS SELECT {names} FROM {source.name.sql}",
+        ),
+        Ddl(view.name, f"DROP TABLE {view.name.sql} SYNC"),
+    ]
+    writer.commit(None, [Mark("paused view", str(view.name), view.definition.sql)], script)
+
+
+def _resume_view(writer: Writer, definition: Statement) -> None:
+    """The buffer is staged while intake goes on. Only what arrives during that is staged at the fence."""
+    engine, pipeline, buffer = writer.engine, writer.pipeline, _buffer(definition.name)
+    view = build_pipeline({**pipeline.definitions, definition.name: definition}, pipeline.inner).views[definition.name]
+    table = pipeline.tables[buffer]
+    feed = Feed(table, {name: name for name in table.columns}, (view,))
+    columns, staged = quote_all(view.select.outputs), set[str]()
+
+    def stage_new_parts() -> None:
+        where = f"active AND database = '{_DATABASE}' AND table = {literal(buffer.table)}"
+        for (part,) in engine.rows(f"SELECT name FROM system.parts WHERE {where} ORDER BY min_block_number"):
+            if part not in staged:
+                rows = f"(SELECT * FROM {buffer.sql} WHERE _part = {literal(part)})"
+                query = feed_query(engine, pipeline, scratch, feed, rows)
+                stage.insert(view.destination, columns, f"SELECT {columns} FROM ({query}) SETTINGS max_threads = 1")
+                staged.add(part)
+
+    engine.execute(f"SYSTEM STOP MERGES {buffer.sql}")
+    try:
+        with engine.scratch() as scratch, closing(Stage(engine, pipeline)) as stage:
+            while engine.value(f"SELECT count() FROM system.merges WHERE table = {literal(buffer.table)}"):
+                engine.execute("SELECT sleep(0.05)")
+            stage_new_parts()
+            with writer.fence(changes_schema=True):
+                stage_new_parts()
+                script = [*forget(view.name), Ddl(view.name, definition.sql)]
+                writer.commit(stage, [Mark("paused view", str(view.name), None)], script)
+    except EngineError as error:
+        raise ChangeRefusedError(
+            f"{view.name} cannot catch up, and stays paused; fix it and `apply`: {error}"
+        ) from None
+    finally:
+        if buffer in writer.pipeline.tables:
+            engine.execute(f"SYSTEM START MERGES {buffer.sql}")
+
+
+def _buffer(view: Name) -> Name:
+    return Name(_DATABASE, f"rows for {view}")
+
+
+def _feeder(view: Name) -> Name:
+    return Name(_DATABASE, f"view for {view}")
