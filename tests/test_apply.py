@@ -96,6 +96,13 @@ def test_a_view_joins_others_at_their_destination_and_leaves_again(live):
     assert it.house.sql("SELECT sum(n) FROM daily").rows == [(len(it.bets) // 2,)]
 
 
+def test_a_view_that_comes_back_does_not_count_its_old_rows_twice(live):
+    it = live(BETS)
+    assert it.change(BETS.partition("CREATE MATERIALIZED VIEW daily_view")[0]) == {}
+    it.change(BETS)
+    assert_bets_exact(it.house, it.bets)
+
+
 def test_a_column_is_added_from_the_source_to_a_rollup(live):
     it = live(BETS)
     sql = BETS.replace("amount Decimal(12, 2)", "amount Decimal(12, 2), tip UInt8 DEFAULT 1").replace(
@@ -225,11 +232,12 @@ def test_changes_behind_its_back_are_undone_and_foreign_objects_left_alone(live)
     it.house.sql(
         "DROP TABLE daily_view; ALTER TABLE archive MODIFY COMMENT 'x'; CREATE TABLE mine (x UInt8) ENGINE = Log"
     )
-    it.house.sql("TRUNCATE TABLE hourly; DROP TABLE hourly_odd")
+    it.house.sql("DROP TABLE hourly_odd")
     it.send()
     it.change(BETS)
-    assert it.house.verify(repair=True).ok
     assert_bets_exact(it.house, it.bets)
+    it.house.sql("TRUNCATE TABLE daily")
+    assert it.house.verify(repair=True).repaired == ("daily",)
     assert count(it.house, "mine") == 0
     write_project(it.folder, BETS + "CREATE TABLE mine (y UInt8) ENGINE = Log")
     with pytest.raises(rollhouse.ChangeRefusedError, match="not made by Rollhouse"):
@@ -282,7 +290,7 @@ def test_a_projection_is_materialized_and_cuts_a_lookup_eightfold(deploy, tmp_pa
 def test_repair_rebuilds_what_differs_and_feeds_nothing_twice(live):
     it = live(BETS + BY_SPORT.replace("FROM bets", "FROM bets WHERE id >= 10"))
     it.house.sql("DELETE FROM archive WHERE id < 10")
-    assert "rebuilt hourly, daily\n" in cli(it.folder, "verify", "--repair").stdout
+    assert "rebuilt daily, hourly\n" in cli(it.folder, "verify", "--repair").stdout
     it.send()
     assert_bets_exact(it.house, it.bets[10:])
     it.assert_by_sport(it.bets[10:])

@@ -13,6 +13,7 @@ from support import (
     make_bets,
     produce,
     wait_for,
+    write_project,
 )
 
 BETS = bets_schema(kafka_engine())

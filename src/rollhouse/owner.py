@@ -108,10 +108,10 @@ class Owner:
         if not (repair and differing):
             return Verification(tables=tuple(verdicts.values()))
         with self._changing:
-            wanted = plan.deployed(self.writer)
+            wanted = plan.deployed_and_managed(self.writer)
             done = apply.apply(self.writer, wanted, progress, forced=differing, is_repair=True)
         verdicts = verify.verify(self.writer, names, progress)
-        return Verification(tables=tuple(verdicts.values()), repaired=tuple(step.name for step in done.steps))
+        return Verification(tables=tuple(verdicts.values()), repaired=tuple(sorted(step.name for step in done.steps)))
 
     def tidy(self) -> None:
         """What has to be done from time to time while `run` is running."""

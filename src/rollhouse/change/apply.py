@@ -60,6 +60,8 @@ def apply(
                 if verify:
                     progress(f"verifying {fill.table.name}", 0, 1)
                     backfill.check(writer.engine, change, fill, int(time.time()) + 1)
+        if change.fills:
+            progress("swapping", 0, 1)
 
     make(writer, change, fill_all, allow_drop=allow_drop)
     _do_chores(writer, progress)

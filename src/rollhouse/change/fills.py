@@ -41,6 +41,18 @@ class Fill:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Past:
+    """What the definitions do not say about the rows in the warehouse."""
+
+    direct: Set[Name]
+    """Tables with rows that none of our views wrote."""
+    leftover: Set[Name]
+    """Tables with rows from a view that is no longer there. Filling from a new view could count them twice."""
+    gappy: Set[Name]
+    """Tables that a paused view feeds."""
+
+
 class Fills:
     """Walks the new pipeline from its sources down. `history` completes a recomputation with the older rows."""
 
@@ -48,14 +60,12 @@ class Fills:
         self,
         differences: Differences,
         forced: Mapping[Name, str],
-        written_directly: Set[Name],
-        paused: Set[Name],
+        past: Past,
         history: Callable[[Fill, Mapping[Name, Fill]], None],
     ) -> None:
         self.fills: dict[Name, Fill] = {}
         self._found, self._old, self._new = differences, differences.old, differences.new
-        self._forced, self._direct, self._history = forced, written_directly, history
-        self._gappy = {self._old.views[name].destination for name in paused}
+        self._forced, self._past, self._history = forced, past, history
         self._stale: dict[Name, set[str] | None] = {}
         """Tables whose rows change for those below: in some columns, or with None, altogether."""
         new = self._new
@@ -80,7 +90,8 @@ class Fills:
             else f"{added[0].name} is new" if added
             else "its engine, keys, types or fixed settings changed"
         )  # fmt: skip
-        needs_recomputing = bool(views and (name in self._forced or above or removed or not old))
+        is_restored = bool(added and name in self._past.leftover)
+        needs_recomputing = bool(views and (name in self._forced or above or removed or is_restored or not old))
         if table.is_null:
             return self._recomputed(table, reason, views) if needs_recomputing or added else None
         if not (needs_recomputing or added or is_reshaped) or not table.has_parts:
@@ -95,7 +106,7 @@ class Fills:
         if copy and (not views or old.keeps_every_row or not (is_reshaped or needs_recomputing)):
             return self._as_copy(copy)
         fill = self._recomputed(table, reason, views)
-        if fill.losses and (copy or not added):
+        if fill.losses and (copy or not added or (is_restored and not removed and not fill.feeds)):
             del self._stale[name]
             return self._as_copy(copy or self._copied(table, reason, [])) if copy or is_reshaped else None
         return fill
@@ -118,7 +129,7 @@ class Fills:
         self._stale[table.name] = None
         if table.has_parts:
             self._add_feeds(fill, fill.losses if table.name in self._old.tables else fill.notes)
-            if table.name in self._direct and table.name in self._old.tables:
+            if table.name in self._past.direct and table.name in self._old.tables:
                 fill.losses.append("the rows that were written to it directly, and not by a view")
             self._history(fill, self.fills)
         return fill
@@ -193,7 +204,7 @@ class Fills:
                     fill.table, {column.name: column.name for column in fill.table.stored}, (view,), is_filled=True
                 )
                 return
-            if name in self._direct:
+            if name in self._past.direct:
                 raise NoStoredRowsError(f"events were written straight to {name}, which stores no rows")
             above = fill.views
         elif old is None:
@@ -205,11 +216,11 @@ class Fills:
                 return
             needed = {origins[column] for column in view.select.columns if column in origins}
             for archive in self._old.archives(name) if old.is_null else []:
-                if needed <= archive.columns.keys() and archive.table.name not in {destination, *self._gappy}:
+                if needed <= archive.columns.keys() and archive.table.name not in {destination, *self._past.gappy}:
                     columns = {a: archive.columns[b] for a, b in origins.items() if b in archive.columns}
                     yield Feed(archive.table, columns, (view,))
                     return
-            above = [] if name in self._direct else self._new.views_into(name)
+            above = [] if name in self._past.direct else self._new.views_into(name)
         if not above:
             raise NoStoredRowsError(f"{name} stores no rows, and no table keeps all that {view.name} reads of them")
         for upper in above:

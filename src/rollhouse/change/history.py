@@ -67,7 +67,8 @@ class History:
             )
 
         usable = [key for key in keys if columns_of(key) <= columns.keys()]
-        edges, has_older, is_blind = {}, False, False
+        edges: dict[str, str] = {}
+        has_older = is_blind = False
         for feed in feeds:
             for horizon, is_ttl in self._horizons(feed):
                 after = horizon and keys_after(horizon, table, usable, feed.lineage)
@@ -128,7 +129,7 @@ class History:
             return
         fill = fills[feed.table.name]
         if fill.kept:
-            columns = {name: expr.name for name, expr in fill.kept.columns.items() if isinstance(expr, Ref)}
+            columns = {a: b for a, expr in fill.kept.columns.items() for b in columns_of(expr) if follows(expr, b)}
             yield Feed(self._found.old.tables[feed.table.name], columns, feed.views)
         else:
             yield from (root.then(*feed.views) for upper in fill.feeds for root in self._roots(upper, fills))

@@ -45,17 +45,14 @@ def switch(writer: Writer, name: Name, *, on: bool) -> None:
 
 
 def _pause_view(writer: Writer, view: View) -> None:
-    source, buffer = writer.pipeline.table(view.source), _buffer(view.name)
+    source, buffer, feeder = writer.pipeline.table(view.source), _buffer(view.name), _feeder(view.name)
     columns = [column for column in source.stored if column.name in view.select.columns] or source.stored[:1]
     structure = ", ".join(f"{quote(column.name)} {column.type.sql}" for column in columns)
     names = quote_all(column.name for column in columns)
     script = [
         Ddl(Name(_DATABASE, ""), f"CREATE DATABASE IF NOT EXISTS {_DATABASE}"),
         Ddl(buffer, f"CREATE TABLE {buffer.sql} ({structure}) ENGINE = MergeTree ORDER BY tuple()"),
-        Ddl(
-            _feeder(view.name),
-            f"CREATE MATERIALIZED VIEW {_feeder(view.name).sql} TO {buffer.sql} AS SELECT {names} FROM {source.name.sql}",
-        ),
+        Ddl(feeder, f"CREATE MATERIALIZED VIEW {feeder.sql} TO {buffer.sql} AS SELECT {names} FROM {source.name.sql}"),
         Ddl(view.name, f"DROP TABLE {view.name.sql} SYNC"),
     ]
     writer.commit(None, [Mark("paused view", str(view.name), view.definition.sql)], script)

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollhouse.change import pause, replaced
 from rollhouse.change.differences import Differences, chores_after
-from rollhouse.change.fills import Fill, Fills
+from rollhouse.change.fills import Fill, Fills, Past
 from rollhouse.change.history import History
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
@@ -58,6 +58,11 @@ def deployed(writer: Writer) -> Pipeline:
     return build_pipeline({**live.definitions, **paused}, live.inner) if paused else live
 
 
+def deployed_and_managed(writer: Writer) -> Pipeline:
+    pipeline, names = deployed(writer), managed(writer)
+    return build_pipeline({name: each for name, each in pipeline.definitions.items() if name in names}, pipeline.inner)
+
+
 def managed(writer: Writer) -> set[Name]:
     return {Name(*name) for name in writer.journal.all("object").values()}
 
@@ -96,18 +101,30 @@ class _Planner:
         self._history = History(writer, found, facts, is_repair=is_repair)
         self.change = Change(found, fingerprint, facts)
 
-        # A paused view whose tables change cannot catch up from its buffer, so its table is recomputed.
-        woken = {
-            name for name in self._paused if {name, old.views[name].source, old.views[name].destination} & found.changed
-        }
-        forced = {old.views[name].destination: f"{name} was paused" for name in woken} | dict(forced)
-        direct = {Name(*name) for name in writer.journal.all("written directly").values()}
-        direct |= {
-            view.destination for name, view in old.views.items() if name not in self._managed | wanted.views.keys()
-        }
-        complete = _from_the_log if is_replay else self._history.complete
-        self.change.fills = Fills(found, forced, direct, self._paused, complete).fills
+        self._decide_fills(forced, _from_the_log if is_replay else self._history.complete)
         self._write()
+
+    def _decide_fills(self, forced: Mapping[Name, str], complete: Callable[[Fill, Mapping[Name, Fill]], None]) -> None:
+        old, new, journal = self._old, self._new, self._writer.journal
+        foreign = [view for name, view in old.views.items() if name not in self._managed | new.views.keys()]
+        missing = [view for name, view in new.views.items() if name in self._managed and name not in old.views]
+        past = Past(
+            direct={Name(*name) for name in journal.all("written directly").values()}
+            | {v.destination for v in foreign},
+            leftover={Name(*name) for name in journal.all("leftover rows").values()} | {v.destination for v in missing},
+            gappy={old.views[name].destination for name in self._paused},
+        )
+        while True:
+            fills = self.change.fills = Fills(self._found, forced, past, complete).fills
+            # A paused view whose tables change cannot catch up from its buffer, so its table is recomputed.
+            touched = {*self._found.changed, *self._dropped, *fills}
+            paused = (old.views[name] for name in self._paused)
+            woken = {
+                v.destination: f"{v.name} was paused" for v in paused if {v.name, v.source, v.destination} & touched
+            }
+            if woken.keys() <= forced.keys():
+                return
+            forced = woken | dict(forced)
 
     def _write(self) -> None:
         change, old, new = self.change, self._old, self._new
@@ -124,6 +141,9 @@ class _Planner:
         for name in self._dropped:
             self._step("drop", name, "no file declares it", self._remove(name), lose=self._whole_loss(name))
             change.marks.append(Mark("object", str(name), None))
+        for view in (old.views[name] for name in gone if name in old.views):
+            if len(new.views_into(view.destination)) < len(old.views_into(view.destination)):
+                change.marks.append(Mark("leftover rows", str(view.destination), view.destination))
         databases = {name.database for name in old.definitions} | {"default"}
         looked_up = self._looked_up()
         for name in creation_order(new.definitions):
@@ -164,7 +184,7 @@ class _Planner:
         if fill.is_copy:
             self._history.check_copy(fill)
         else:
-            self.change.marks.append(Mark("written directly", str(name), None))
+            self.change.marks += _forgotten(name)
         if old:
             script = [Ddl(name, f"EXCHANGE TABLES {name.sql} AND {new.sql} {_UNCHECKED}"), *self._retire(new, name)]
         else:
@@ -218,7 +238,7 @@ class _Planner:
         if name not in self._old.tables or self._old.tables[name].is_null:
             return [_drop(self._old.definitions[name])]
         loaded = (key for key in self._writer.journal.all("file") if key.rpartition(" ")[0] == str(name))
-        self.change.marks += [Mark("written directly", str(name), None), *(Mark("file", key, None) for key in loaded)]
+        self.change.marks += [*_forgotten(name), *(Mark("file", key, None) for key in loaded)]
         return self._retire(name, name)
 
     def _retire(self, table: Name, former: Name) -> list[Ddl]:
@@ -252,6 +272,10 @@ class _Planner:
 
     def _short(self, name: Name) -> str:
         return name.short(self._writer.settings.database) if name.table else name.database
+
+
+def _forgotten(table: Name) -> list[Mark]:
+    return [Mark(kind, str(table), None) for kind in ("written directly", "leftover rows")]
 
 
 def _from_the_log(fill: Fill, fills: Mapping[Name, Fill]) -> None:

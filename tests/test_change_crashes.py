@@ -1,0 +1,178 @@
+"""Inserts, edits, pauses and kills in any order. Every table ends equal to a recomputation in Python."""
+
+import os
+import shutil
+import tempfile
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from support import COMMAND, add_up, make_bets, write_project
+from test_crashes import survives
+
+import rollhouse
+
+START = {"factor": 1, "grain": "Hour", "key": "id", "floor": 0, "extra": False}
+EDITS = {
+    "factor": [1, 2],
+    "grain": ["Hour", "Day"],
+    "key": ["id", "(sport, id)"],
+    "floor": [0, 2],
+    "extra": [False, True],
+}
+
+# Dies at its nth write to the journal, just before or just after it. Every step of a change has one.
+DYING = """
+import os, sys, rollhouse.cli, rollhouse.change.backfill
+from rollhouse.ingest.journal import Journal
+rollhouse.change.backfill.CHUNK_ROWS = 50
+left, commit = int(sys.argv.pop(1)), Journal.commit
+def tick():
+    global left
+    left -= 1
+    left or os.kill(os.getpid(), 9)
+Journal.commit = lambda self, marks: (tick(), commit(self, marks), tick())
+rollhouse.cli.main()
+"""
+
+
+def schema(factor, grain, key, floor, extra):
+    by_sport = """CREATE MATERIALIZED VIEW by_sport ENGINE = SummingMergeTree ORDER BY sport AS
+        SELECT sport, count() AS n, sum(amount) AS total FROM bets GROUP BY sport;"""
+    return f"""
+        CREATE TABLE bets (id UInt64, at DateTime, sport UInt8, amount Decimal(12, 2)) ENGINE = Null;
+        CREATE MATERIALIZED VIEW archive ENGINE = MergeTree ORDER BY {key} AS SELECT * FROM bets;
+        CREATE MATERIALIZED VIEW middle ENGINE = SummingMergeTree ORDER BY bucket AS
+        SELECT toStartOf{grain}(at) AS bucket, count() AS n, sum(amount * {factor}) AS total FROM bets
+        WHERE sport >= {floor} GROUP BY bucket;
+        CREATE MATERIALIZED VIEW daily ENGINE = SummingMergeTree ORDER BY day AS
+        SELECT toDate(bucket) AS day, sum(n) AS n, sum(total) AS total FROM middle GROUP BY day;
+        {by_sport * extra}"""
+
+
+def assert_exact(house, bets, *, factor, grain, key, floor, extra):
+    assert [id for (id,) in house.sql("SELECT id FROM archive ORDER BY id")] == [bet["id"] for bet in bets]
+    kept = [bet | {"amount": Decimal(str(bet["amount"])) * factor} for bet in bets if bet["sport"] >= floor]
+    for table, column, width in [("middle", "bucket", 13 if grain == "Hour" else 10), ("daily", "day", 10)]:
+        found = house.sql(f"SELECT left(toString({column}), {width}) AS k, sum(n), sum(total) FROM {table} GROUP BY k")
+        assert sorted(found) == add_up(kept, lambda bet, width=width: bet["at"][:width])
+    if extra:
+        found = house.sql("SELECT sport, sum(n), sum(total) FROM by_sport GROUP BY sport")
+        assert sorted(found) == add_up(bets, lambda bet: bet["sport"])
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.options, self.bets = folder, dict(START), []
+        self.edit()
+        self.house = rollhouse.open(folder)
+        self.house.apply()
+        self.send()
+
+    def edit(self, **options):
+        self.options |= options
+        write_project(self.folder, schema(**self.options))
+
+    def send(self, *_):
+        self.bets += (more := make_bets(30, len(self.bets)))
+        assert self.house.insert("bets", more).stored == 30
+
+    def dies(self, moment, *command):
+        self.house.close()
+        died = not survives([COMMAND[0], "-c", DYING, str(moment), *command], self.folder)
+        self.house = rollhouse.open(self.folder)
+        return died
+
+    def check(self):
+        assert self.house.plan().steps == ()
+        assert_exact(self.house, self.bets, **self.options)
+
+
+def test_apply_killed_at_each_step(tmp_path):
+    project = Project(tmp_path)
+    project.send()
+    for moment in range(1, 200):
+        before = dict(project.options)
+        project.edit(factor=1 + moment % 2, key=EDITS["key"][moment % 2])
+        died = project.dies(moment if moment < 18 else 18 + (moment - 18) * 3, "apply")
+        project.send()
+        is_swapped = not any(step.action == "rebuild" for step in project.house.plan().steps)
+        assert_exact(project.house, project.bets, **(project.options if is_swapped else before))
+        project.house.apply()
+        project.check()
+        if not died:
+            break
+    project.house.close()
+    assert 20 < moment < 199
+
+
+def test_a_killed_apply_goes_on_after_its_last_chunk(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollhouse.change.backfill.CHUNK_ROWS", 50)
+    project, reports = Project(tmp_path), []
+    project.house.insert("bets", more := make_bets(400, 30))
+    project.bets += more
+    project.edit(extra=True)
+    assert project.dies(10, "apply")
+    project.house.apply(progress=lambda name, done, size: reports.append((done, size)))
+    assert 0 < reports[0][0] < reports[0][1] == 430
+    project.check()
+    project.house.close()
+
+
+class Changes(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.project = Project(Path(tempfile.mkdtemp()))
+        self.paused = set()
+
+    @rule()
+    def insert(self):
+        self.project.send()
+
+    @rule(
+        options=st.fixed_dictionaries({name: st.sampled_from(each) for name, each in EDITS.items()}),
+        moment=st.integers(0, 40),
+    )
+    def edit(self, options, moment):
+        self.project.edit(**options)
+        if moment % 3 == 1:
+            self.project.dies(moment, "apply", "--allow-drop")
+            self.project.send()
+        self.project.house.apply(allow_drop=True, progress=self.project.send)
+
+    @rule(view=st.sampled_from(["middle", "daily"]))
+    def pause(self, view):
+        self.project.house.pause(view)
+        self.paused.add(view)
+        self.project.send()
+
+    @precondition(lambda self: self.paused)
+    @rule(moment=st.integers(0, 8))
+    def resume(self, moment):
+        view = min(self.paused)
+        if moment % 2:
+            self.project.dies(moment, "resume", view)
+            self.project.send()
+        self.project.house.resume(view)
+        self.paused.remove(view)
+
+    @precondition(lambda self: not self.paused)
+    @invariant()
+    def is_exact(self):
+        self.project.check()
+
+    def teardown(self):
+        try:
+            while self.paused:
+                self.project.house.resume(self.paused.pop())
+            self.project.check()
+        finally:
+            self.project.house.close()
+            shutil.rmtree(self.project.folder)
+
+
+TestChanges = pytest.mark.timeout(900)(Changes.TestCase)
+TestChanges.settings = settings(max_examples=int(os.environ.get("CHANGE_EXAMPLES", 5)), stateful_step_count=8)
