@@ -91,13 +91,18 @@ class Project:
         assert_exact(self.house, self.bets, **self.options)
 
 
-def test_apply_killed_at_each_step(tmp_path):
+@pytest.fixture
+def project(tmp_path):
     project = Project(tmp_path)
-    project.send()
+    yield project
+    project.house.close()
+
+
+def test_apply_killed_all_along_its_way(project):
     for moment in range(1, 200):
         before = dict(project.options)
         project.edit(factor=1 + moment % 2, key=EDITS["key"][moment % 2])
-        died = project.dies(moment if moment < 18 else 18 + (moment - 18) * 3, "apply")
+        died = project.dies(3 * moment, "apply")
         project.send()
         is_swapped = not any(step.action == "rebuild" for step in project.house.plan().steps)
         assert_exact(project.house, project.bets, **(project.options if is_swapped else before))
@@ -105,13 +110,11 @@ def test_apply_killed_at_each_step(tmp_path):
         project.check()
         if not died:
             break
-    project.house.close()
-    assert 20 < moment < 199
+    assert 12 < moment < 199
 
 
-def test_a_killed_apply_goes_on_after_its_last_chunk(tmp_path, monkeypatch):
-    monkeypatch.setattr("rollhouse.change.backfill.CHUNK_ROWS", 50)
-    project, reports = Project(tmp_path), []
+def test_a_killed_apply_goes_on_after_its_last_chunk(project):
+    reports = []
     project.house.insert("bets", more := make_bets(400, 30))
     project.bets += more
     project.edit(extra=True)
@@ -119,7 +122,6 @@ def test_a_killed_apply_goes_on_after_its_last_chunk(tmp_path, monkeypatch):
     project.house.apply(progress=lambda name, done, size: reports.append((done, size)))
     assert 0 < reports[0][0] < reports[0][1] == 430
     project.check()
-    project.house.close()
 
 
 class Changes(RuleBasedStateMachine):

@@ -214,9 +214,9 @@ def test_replay_rebuilds_from_the_log_while_events_flow(serve, tmp_path, broker)
     assert [(letter.source, letter.payload) for letter in house.dead_letters()] == [("bets", b"broken")]
     broker.delete_before("events", 0, 1)
     assert "a replay would lose the rest" in cli(tmp_path, "replay", "bets", expect=2).stderr
-    house.insert("bets", make_bets(1, 5000))
+    house.insert("bets", misnamed[:1])
     assert "also has rows from a file" in cli(tmp_path, "replay", "bets", expect=2).stderr
-    assert_bets_exact(house, bets + make_bets(1, 5000))
+    assert_bets_exact(house, bets + bets[:1])
 
 
 def test_a_paused_source_waits_and_a_new_view_gets_virtual_columns(serve, tmp_path, broker):

@@ -71,6 +71,7 @@ GOOD = "CREATE TABLE a (x UInt8) ENGINE = MergeTree ORDER BY x;\n"
         ("CREATE MATERIALIZED VIEW v TO nowhere AS SELECT x FROM a", 2, "no file declares default.nowhere"),
         ("CREATE MATERIALIZED VIEW v TO a AS SELECT x FROM a", 1, "circle"),
         ("CREATE VIEW v AS SELECT * FROM w; CREATE VIEW w AS SELECT * FROM v", 2, "circle"),
+        ("CREATE TABLE b (y UInt8) ENGINE = Null; CREATE MATERIALIZED VIEW v TO b AS SELECT x FROM a", 2, "'x'"),
         ("CREATE TABLE a (y UInt8) ENGINE = Null", 2, "declared twice"),
         ("INSERT INTO a VALUES (1)", 2, "rollhouse sql"),
         ("DROP TABLE IF EXISTS a", 2, "rollhouse sql"),

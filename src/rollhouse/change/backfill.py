@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from rollhouse.change.compare import compare
@@ -37,8 +38,9 @@ class Chunk(NamedTuple):
 def backfill(writer: Writer, change: Change, fill: Fill, progress: Progress) -> None:
     """Goes on after the last chunk that was committed."""
     engine, name = writer.engine, fill.table.name
-    done, key = writer.journal.get("change", f"chunks {name}", 0), f"chunks {name}"
-    chunks = list(_chunks(engine, change, fill))
+    key = f"chunks {name}"
+    done, *limits = writer.journal.get("change", key, (0, CHUNK_ROWS, _CHUNK_BYTES))
+    chunks = list(_chunks(engine, change, fill, *limits))
     columns = quote_all(column.name for column in fill.table.stored)
     # An engine that keeps the last row of a key must get the rows in the order in which they came.
     in_order = " SETTINGS max_threads = 1" if _is_order_sensitive(fill.table) else ""
@@ -47,7 +49,7 @@ def backfill(writer: Writer, change: Change, fill: Fill, progress: Progress) -> 
             progress(f"filling {name}", sum(c.size for c in chunks[:position]), sum(c.size for c in chunks))
             query = _query(engine, change, fill, scratch, chunk.feed, chunk.rows)
             stage.insert(filled_name(name), columns, f"SELECT {columns} FROM ({query}){in_order}")
-            writer.commit(stage, [Mark("change", key, position + 1)])
+            writer.commit(stage, [Mark("change", key, [position + 1, *limits])])
     if not writer.journal.get("change", f"frozen {name}"):
         engine.execute(f"DROP TABLE IF EXISTS {frozen_name(name, is_filled=True).sql} SYNC")
         snapshot(engine, writer.pipeline.tables[filled_name(name)], frozen_name(name, is_filled=True))
@@ -113,14 +115,14 @@ def _is_order_sensitive(table: Table) -> bool:
     return not (table.keeps_every_row or table.is_rollup) or any(name.startswith("any") for name in functions)
 
 
-def _chunks(engine: Engine, change: Change, fill: Fill) -> Iterator[Chunk]:
+def _chunks(engine: Engine, change: Change, fill: Fill, most_rows: int, most_bytes: int) -> Iterator[Chunk]:
     """The same on every call, for snapshots never merge."""
-    one_by_one = _is_order_sensitive(fill.table)
+    cut = partial(_slices, engine, most_rows, most_bytes, one_by_one=_is_order_sensitive(fill.table))
     if fill.kept:
         old = change.differences.old.tables[fill.table.name]
-        yield from _slices(engine, None, old, frozen_name(old.name), one_by_one=one_by_one)
+        yield from cut(None, old, frozen_name(old.name))
     for feed in fill.feeds:
-        slices = list(_slices(engine, feed, feed.table, _frozen(feed), one_by_one=one_by_one))
+        slices = list(cut(feed, feed.table, _frozen(feed)))
         if _needs_final(feed, fill.table):
             key = f"cityHash64(tuple({', '.join(['0', *(key.sql for key in feed.table.order_by)])})) % {len(slices)}"
             for n, each in enumerate(slices):
@@ -129,7 +131,9 @@ def _chunks(engine: Engine, change: Change, fill: Fill) -> Iterator[Chunk]:
             yield from slices
 
 
-def _slices(engine: Engine, feed: Feed | None, table: Table, frozen: Name, *, one_by_one: bool) -> Iterator[Chunk]:
+def _slices(
+    engine: Engine, most_rows: int, most_bytes: int, feed: Feed | None, table: Table, frozen: Name, *, one_by_one: bool
+) -> Iterator[Chunk]:
     """Runs of whole parts, or ranges of a large one, oldest first."""
     parts = engine.rows(
         "SELECT name, rows, data_uncompressed_bytes FROM system.parts WHERE active AND rows > 0 AND "
@@ -138,7 +142,7 @@ def _slices(engine: Engine, feed: Feed | None, table: Table, frozen: Name, *, on
     run: list[str] = []
     load, size = 0.0, 0
     for part, rows, width in parts:
-        share = max(rows / CHUNK_ROWS, width / _CHUNK_BYTES)
+        share = max(rows / most_rows, width / most_bytes)
         if run and (one_by_one or load + share > 1):
             yield Chunk(feed, _where(table, frozen.sql, f"_part IN {literal(tuple(run))}"), size)
             run, load, size = [], 0.0, 0

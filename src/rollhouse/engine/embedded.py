@@ -23,6 +23,8 @@ from rollhouse.sql.text import Name, hide_secrets, literal, quote
 SCRATCH_PREFIX = "rollhouse_scratch_"
 
 _SETTINGS = {
+    # Lets a copy of a table get the values of its MATERIALIZED columns from a view.
+    "allow_materialized_view_with_bad_select": 1,
     "async_insert": 0,
     "database_atomic_wait_for_drop_and_detach_synchronously": 1,
     # A copy of a view has to get the real arguments, not '[HIDDEN]'.

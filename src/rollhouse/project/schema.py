@@ -82,7 +82,7 @@ def _rehearse(engine: Engine, files: SchemaFiles) -> dict[Name, Statement]:
 
 def _create(engine: Engine, statement: Statement) -> str | None:
     try:
-        engine.execute(statement.sql)
+        engine.output_for_user(statement.sql, "Null", "default", "fsync_metadata = 0, max_query_size = 16777216")
     except EngineError as error:
         return re.sub(r"[.:]? [Ii]n scope .*?(?=\. Maybe you meant|$)", "", str(error), flags=re.DOTALL)
     return None
