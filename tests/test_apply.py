@@ -244,6 +244,32 @@ def test_changes_behind_its_back_are_undone_and_foreign_objects_left_alone(live)
         it.house.apply(allow_drop=True)
 
 
+def test_a_swap_that_is_stuck_holds_intake_until_its_cause_is_removed(live):
+    it = live(RAW + BY_SPORT)
+    write_project(
+        it.folder, (RAW + BY_SPORT).replace("sum(amount)", "sum(amount + 0)") + "CREATE VIEW late AS SELECT 1"
+    )
+    with pytest.raises(rollhouse.WarehouseError, match=r"stuck at default\.late"):
+        it.house.apply(progress=lambda *_: it.house.sql("CREATE TABLE IF NOT EXISTS late (x UInt8) ENGINE = Log"))
+    it.house.close()
+    with rollhouse.open(it.folder) as it.house:
+        with pytest.raises(rollhouse.WarehouseError, match="stuck"):
+            it.send()
+        it.house.sql("DROP TABLE late")
+        it.send()
+        it.assert_by_sport()
+
+
+def test_a_column_that_a_foreign_view_reads_is_not_dropped(live):
+    it = live(RAW)
+    it.house.sql("CREATE MATERIALIZED VIEW mine ENGINE = MergeTree ORDER BY sport AS SELECT sport FROM bets")
+    write_project(it.folder, RAW.replace("sport UInt8, ", ""))
+    with pytest.raises(rollhouse.ChangeRefusedError, match="does not manage"):
+        it.house.apply(allow_drop=True)
+    it.send()
+    assert count(it.house, "mine") == 40
+
+
 def test_a_delete_during_a_rebuild_is_not_undone(live):
     it = live(RAW)
     write_project(it.folder, RAW.replace("ORDER BY id", "ORDER BY at"))

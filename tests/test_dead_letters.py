@@ -35,9 +35,7 @@ def test_events_that_fail_only_together_are_all_stored(deploy):
     assert house.sql("SELECT sum(n) FROM v").rows == [(7,)]
 
 
-@pytest.mark.parametrize(
-    "fault", ["DROP TABLE daily", "ALTER TABLE bets DROP COLUMN IF EXISTS nothing; DROP TABLE hourly"]
-)
+@pytest.mark.parametrize("fault", ["DROP TABLE daily", "DROP TABLE hourly"])
 def test_a_fault_of_the_warehouse_makes_no_dead_letter(deploy, fault):
     house = deploy(bets_schema())
     house.sql(fault)
@@ -47,6 +45,23 @@ def test_a_fault_of_the_warehouse_makes_no_dead_letter(deploy, fault):
     house.apply()
     house.insert("bets", make_bets(10))
     assert_bets_exact(house, make_bets(10))
+
+
+def test_a_null_table_that_no_view_reads_takes_nothing(deploy):
+    with pytest.raises(rollhouse.WarehouseError, match="would vanish"):
+        deploy("CREATE TABLE hole (n UInt8) ENGINE = Null").insert("hole", [{"n": 1}])
+
+
+def test_an_event_that_only_the_engines_parser_refuses_is_isolated(deploy, monkeypatch):
+    monkeypatch.setattr(
+        "rollhouse.ingest.screen.screen_json", lambda _, events, __: events.shapes.update([("at", "n")])
+    )
+    house = deploy(VISITS)
+    report = house.load(
+        "visits", io.BytesIO(b'{"at":0,"n":1}\n{"at":0,"n" oops}\n{"at":0,"n":2}{"at":0}\n{"at":0,"n":3}')
+    )
+    assert report.causes == {"the engine cannot parse the event": 2}
+    assert house.sql("SELECT n FROM visits ORDER BY n").rows == [(1,), (3,)]
 
 
 def test_a_retry_after_a_fix_stores_each_event_once(deploy, tmp_path):

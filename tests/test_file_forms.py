@@ -179,6 +179,25 @@ def test_the_report_counts_ignored_fields_and_defaulted_values(rides, tmp_path):
     assert report.examples == {"at is not a valid DateTime": f"{tmp_path}/a.csv:4: at is not a valid DateTime: 'x'"}
 
 
+@pytest.mark.parametrize(
+    ("event", "outcome"),
+    [
+        (b'{"at":0,"tip":1}', {"stored": 1, "ignored": {"tip": 1}}),
+        (b'{"at":0,"riderId":1}', {"stored": 1, "ignored": {}}),
+        (b'{"at":0,"at":0}', {"causes": {"two fields match the column at": 1}}),
+        (b'{"at":0,"dock":"cut}', {"causes": {"the event is not valid JSON": 1}}),
+        (b'{"at":0,"dock":cut}', {"causes": {"the event is not valid JSON": 1}}),
+        (b'{"at":0,"dock":"\xff"}', {"causes": {"the event is not UTF-8 text": 1}}),
+        (b'{"at":0}{"at":0}', {"stored": 2}),
+        (b"{}", {"causes": {"no field matches a column": 1}}),
+    ],
+)
+def test_an_odd_event_after_a_batch_of_plain_ones(rides, tmp_path, event, outcome):
+    rides.insert("rides", [{"at": 0, "dock": "a"}])
+    report = load(rides, tmp_path, "a.json", event, encoding="utf-8")
+    assert {name: getattr(report, name) for name in outcome} == outcome
+
+
 def test_limits_of_size_and_nesting(rides, tmp_path):
     def nested(depth):
         return b'{"at": 0, "dock": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"

@@ -3,13 +3,13 @@
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from rollhouse.change import apply, by_hand, pause, plan, replaced, replay, verify
 from rollhouse.engine import Engine
-from rollhouse.errors import InputError, SettingsError
+from rollhouse.errors import InputError, SettingsError, WarehouseError
 from rollhouse.ingest import dead_letters, dictionaries, files, objects
 from rollhouse.ingest.dead_letters import Choice
 from rollhouse.ingest.journal import Journal, Mark
@@ -57,16 +57,18 @@ class Owner:
                 "set it back, or load the data into a new warehouse"
             )
         self.writer.settings = settings
-        self.writer.settle()
+        with suppress(WarehouseError):  # Whatever needs it settled will say so.
+            self.writer.settle()
 
     def plan(self) -> Plan:
+        self.writer.settle()
         schema = self._schema()
         return _with_notes(apply.show(self.writer, plan.plan_change(self.writer, schema.pipeline)), schema)
 
     def apply(self, allow_drop: bool, verify: bool, *, progress: Progress) -> Plan:
         with self._changing:
             schema = self._schema()
-            self.writer.journal.commit([Mark("warehouse", "timezone", self.engine.timezone)])
+            self.writer.commit(None, [Mark("warehouse", "timezone", self.engine.timezone)])
             done = apply.apply(self.writer, schema.pipeline, progress, allow_drop=allow_drop, verify=verify)
             self.sources.follow(schema)
         return _with_notes(done, schema)
@@ -95,7 +97,7 @@ class Owner:
             self.engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
         if self.engine.is_read_only(query):
             return self.engine.output_for_user(query, format, database, settings)
-        with self.writer.fence(changes_schema=True):
+        with self.writer.fence(changes_schema=True, to_repair=True):
             by_hand.take_note(self.writer, query)
             output = self.engine.output_for_user(query, format, database, settings)
             dictionaries.reload(self.engine, dictionaries.loaded(self.engine))

@@ -94,7 +94,7 @@ def make(
         if change.swap or change.marks:
             _swap(writer, change, allow_drop)
     except (ChangeRefusedError, EngineError) as error:
-        if isinstance(error, EngineError) and (is_transient(error) or journal.get("script", "statements")):
+        if isinstance(error, EngineError) and is_transient(error):
             raise
         abandon(writer)
         if isinstance(error, EngineError):

@@ -207,6 +207,12 @@ class _Planner:
         settings = "SETTINGS materialize_ttl_after_modify = 0, alter_sync = 1"
         script = [Ddl(name, f"ALTER TABLE {name.sql} {command} {settings}") for command in commands]
         dropped = self._found.dropped_columns(name) if table.has_parts else []
+        going = {*dropped, *self._found.renamed[name].values()}
+        for view in self._old.views_from(name):
+            if view.name not in self._managed | self._new.views.keys() and going & view.select.columns:
+                raise ChangeRefusedError(
+                    f"{view.name}, which Rollhouse does not manage, reads a column that {name} loses"
+                )
         reason = "; ".join(" ".join(command.split())[:100] for command in commands)
         if "MATERIALIZE TTL" in chores and table.expiries:
             now = " OR ".join(

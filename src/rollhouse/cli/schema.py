@@ -16,6 +16,8 @@ from rollhouse.project.template import create_project
 from rollhouse.reports import Plan
 from rollhouse.warehouse import Warehouse
 
+Switched = Annotated[str, typer.Argument(help="A materialized view, or a table that takes events.")]
+
 
 @app.command()
 def init(directory: Annotated[Path, typer.Argument(help="Where to put it.")] = HERE, as_json: Json = False) -> None:
@@ -78,21 +80,19 @@ def apply(
 
 
 @app.command()
-def pause(
-    name: Annotated[str, typer.Argument(help="A materialized view, or a table.")], project: Project = HERE
-) -> None:
+def pause(name: Switched, project: Project = HERE, as_json: Json = False) -> None:
     """Switch off a view, or a table's intake."""
     with Warehouse(project) as house:
         house.pause(name)
-    say(f"{name} is paused")
+    say_json({"paused": name}) if as_json else say(f"{name} is paused")
 
 
 @app.command()
-def resume(name: Annotated[str, typer.Argument(help="What was paused.")], project: Project = HERE) -> None:
+def resume(name: Switched, project: Project = HERE, as_json: Json = False) -> None:
     """Switch a view or a table's intake on again, and fill the gap."""
     with Warehouse(project) as house:
         house.resume(name)
-    say(f"{name} is on")
+    say_json({"resumed": name}) if as_json else say(f"{name} is on")
 
 
 @app.command()

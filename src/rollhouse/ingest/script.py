@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollhouse.engine import Engine
+from rollhouse.errors import EngineError, WarehouseError
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.sql.text import Name, literal
 
@@ -34,5 +35,11 @@ def finish_script(engine: Engine, journal: Journal) -> None:
         )
         if position > first or before in (None, state):
             journal.commit([Mark(_KIND, "at", [position, state])])
-            engine.execute(sql)
+            try:
+                engine.execute(sql)
+            except EngineError as error:
+                raise WarehouseError(
+                    f"a change is stuck at {database}.{table}, and intake waits for it; it goes on by itself "
+                    f"once the cause is removed, which `rollhouse sql` can do: {error}"
+                ) from None
     journal.commit([Mark(_KIND, "statements", None), Mark(_KIND, "at", None)])

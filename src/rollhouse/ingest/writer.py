@@ -11,6 +11,7 @@ from itertools import takewhile
 from queue import Queue
 
 from rollhouse.engine import Engine
+from rollhouse.engine.embedded import SCRATCH_PREFIX
 from rollhouse.errors import EngineError, InputError, RollhouseError, WarehouseError
 from rollhouse.ingest import avro, dictionaries, letters
 from rollhouse.ingest.batch import Batch, Receipt
@@ -49,8 +50,7 @@ class Writer:
         self._lock = threading.RLock()
         self._committer = Committer(engine, journal, fsync=settings.fsync)
         self._committer.settle()
-        finish_script(engine, journal)
-        self._has_script = False
+        self._has_script = bool(journal.get("script", "statements"))
         self.stand_ins: dict[Name, Name] = {}
         """Tables of Rollhouse's own that take events, each as a source does."""
         letters.create_tables(engine)
@@ -68,12 +68,15 @@ class Writer:
             self.engine.drop_scratch(self._scratch)
 
     @contextmanager
-    def fence(self, *, changes_schema: bool = False) -> Iterator[None]:
-        """Hold intake between two batches. Inside, every committed batch is in all of its tables."""
+    def fence(self, *, changes_schema: bool = False, to_repair: bool = False) -> Iterator[None]:
+        """Hold intake between two batches. Inside, every committed batch is in all of its tables.
+
+        A change that is stuck half-way keeps everyone out, except a caller that comes `to_repair` it.
+        """
         with self._lock:
             try:
                 self._committer.settle()
-                if self._has_script:
+                if self._has_script and not to_repair:
                     self._forget_schema()
                     finish_script(self.engine, self.journal)
                     self._has_script = False
@@ -198,6 +201,8 @@ class Writer:
         batch, rows = prepared.batch, prepared.rows
         if not batch.virtual and self.journal.get("paused source", str(batch.table)):
             raise WarehouseError(f"{batch.table} is paused; `rollhouse resume` switches it on")
+        if self.pipeline.tables[batch.table].is_null and not self.pipeline.views_from(batch.table):
+            raise WarehouseError(f"no view reads {batch.table}, so its events would vanish")
         for span in [rows.good()] if spans is None else spans:
             self._insert(prepared, span)
         rejections = sorted(rows.events.rejections, key=lambda each: (each.event.message, each.event.line))
@@ -246,6 +251,7 @@ class Writer:
         return spans if self._try(prepared, prepared.rows.good()) else [prepared.rows.good()]
 
     def _try(self, prepared: _Prepared, span: Sequence[int]) -> EngineError | None:
+        time.sleep(0.001)  # The lock is not fair, so let a batch that waits for it go first.
         with self.fence():
             stage = self._current_stage()
             try:
@@ -275,6 +281,7 @@ class Writer:
             self._parts_counted = time.monotonic()
             parts = self.engine.value(
                 "SELECT max(n) FROM (SELECT count() AS n FROM system.parts WHERE active "
+                f"AND NOT startsWith(database, '{SCRATCH_PREFIX}') "
                 "GROUP BY database, table, partition_id)"
             )
             self._delay = min(2.0, max(0, parts - _CROWDED_PARTS) / 100)
