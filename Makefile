@@ -11,7 +11,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/rollhouse demo
 
+# The tests start hundreds of processes, which should not each compile the source.
 test: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/installed

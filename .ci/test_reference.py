@@ -67,13 +67,23 @@ def test_the_first_articles_data_gives_its_figures(tmp_path):
 
 
 @pytest.mark.parametrize("good", sorted((SHARED / "pitfalls").glob("*.good.sql")), ids=lambda path: path.name)
-def test_verify_raises_no_false_alarm_on_a_right_pipeline(tmp_path, good):
-    with rollhouse.open(write_project(tmp_path, good.read_text())) as house:
+def test_a_pitfall_draws_a_finding_and_its_twin_no_error_and_no_false_alarm(tmp_path, good):
+    def sibling(kind):
+        return good.with_name(good.name.replace(".good.", f".{kind}.")).read_text()
+
+    with rollhouse.open(write_project(tmp_path, sibling("bad"))) as house:
+        bad = {finding.rule for finding in house.check()}
+        write_project(tmp_path, good.read_text())
+        assert bad - {finding.rule for finding in house.check()} - {"invalid-sql"}
         house.apply()
-        show = Path(str(good).replace(".good.", ".show.")).read_text()
-        for insert in re.findall(r"^INSERT .*?;", show, re.MULTILINE | re.DOTALL):
+        for insert in re.findall(r"^INSERT .*?;", sibling("show"), re.MULTILINE | re.DOTALL):
             house.sql(insert)
-        assert [table for table in house.verify().tables if table.status == "differing"] == []
+        assert house.verify().ok
+
+
+def test_the_betting_platform_is_warned_about_its_duplicates(tmp_path):
+    with rollhouse.open(write_project(tmp_path, SCHEMAS["platform"][0])) as house:
+        assert ("counts-duplicates", "warning") in {(finding.rule, finding.severity) for finding in house.check()}
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path):

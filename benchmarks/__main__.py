@@ -2,9 +2,9 @@ import argparse
 import os
 import platform
 
-from benchmarks import backfill, drain, load
+from benchmarks import backfill, check, drain, load
 
-BENCHMARKS = {"drain": drain.run, "load": load.run, "backfill": backfill.run}
+BENCHMARKS = {"drain": drain.run, "load": load.run, "backfill": backfill.run, "check": check.run}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")

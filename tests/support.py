@@ -26,6 +26,11 @@ def write_project(folder, sql, toml=None):
     return folder
 
 
+def despite(rules, sql):
+    """`sql`, with the rules that it breaks on purpose silenced."""
+    return sql.replace("CREATE MATERIALIZED", f"/* rollhouse: ignore {rules} */ CREATE MATERIALIZED")
+
+
 def cli(project, *args, stdin=b"", env=None, expect=0):
     done = subprocess.run(
         [*COMMAND, *map(str, args)],

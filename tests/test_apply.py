@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
-from support import add_up, assert_bets_exact, bets_schema, cli, count, make_bets, write_project
+from support import add_up, assert_bets_exact, bets_schema, cli, count, despite, make_bets, write_project
 
 import rollhouse
 from rollhouse.change import backfill
@@ -64,12 +64,12 @@ def live(deploy, tmp_path, monkeypatch):
         ("ENGINE = SummingMergeTree ORDER BY day", "/* same */ engine=SummingMergeTree()\norder by `day`", {}),
     ],
 )  # fmt: skip
-def test_an_edit_keeps_every_table_exact_and_can_be_undone(live, before, after, steps):
+def test_an_edit_keeps_every_table_exact(live, before, after, steps):
     it = live(BETS)
     seen = it.house.sql("SELECT id, seen FROM archive ORDER BY id").rows
     assert it.change(BETS.replace(before, after)) == steps
     assert_bets_exact(it.house, it.bets)
-    if "Replacing" not in after:
+    if set(steps.values()) == {"alter"}:
         it.change(BETS, allow_drop="note" in after)
         assert_bets_exact(it.house, it.bets)
     assert it.house.sql("SELECT id, seen FROM archive ORDER BY id LIMIT 120").rows == seen
@@ -205,7 +205,7 @@ def test_the_last_row_of_a_key_stays_the_last(live):
 @pytest.mark.parametrize("select", ["avg(amount) AS total", "sum(intDiv(1, sport)) AS total"])
 def test_a_view_that_is_wrong_or_fails_is_not_swapped_in(live, select):
     it = live(RAW + BY_SPORT)
-    write_project(it.folder, RAW + BY_SPORT.replace("sum(amount) AS total", select))
+    write_project(it.folder, RAW + despite("not-additive", BY_SPORT.replace("sum(amount) AS total", select)))
     with pytest.raises(rollhouse.ChangeRefusedError, match=r"do not add up|Division by zero"):
         it.house.apply()
     it.send()

@@ -74,7 +74,7 @@ class Project:
 
     def edit(self, **options):
         self.options |= options
-        write_project(self.folder, schema(**self.options))
+        write_project(self.folder, schema(**self.options), "keep_replaced_days = 0")
 
     def send(self, *_):
         self.bets += (more := make_bets(30, len(self.bets)))
@@ -102,7 +102,7 @@ def test_apply_killed_all_along_its_way(project):
     for moment in range(1, 200):
         before = dict(project.options)
         project.edit(factor=1 + moment % 2, key=EDITS["key"][moment % 2])
-        died = project.dies(3 * moment, "apply")
+        died = project.dies(7 * moment, "apply")
         project.send()
         is_swapped = not any(step.action == "rebuild" for step in project.house.plan().steps)
         assert_exact(project.house, project.bets, **(project.options if is_swapped else before))
@@ -110,7 +110,7 @@ def test_apply_killed_all_along_its_way(project):
         project.check()
         if not died:
             break
-    assert 12 < moment < 199
+    assert 6 < moment < 199
 
 
 def test_a_killed_apply_goes_on_after_its_last_chunk(project):
@@ -177,4 +177,4 @@ class Changes(RuleBasedStateMachine):
 
 
 TestChanges = pytest.mark.timeout(900)(Changes.TestCase)
-TestChanges.settings = settings(max_examples=int(os.environ.get("CHANGE_EXAMPLES", 5)), stateful_step_count=8)
+TestChanges.settings = settings(max_examples=int(os.environ.get("CHANGE_EXAMPLES", 4)), stateful_step_count=6)

@@ -218,7 +218,7 @@ def test_kills_at_random_moments_with_all_sources_busy(deploy, start, broker, tm
 def test_parts_are_fsynced_before_the_commit_unless_that_is_turned_off(deploy, tmp_path, fsync):
     deploy(BETS, f"fsync = {str(fsync).lower()}").close()
     (tmp_path / "bets.json").write_bytes(b"\n".join(batch(0)[1]))
-    watch = ["strace", "-f", "-y", "-o", "trace", "-e", f"trace=fsync,fdatasync,{RENAMES}"]
+    watch = ["strace", "--seccomp-bpf", "-f", "-y", "-o", "trace", "-e", f"trace=fsync,fdatasync,{RENAMES}"]
     assert survives([*watch, *COMMAND, "load", "bets", "bets.json"], tmp_path)
     before_attach = (tmp_path / "trace").read_text().partition("/detached/")[2].partition("attaching_")[0]
     synced = re.findall(r"sync\(\d+<.*/([^/]+)>", before_attach)

@@ -3,7 +3,7 @@ import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from support import assert_bets_exact, bets_schema, cli, count, make_bets
+from support import assert_bets_exact, bets_schema, cli, count, despite, make_bets
 
 import rollhouse
 
@@ -11,7 +11,7 @@ VISITS = "CREATE TABLE visits (at DateTime, n UInt8) ENGINE = MergeTree ORDER BY
 
 
 def test_an_event_that_fails_the_last_view_is_in_no_table(deploy):
-    house = deploy(bets_schema().replace("sum(n) AS n", "sum(n + throwIf(sport = 9, 'no such sport')) AS n"))
+    house = deploy(bets_schema().replace("FROM hourly", "FROM hourly WHERE NOT throwIf(sport = 9, 'no such sport')"))
     bets = make_bets(60)
     for bet in bets[7::20]:
         bet["sport"] = 9
@@ -30,7 +30,7 @@ def test_an_event_that_breaks_a_constraint_is_a_dead_letter(deploy):
 
 def test_events_that_fail_only_together_are_all_stored(deploy):
     view = "CREATE MATERIALIZED VIEW v ENGINE = MergeTree ORDER BY n AS SELECT count() + throwIf(count() > 2) AS n FROM visits"
-    house = deploy(f"{VISITS}; {view}")
+    house = deploy(despite("partial-rows", f"{VISITS}; {view}"))
     assert house.insert("visits", [{"at": 0}] * 7).stored == 7
     assert house.sql("SELECT sum(n) FROM v").rows == [(7,)]
 

@@ -2,7 +2,7 @@ import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from support import assert_bets_exact, bets_schema, make_bets
+from support import assert_bets_exact, bets_schema, despite, make_bets
 
 RAW = """CREATE TABLE bets (id UInt64, at DateTime, sport UInt8, amount Decimal(12, 2))
 ENGINE = MergeTree ORDER BY id;"""
@@ -69,7 +69,10 @@ WRONG = [
 
 @pytest.mark.parametrize("sql", WRONG, ids=range(len(WRONG)))
 def test_a_view_that_does_not_add_up_differs(deploy, sql):
-    house = deploy(RAW + sql)
+    house = deploy(
+        RAW
+        + despite("not-additive, aggregate-not-merged, key-misses-group, aggregate-replaced, having-per-insert", sql)
+    )
     feed(house)
     house.sql("SYSTEM START MERGES; OPTIMIZE TABLE t FINAL")
     assert statuses(house) == {"t": "differing"}

@@ -11,9 +11,11 @@ from rollhouse.errors import (
     WarehouseError,
 )
 from rollhouse.reports import (
+    CaseResult,
     DeadLetter,
     DeadLetterGroup,
     Difference,
+    Finding,
     LoadReport,
     Plan,
     Step,
@@ -24,11 +26,13 @@ from rollhouse.result import Result
 from rollhouse.warehouse import Warehouse, open
 
 __all__ = [
+    "CaseResult",
     "ChangeRefusedError",
     "DeadLetter",
     "DeadLetterGroup",
     "Difference",
     "EngineError",
+    "Finding",
     "InputError",
     "LoadReport",
     "Plan",

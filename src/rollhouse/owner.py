@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rollhouse.change import apply, by_hand, pause, plan, replaced, replay, verify
+from rollhouse.check import findings
 from rollhouse.engine import Engine
-from rollhouse.errors import InputError, SettingsError, WarehouseError
+from rollhouse.errors import InputError, Problem, SchemaError, SettingsError, WarehouseError
 from rollhouse.ingest import dead_letters, dictionaries, files, objects
 from rollhouse.ingest.dead_letters import Choice
 from rollhouse.ingest.journal import Journal, Mark
@@ -18,8 +20,9 @@ from rollhouse.ingest.sources import Sources
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.schema import Schema, read_schema
 from rollhouse.project.settings import FILE, read_settings
-from rollhouse.reports import DeadLetter, DeadLetterGroup, LoadReport, Plan, Progress, Verification
+from rollhouse.reports import CaseResult, DeadLetter, DeadLetterGroup, Finding, LoadReport, Plan, Progress, Verification
 from rollhouse.sql.text import Name, quote
+from rollhouse.trial import case_files, cases, prove
 
 
 class Owner:
@@ -68,10 +71,28 @@ class Owner:
     def apply(self, allow_drop: bool, verify: bool, *, progress: Progress) -> Plan:
         with self._changing:
             schema = self._schema()
+            if errors := [each for each in findings.check(schema) if each.severity == "error"]:
+                raise SchemaError([Problem(each.file, each.line, _explain(each)) for each in errors])
             self.writer.commit(None, [Mark("warehouse", "timezone", self.engine.timezone)])
             done = apply.apply(self.writer, schema.pipeline, progress, allow_drop=allow_drop, verify=verify)
             self.sources.follow(schema)
         return _with_notes(done, schema)
+
+    def check(self, with_proof: bool, *, progress: Progress) -> list[Finding]:
+        """For a scratch project only, as are `test` and `run_case`."""
+        try:
+            schema = self._schema()
+        except SchemaError as error:
+            return [Finding(rule="invalid-sql", severity="error", **vars(each)) for each in error.problems]
+        return [*findings.check(schema), *(prove.prove(self.writer, schema, progress) if with_proof else ())]
+
+    def test(self, names: Sequence[str], update: bool) -> list[CaseResult]:
+        self._deploy_unchecked()
+        return list(case_files.run_files(self.writer, self.project / "tests", names, update=update))
+
+    def run_case(self, *case: Any) -> str | None:
+        self._deploy_unchecked()
+        return cases.run_case(self.writer, cases.Case(*case))[1]
 
     def replay(self, source: str, *, progress: Progress) -> Plan:
         with self._changing:
@@ -137,6 +158,10 @@ class Owner:
     def purge_dead_letters(self, source: str | None, reason: str | None) -> int:
         return dead_letters.purge(self.writer, self._choice(source, reason))
 
+    def _deploy_unchecked(self) -> None:
+        if not self.writer.pipeline.without_own().definitions:
+            apply.apply(self.writer, self._schema().pipeline, lambda *_: None)
+
     def _schema(self) -> Schema:
         return read_schema(self.engine, self.project, self.writer.settings)
 
@@ -148,6 +173,11 @@ class Owner:
 
     def _choice(self, source: str | None, reason: str | None, after: int = 0) -> Choice:
         return Choice(self._name(source) if source else None, reason, after)
+
+
+def _explain(finding: Finding) -> str:
+    fix = f"; fix: {finding.fix}" if finding.fix else ""
+    return f"{finding.message}{fix}; if it is meant, write `-- rollhouse: ignore {finding.rule}`"
 
 
 def _with_notes(found: Plan, schema: Schema) -> Plan:

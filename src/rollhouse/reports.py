@@ -117,3 +117,23 @@ class Plan:
     losses: tuple[str, ...] = ()
     """What would be lost. `apply` refuses unless that is allowed."""
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    rule: str
+    severity: Literal["error", "warning"]
+    file: str
+    line: int
+    message: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseResult:
+    """One of a project's own tests."""
+
+    name: str
+    failure: str | None = None
+    """What went wrong, with a diff of the rows."""
+    updated: bool = False

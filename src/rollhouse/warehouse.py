@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import IO, Any, Self, cast
@@ -13,7 +13,18 @@ from typing import IO, Any, Self, cast
 from rollhouse import result
 from rollhouse.access import Access
 from rollhouse.ingest.load_options import STDIN, Load
-from rollhouse.reports import DeadLetter, DeadLetterGroup, LoadReport, Plan, Progress, Verification, total
+from rollhouse.reports import (
+    CaseResult,
+    DeadLetter,
+    DeadLetterGroup,
+    Finding,
+    LoadReport,
+    Plan,
+    Progress,
+    Verification,
+    total,
+)
+from rollhouse.scratch import scratch_access
 
 
 def open(project: str | os.PathLike[str] = ".") -> "Warehouse":
@@ -23,6 +34,10 @@ def open(project: str | os.PathLike[str] = ".") -> "Warehouse":
 
 def _silent(name: str, done: int, size: int) -> None:
     pass
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 class Warehouse:
@@ -44,9 +59,20 @@ class Warehouse:
     def close(self) -> None:
         self._close()
 
-    def plan(self) -> Plan:
-        """The steps that `apply` would take."""
-        return cast(Plan, self._call("plan"))
+    def check(self, *, prove: bool = False, progress: Progress = _silent) -> list[Finding]:
+        """Find mistakes in the schema files. With `prove`, also search for rows that show one."""
+        with scratch_access(self._access.project) as scratch:
+            return cast(list[Finding], scratch.call("check", prove, progress=progress))
+
+    def test(self, names: Sequence[str] = (), *, update: bool = False) -> list[CaseResult]:
+        """Run the cases in `tests/`, all by default, in a scratch warehouse."""
+        with scratch_access(self._access.project) as scratch:
+            return cast(list[CaseResult], scratch.call("test", _listed(names), update))
+
+    def plan(self, *, offline: bool = False) -> Plan:
+        """The steps that `apply` would take; with `offline`, on an empty warehouse."""
+        with scratch_access(self._access.project) if offline else nullcontext(self._access) as access:
+            return cast(Plan, access.call("plan"))
 
     def apply(self, *, allow_drop: bool = False, verify: bool = True, progress: Progress = _silent) -> Plan:
         """Make the warehouse match the schema files while events flow, and return the steps taken.
@@ -118,8 +144,7 @@ class Warehouse:
 
         With `repair`, those that differ are rebuilt, with all below them, and compared again.
         """
-        names = [tables] if isinstance(tables, str) else list(tables)
-        return cast(Verification, self._call("verify", names, repair, progress=progress))
+        return cast(Verification, self._call("verify", _listed(tables), repair, progress=progress))
 
     def dead_letters(self, *, source: str | None = None, reason: str | None = None) -> Iterator[DeadLetter]:
         """The events that were not stored, oldest first. `reason` is text that the reason contains."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rollhouse.change.measures import Comparison
 from rollhouse.engine import Engine
 from rollhouse.reports import Difference
-from rollhouse.sql.expr import Ref
+from rollhouse.sql.expr import show
 
 _SAMPLES = 5
 
@@ -42,7 +42,7 @@ def compare(engine: Engine, how: Comparison, expected: str, stored: str) -> Outc
         f"{shown('e')}::Array(String), {shown('s')}::Array(String)), NOT is_close) "
         f"FROM ({by_key(how, expected, stored)})"
     )[0]
-    key_names = [key.name if isinstance(key, Ref) else key.sql.replace("`", "") for key in how.keys]
+    key_names = [show(key) for key in how.keys]
 
     def named(present: int, values: list[str]) -> dict[str, str] | None:
         return dict(zip((each.name for each in how.measures), values, strict=True)) if present else None

@@ -8,12 +8,12 @@ from rollhouse.change import verify
 from rollhouse.change.differences import Differences
 from rollhouse.change.feeds import Feed, as_stored
 from rollhouse.change.fills import Fill, Kept
-from rollhouse.change.horizon import Horizon, find_horizon, follows, keys_after, time_limits
+from rollhouse.change.horizon import Horizon, find_horizon, keys_after, time_limits
 from rollhouse.change.measures import comparison_for
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.pipeline import Table
-from rollhouse.sql.expr import Const, Expr, Ref, columns_of, substitute
+from rollhouse.sql.expr import Const, Expr, Ref, columns_of, follows, substitute
 from rollhouse.sql.text import Name, literal, quote
 
 

@@ -1,19 +1,13 @@
 """How far back a table with a TTL is still whole, and which keys of a table below it that covers."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from rollhouse.engine import Engine
 from rollhouse.project.pipeline import Table
-from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, substitute
+from rollhouse.sql.expr import Const, Expr, columns_of, follows, substitute
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal, quote
-
-_NEVER_DECREASING = re.compile(
-    r"toStartOf\w+|toDate(32|Time|Time64)?|toMonday|toYear|toYYYYMM\w*|toRelative\w+Num|toLastDayOf\w+|timeSlot"
-    r"|date_?[tT]runc|DATE_TRUNC|toUnixTimestamp\w*|toTime[zZ]one|toU?Int(32|64)|CAST|assumeNotNull|DATE|tumbleStart"
-)
 
 
 @dataclass(frozen=True)
@@ -75,11 +69,3 @@ def keys_after(
 
 def _moment(column: Column, second: str) -> str:
     return f"CAST(toDateTime({second}), {literal(column.type.bare.sql)})"
-
-
-def follows(expr: Expr, column: str) -> bool:
-    """Whether `expr` is a function of `column` alone that never decreases."""
-    if not isinstance(expr, Call):
-        return expr == Ref(column)
-    varying = [arg for arg in expr.args if columns_of(arg)]
-    return bool(_NEVER_DECREASING.fullmatch(expr.name)) and len(varying) == 1 and follows(varying[0], column)

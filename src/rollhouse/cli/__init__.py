@@ -3,13 +3,13 @@
 import os
 import sys
 
-from rollhouse.cli import data, letters, schema, serving
+from rollhouse.cli import checking, data, letters, schema, serving
 from rollhouse.cli.app import app
 from rollhouse.cli.output import say_error
 from rollhouse.errors import EngineError, RollhouseError, SchemaError
 from rollhouse.ingest.faults import is_transient
 
-__all__ = ["data", "letters", "main", "schema", "serving"]
+__all__ = ["checking", "data", "letters", "main", "schema", "serving"]
 
 
 def main() -> None:

@@ -1,9 +1,7 @@
 """Commands that start a project and deploy its schema."""
 
 import sys
-import tempfile
 import textwrap
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -37,13 +35,8 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what `apply` would do, and why."""
-    with ExitStack() as stack:
-        if offline:
-            empty = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            for name in ("schema", "rollhouse.toml"):
-                (empty / name).symlink_to(project.resolve() / name)
-            project = empty if (project / "schema").exists() else project
-        found = stack.enter_context(Warehouse(project)).plan()
+    with Warehouse(project) as house:
+        found = house.plan(offline=offline)
     if as_json:
         say_json(found)
     elif offline:

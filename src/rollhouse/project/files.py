@@ -1,5 +1,6 @@
 """Reading `schema/` into one CREATE statement for each object."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +14,15 @@ from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name
 
+_SILENCE = re.compile(r"(?:--|/\*|#)\s*rollhouse:\s*ignore +([\w-]+(?: *, *[\w-]+)*)", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Place:
     file: str
     line: int
+    silenced: frozenset[str] = frozenset()
+    """The rules that a comment switches off for the statement."""
 
     def problem(self, message: str) -> Problem:
         return Problem(self.file, self.line, message)
@@ -56,9 +61,17 @@ def _parse_files(
         if path.suffix.lower() != ".sql" or path.name.startswith(".") or not path.is_file():
             continue
         file = path.relative_to(project).as_posix()
-        for line, text in engine.parser.split(read_text(path)):
+        content = read_text(path)
+        comments = [
+            (content.count("\n", 0, found.start()) + 1, found[1].lower().replace(",", " ").split())
+            for found in _SILENCE.finditer(content)
+        ]
+        for line, text in engine.parser.split(content):
+            silenced: set[str] = set()
+            while comments and comments[0][0] <= line + text.count("\n"):
+                silenced.update(comments.pop(0)[1])
             try:
-                yield Place(file, line), Statement.parse(engine.parser, text, database)
+                yield Place(file, line, frozenset(silenced)), Statement.parse(engine.parser, text, database)
             except ParseError as error:
                 problems.append(Problem(file, line + error.line, str(error)))
 

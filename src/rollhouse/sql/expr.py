@@ -6,6 +6,14 @@ from dataclasses import dataclass
 
 from rollhouse.sql.text import quote
 
+_NEVER_DECREASING = re.compile(
+    r"toStartOf\w+|toDate(32|Time|Time64)?|toMonday|toYear|toYYYYMM\w*|toRelative\w+Num|toLastDayOf\w+|timeSlot"
+    r"|date_?[tT]runc|DATE_TRUNC|toUnixTimestamp\w*|toTime[zZ]one|toU?Int(32|64)|CAST|assumeNotNull|DATE|tumbleStart"
+)
+_OPERATORS = {
+    **{"plus": "+", "minus": "-", "multiply": "*", "divide": "/", "modulo": "%", "and": "AND", "or": "OR", "in": "IN"},
+    **{"equals": "=", "notEquals": "!=", "less": "<", "greater": ">", "lessOrEquals": "<=", "greaterOrEquals": ">="},
+}
 _VOLATILE = re.compile(
     r"now|now64|nowinblock\d*|today|yesterday|current_?(date|timestamp)|utc_?timestamp|rand.*|generate.*"
     r"|(block|row)number.*|blocksize|running.*|neighbor|hostname|uptime|(initial_?)?query_?id"
@@ -94,6 +102,19 @@ def substitute(expr: Expr, values: Mapping[str, Expr]) -> Expr:
     return expr
 
 
+def show(expr: Expr) -> str:
+    """`expr` as a person would write it, for messages."""
+    if isinstance(expr, Ref):
+        return expr.name if expr.name.isidentifier() else expr.sql
+    if not isinstance(expr, Call):
+        return " ".join(expr.sql.split())
+    if expr.name in _OPERATORS and len(expr.args) > 1:
+        parts = (f"({show(a)})" if isinstance(a, Call) and a.name in _OPERATORS else show(a) for a in expr.args)
+        return f" {_OPERATORS[expr.name]} ".join(parts)
+    lists = (expr.parameters, expr.args) if expr.parameters else (expr.args,)
+    return expr.name + "".join(f"({', '.join(map(show, parts))})" for parts in lists)
+
+
 def aggregates_of(expr: Expr) -> list[Call]:
     return [part for part in parts_of(expr) if isinstance(part, Call) and part.aggregate]
 
@@ -101,3 +122,11 @@ def aggregates_of(expr: Expr) -> list[Call]:
 def is_volatile(expr: Expr) -> bool:
     """Whether `expr` may give another value for the same row, as `now()` and `rand()` do."""
     return any(isinstance(part, Call) and _VOLATILE.fullmatch(part.name.lower()) for part in parts_of(expr))
+
+
+def follows(expr: Expr, column: str) -> bool:
+    """Whether `expr` is a function of `column` alone that never decreases."""
+    if not isinstance(expr, Call):
+        return expr == Ref(column)
+    varying = [arg for arg in expr.args if columns_of(arg)]
+    return bool(_NEVER_DECREASING.fullmatch(expr.name)) and len(varying) == 1 and follows(varying[0], column)

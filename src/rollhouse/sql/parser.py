@@ -47,6 +47,13 @@ class Parser:
             raise self._explain(text, str(error)) from None
         return tree
 
+    def is_ordered(self, query: str) -> bool:
+        """Whether the result of `query` has an ORDER BY."""
+        try:
+            return any("order_by" in each for each in items(self.parse(query.rstrip("; \n")).get("list_of_selects")))
+        except ParseError:
+            return False  # Running it reports the mistake.
+
     def format(self, node: Node) -> str:
         return self.format_all([node])[0]
 

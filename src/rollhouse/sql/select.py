@@ -1,6 +1,6 @@
 """What a view's SELECT computes, in terms of the columns of the table that it reads."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import reduce
@@ -28,7 +28,6 @@ class Feature(Enum):
 
 _CLAUSES = {
     "distinct": Feature.DISTINCT,
-    "having": Feature.HAVING,
     "qualify": Feature.WINDOW,
     "limit_length": Feature.LIMIT,
     "limit_offset": Feature.LIMIT,
@@ -52,6 +51,10 @@ class Select:
     features: frozenset[Feature]
     columns: frozenset[str]
     """The source's columns that it may read."""
+    shadowed: frozenset[str] = frozenset()
+    """Columns that a filter or another result names, where an alias of that name stands for something else."""
+    other_reads: tuple[tuple[Name, bool], ...] = ()
+    """Each table in a join or a subquery, and whether it is read with FINAL, ANY or GROUP BY."""
 
     @property
     def copies_rows(self) -> bool:
@@ -87,6 +90,10 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
     scope = _Scope(parser, query | {"with": shared}, table, inner.outputs, joined)
     outputs = _outputs(scope, items(query["select"]), starred, names)
     filters = [scope.resolve(query[clause]) for clause in ("prewhere", "where") if clause in query]
+    shadowed = inner.shadowed | scope.shadowed
+    if having := query.get("having") and scope.resolve(query["having"]):
+        features |= {Feature.HAVING} if aggregates_of(having) else set()
+        filters += [] if aggregates_of(having) else [having]
     filters += [inner.where] if inner.where else []
     group_by = _group_by(scope, query, outputs)
     if inner.group_by is not None:
@@ -117,6 +124,11 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
         group_by,
         frozenset(features),
         read.intersection(columns(inner.source) if inner.source else ()),
+        shadowed,
+        (
+            *inner.other_reads,
+            *_other_reads([joined, {k: v for k, v in query.items() if k not in ("tables", "with")}], shared),
+        ),
     )
 
 
@@ -142,6 +154,7 @@ class _Scope:
     ) -> None:
         self._parser = parser
         self._joins = bool(joined)
+        self.shadowed: frozenset[str] = frozenset()
         self._aliases = _aliases([value for key, value in query.items() if key != "tables"])
         self.inputs = dict(inputs)
         origin = table.get("database_and_table_name") or table.get("subquery") or {}
@@ -159,11 +172,32 @@ class _Scope:
 
     def column(self, name: str, inside: frozenset[str]) -> Expr:
         if name in self._aliases and name not in inside:
-            return self.resolve(self._aliases[name], inside)
+            meaning = self.resolve(self._aliases[name], inside)
+            self.shadowed |= {name} if self.inputs.get(name, meaning) != meaning else set()
+            return meaning
         if name in self.inputs:
             return self.inputs[name]
         foreign = self._joins and name.partition(".")[0] not in self.inputs
         return Opaque(quote(name)) if foreign else Ref(name)
+
+
+def _other_reads(tree: object, shared: list[Node], is_settled: bool = False) -> Iterator[tuple[Name, bool]]:
+    if isinstance(tree, list):
+        for part in tree:
+            yield from _other_reads(part, shared, is_settled)
+    elif isinstance(tree, dict) and tree.get("type") in ("TableIdentifier", "Identifier"):
+        parts = name_parts(tree)
+        if len(parts) == 2 and tree["type"] == "TableIdentifier":
+            yield Name(*parts), is_settled
+        for cte in (node for node in shared if "subquery" in node and [node["name"]] == parts):
+            yield from _other_reads(cte["subquery"], [node for node in shared if node is not cte], is_settled)
+    elif isinstance(tree, dict):
+        is_settled |= any(tree.get(key) for key in ("final", "group_by", "group_by_all", "distinct", "limit_by"))
+        is_settled |= tree.get("table_join", {}).get("strictness", "ALL").upper() != "ALL"
+        is_settled |= (
+            tree.get("type") == "Function"
+        )  # As a set or a scalar, a row counts once however often it is there.
+        yield from _other_reads(list(tree.values()), shared, is_settled)
 
 
 def _aliases(tree: object) -> dict[str, Node]:

@@ -57,6 +57,9 @@ class Expiry:
     at: Expr
     where: Expr | None = None
     folds: bool = False
+    group_by: tuple[Expr, ...] = ()
+    assigned: frozenset[str] = frozenset()
+    """The columns that a folding rule sets."""
 
     @property
     def columns(self) -> frozenset[str]:
@@ -125,6 +128,11 @@ class Statement:
         return frozenset(found)
 
     @property
+    def appends(self) -> bool:
+        """Whether a refreshable view adds to its table, and does not replace it."""
+        return bool(self._tree.get("refresh_strategy", {}).get("append"))
+
+    @property
     def inserts_rows(self) -> bool:
         """Whether this is a CREATE TABLE that also fills the table."""
         tree = self._tree
@@ -181,6 +189,8 @@ class Statement:
                 self._parser.expr(rule["ttl_expr"]),
                 self._expr(rule.get("where_expr")),
                 rule["mode"] != "DELETE",
+                tuple(map(self._parser.expr, rule.get("group_by_key", []))),
+                frozenset(each["column_name"] for each in rule.get("group_by_assignments", [])),
             )
             for rule in items(self._storage.get("ttl_table"))
             if rule["mode"] in ("DELETE", "GROUP_BY")
@@ -267,6 +277,10 @@ class Statement:
             for column in declared:
                 column.pop("ttl", None)
         return self._with(tree)
+
+    def as_stored_table(self) -> "Statement":
+        """A Null table as one that keeps its rows."""
+        return self._with(self._tree | {"storage": self._fragment("ENGINE = MergeTree ORDER BY tuple()")["storage"]})
 
     def split_off_table(self, view: Name) -> tuple["Statement", "Statement"]:
         """A view without TO as a table of the same name, and a view called `view` that fills it."""

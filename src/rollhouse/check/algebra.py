@@ -1,0 +1,122 @@
+"""Whether results computed insert by insert combine into the result over all rows."""
+
+import re
+from collections.abc import Callable, Collection
+
+from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, follows, is_volatile
+
+_CAST = re.compile(r"to(U?Int|Float|Decimal)\d+|CAST|_CAST|accurateCast|toNullable|assumeNotNull|materialize|identity")
+_SUMS = ("sum", "count", "sumKahan", "sumWithOverflow")
+_NEUTRAL = {"If", "Array", "OrNull", "OrDefault", "Merge", "SimpleState"}
+# What gives the values that a SimpleAggregateFunction of another name merges.
+_FEEDS = {
+    "any": {"any", "anyLast"},
+    "anyLast": {"any", "anyLast"},
+    "groupArrayArray": {"groupArray"},
+    "groupUniqArrayArray": {"groupUniqArray"},
+    **{
+        f"{f}{form}": {f, f"{f}Map", f"{f}MappedArrays"}
+        for f in ("sum", "min", "max")
+        for form in ("Map", "MappedArrays")
+    },
+}
+# The seconds in each bucket, in an order in which each lies inside the next. A week lies only inside itself.
+_GRAINS = {
+    **{"toStartOfSecond": 1, "toStartOfMinute": 60, "toMinute": 60, "toStartOfFiveMinutes": 300},
+    **{"toStartOfTenMinutes": 600, "toStartOfFifteenMinutes": 900, "toStartOfHour": 3600, "toHour": 3600},
+    **dict.fromkeys(["toDate", "toDate32", "toStartOfDay", "toYYYYMMDD", "toDayOfWeek", "toDayOfMonth"], 86400),
+    **dict.fromkeys(["toMonday", "toStartOfWeek", "toISOWeek", "toYearWeek"], 7 * 86400),
+    **dict.fromkeys(["toStartOfMonth", "toYYYYMM", "toMonth"], 30 * 86400),
+    **dict.fromkeys(["toStartOfQuarter", "toQuarter"], 90 * 86400),
+    **dict.fromkeys(["toStartOfYear", "toYear"], 360 * 86400),
+}
+_UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400, "month": 30 * 86400}
+_UNITS |= {"quarter": 90 * 86400, "year": 360 * 86400}
+_ONE_TO_ONE = re.compile(r"\w*[hH]ash\d*|toString|negate|tuple|toLowCardinality|toUnixTimestamp\w*|assumeNotNull|hex")
+
+
+def is_linear(expr: Expr, is_amount: Callable[[Expr], bool], varies: Callable[[Expr], bool]) -> bool:
+    """Whether `expr` is a weighted sum of amounts, so that adding up its values is adding up theirs."""
+    if is_amount(expr) or expr in (Const("0"), Const("0.0"), Const("NULL")):
+        return True
+    if not isinstance(expr, Call):
+        return False
+
+    def linear(*parts: Expr) -> bool:
+        return all(is_linear(part, is_amount, varies) for part in parts)
+
+    args, fixed = expr.args, [not varies(arg) for arg in expr.args]
+    match expr.name:
+        case "plus" | "minus" | "negate" | "ifNull" | "coalesce":
+            return linear(*args)
+        case "multiply":
+            return (fixed[0] and linear(args[1])) or (fixed[1] and linear(args[0]))
+        case "divide":
+            return fixed[1] and linear(args[0])
+        case "if" | "multiIf":
+            return all(fixed[:-1:2]) and linear(*args[1::2], args[-1])
+    return bool(_CAST.fullmatch(expr.name)) and linear(args[0])
+
+
+def is_additive(expr: Expr) -> bool:
+    def is_sum(part: Expr) -> bool:
+        function = part.aggregate if isinstance(part, Call) else None
+        return bool(function and function.base in _SUMS and set(function.combinators) <= _NEUTRAL)
+
+    return is_linear(expr, is_sum, lambda part: bool(aggregates_of(part)))
+
+
+def merges_by(expr: Expr, function: str) -> bool:
+    """Whether `function` over the values of `expr` for each insert gives its value for all rows."""
+    if function in ("sum", "sumWithOverflow"):
+        return is_additive(expr)
+    if not isinstance(expr, Call):
+        return False
+    if expr.aggregate:
+        wanted = {function, *_FEEDS.get(function, ())}
+        return expr.aggregate.base in wanted and "Distinct" not in expr.aggregate.combinators
+    varying = [arg for arg in expr.args if aggregates_of(arg)]
+    keeps_order = follows(Call(expr.name, (Ref("x"),)), "x") or _CAST.fullmatch(expr.name) or expr.name == "plus"
+    return bool(keeps_order) and len(varying) == 1 and merges_by(varying[0], function)
+
+
+def combines(expr: Expr) -> bool:
+    """Whether a reader can put the partial results together at all."""
+    function = expr.aggregate if isinstance(expr, Call) else None
+    if function and function.combinators[-1:] == ("State",):
+        return True
+    known = ("sum", "min", "max", "groupBitOr", "groupBitAnd", "groupBitXor", *_FEEDS)
+    return any(merges_by(expr, each) for each in known)
+
+
+def is_decided_by(expr: Expr, keys: Collection[Expr]) -> bool:
+    """Whether rows that agree on `keys` agree on `expr`."""
+    for key in keys:
+        if key == expr or _lies_inside(key, expr):
+            return True
+        if isinstance(key, Call) and _ONE_TO_ONE.fullmatch(key.name) and is_decided_by(expr, key.args):
+            return True
+    if isinstance(expr, Call) and not expr.aggregate and not is_volatile(expr):
+        return all(is_decided_by(arg, keys) for arg in expr.args)
+    return isinstance(expr, Const)
+
+
+def _lies_inside(key: Expr, expr: Expr) -> bool:
+    inner, outer = _bucket(key), _bucket(expr)
+    is_whole = any(follows(key, column) for column in columns_of(key))
+    return bool(is_whole and inner and outer and inner[0] == outer[0] and outer[1] % inner[1] == 0)
+
+
+def _bucket(expr: Expr) -> tuple[Expr, int] | None:
+    """The moment that `expr` rounds, and the size of its bucket."""
+    if not isinstance(expr, Call) or not expr.args:
+        return None
+    moment, size = expr.args[0], _GRAINS.get(expr.name)
+    if expr.name == "toStartOfInterval" and isinstance(step := expr.args[1], Call) and step.args[0].sql.isdigit():
+        size = _UNITS.get(step.name.removeprefix("toInterval").lower(), 0) * int(step.args[0].sql)
+    elif expr.name.lower() in ("datetrunc", "date_trunc"):
+        moment, size = expr.args[1], _UNITS.get(expr.args[0].sql.strip("'").lower())
+    if not size:
+        return None
+    finer = _bucket(moment)
+    return (finer[0], max(size, finer[1])) if finer else (moment, size)

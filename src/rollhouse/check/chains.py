@@ -1,0 +1,155 @@
+"""Rules about where a view's rows come from: other views, and tables whose rows change."""
+
+import re
+from collections.abc import Iterator
+from itertools import combinations, islice
+
+from rollhouse.check.algebra import is_linear, merges_by
+from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
+from rollhouse.project.pipeline import Merge, Pipeline, View
+from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, parts_of, show, substitute
+from rollhouse.sql.text import Name
+
+_IGNORES_REPEATS = re.compile(r"(min|max|any|uniq|argM|groupUniq|groupBit(Or|And|map)).*")
+_MOST_PATHS = 64
+
+
+def reads_partial_rows(link: Link) -> Faults:
+    """A view in a chain gets what the view above it wrote for one insert, before any merge."""
+    above = [view for view in link.pipeline.views_into(link.source.name) if view.select.group_by is not None]
+    partial = {name: expr for view in above for name, expr in view.select.outputs.items() if aggregates_of(expr)}
+    if link.source.is_replacing or not partial:
+        return
+    select = link.view.select
+
+    def varies(expr: Expr) -> bool:
+        return bool(columns_of(expr) & partial.keys())
+
+    def is_amount(expr: Expr) -> bool:
+        return isinstance(expr, Ref) and expr.name in partial
+
+    def is_right(call: Call) -> bool:
+        assert call.aggregate
+        base, (value, *others) = call.aggregate.base, call.args or (Ref(""),)
+        if any(map(varies, others)) and not base.startswith("argM"):
+            return False
+        if "Merge" in call.aggregate.combinators:
+            return True
+        if not varies(value):
+            return bool(_IGNORES_REPEATS.fullmatch(base)) or call.name.endswith("Distinct")
+        if base.startswith("sum"):
+            return is_linear(value, is_amount, varies)
+        origin = substitute(value, partial)
+        return base.startswith(("any", "argM")) or merges_by(origin, base) or merges_by(origin, f"{base}Array")
+
+    wrong = [expr for expr in [*filter(None, [select.where]), *(select.group_by or ())] if varies(expr)]
+    wrong += [call for expr in select.outputs.values() for call in aggregates_of(expr) if not is_right(call)]
+    for _, merge, expr in () if link.groups else link.outputs():
+        if varies(expr) and (merge is Merge.LATEST or not is_linear(expr, is_amount, varies)):
+            wrong.append(expr)
+    for expr in wrong[:1]:
+        yield Fault(
+            ERROR,
+            f"{show(expr)} sees the partial rows that each insert adds to {link.source.name.table}, not its totals",
+            "sum the columns, or merge states with -MergeState",
+        )
+
+
+def counts_replaced_rows(link: Link) -> Faults:
+    source = link.source
+    if source.keeps_every_row or source.is_rollup or not source.has_parts:
+        return
+    sign = columns_of(source.definition.engine_arguments[0]) if "Collapsing" in source.engine else frozenset()
+    for expr in [each for each in _counting(link) if not sign & columns_of(each)][:1]:
+        yield Fault(
+            ERROR,
+            f"{show(expr)} takes in every row inserted into {source.name.table}, "
+            "also those that are later replaced or cancelled",
+            f"weigh it by {min(sign)}" if sign else f"read {source.name.table} FINAL in a refreshable or plain view",
+        )
+
+
+def counts_duplicates(link: Link) -> Faults:
+    counted = list(_counting(link))
+    for view in link.pipeline.views_from(link.source.name) if counted else ():
+        sibling = link.pipeline.tables.get(view.destination)
+        if sibling and sibling.is_replacing and view.select.group_by is None and not link.source.is_replacing:
+            yield Fault(
+                WARNING,
+                f"{sibling.name.table} removes repeated events, "
+                f"but {link.name} is fed beside it and counts each repeat",
+                f"compute the totals from {sibling.name.table} FINAL in a refreshable view",
+            )
+            return
+
+
+def update_not_passed_on(link: Link) -> Faults:
+    source, table, select = link.source, link.table, link.view.select
+    if not (source.is_replacing and table.is_replacing):
+        return
+    changing = {name for name, merge in source.merges.items() if merge is Merge.LATEST}
+    deleted = {name for each in source.definition.engine_arguments[1:] for name in columns_of(each)}
+    filtered = columns_of(select.where) & changing if select.where else frozenset()
+    if filtered:
+        message = f"a new version that fails the filter on {min(filtered)} is dropped, so {link.name} keeps the old one"
+        yield Fault(ERROR if filtered & deleted else WARNING, message, "pass every version on, and filter when reading")
+    elif deleted and not deleted & select.columns:
+        yield Fault(ERROR, f"{min(deleted)} is not passed on, so {link.name} keeps rows that were deleted")
+    elif moving := changing & {name for key in link.keys for name in columns_of(key)}:
+        yield Fault(WARNING, f"when {min(moving)} changes, {link.name} keeps the old row under its old key")
+    elif source.version and not table.version:
+        yield Fault(WARNING, f"{link.name} has no version, so an older version that comes late replaces a newer one")
+
+
+def counted_twice(link: Link) -> Faults:
+    """Reported at the later of two views that bring the same rows to one table."""
+    views = link.pipeline.views_into(link.table.name)
+    if len(views) < 2 or link.table.is_replacing:
+        return
+    paths = [(view, *path) for view in views[:_MOST_PATHS] for path in islice(_paths(link.pipeline, view), _MOST_PATHS)]
+    for (first, root, a, a_where), (second, other_root, b, b_where) in combinations(paths, 2):
+        if (
+            second is link.view
+            and first is not second
+            and root == other_root
+            and (a_where == b_where or not (a_where and b_where))
+        ):
+            shared = a.keys() & b.keys()
+            amounts = [name for name in shared if link.table.merges.get(name) is not Merge.KEY]
+            if all(_alike(a[name], b[name]) for name in shared) and (amounts or link.table.keeps_every_row):
+                yield Fault(
+                    ERROR if a_where == b_where else WARNING,
+                    f"rows of {root.table} reach {link.name} both through this view "
+                    f"and through {first.name.table}, and count twice",
+                    "drop one of the two views",
+                )
+                return
+
+
+def _counting(link: Link) -> Iterator[Expr]:
+    """The results that change when a row is inserted again."""
+    for column, _, expr in link.outputs() if not link.table.is_replacing else ():
+        for call in aggregates_of(expr):
+            if call.aggregate and not _IGNORES_REPEATS.fullmatch(call.aggregate.base) and "Distinct" not in call.name:
+                yield call
+        if not link.groups and link.adds_up(column):
+            yield expr
+
+
+def _paths(pipeline: Pipeline, view: View) -> Iterator[tuple[Name, dict[str, Expr], frozenset[Expr]]]:
+    """Each table above `view`, with the view's results and the filters on the way, over that table's columns."""
+    outputs, where = dict(view.select.outputs), frozenset(filter(None, [view.select.where]))
+    yield view.source, outputs, where
+    for upper in pipeline.views_into(view.source):
+        for root, inputs, filters in _paths(pipeline, upper):
+            lineage = {name: substitute(expr, inputs) for name, expr in outputs.items()}
+            yield root, lineage, filters | {substitute(each, inputs) for each in where}
+
+
+def _alike(a: Expr, b: Expr) -> bool:
+    """Whether two results are made of the same things, by whatever steps."""
+
+    def ingredients(expr: Expr) -> set[Expr]:
+        return {part for part in parts_of(expr) if not isinstance(part, Call)}
+
+    return ingredients(a) == ingredients(b)

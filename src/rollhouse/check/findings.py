@@ -1,0 +1,95 @@
+"""Running every rule. A rule's name is its function's, with hyphens, and never changes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rollhouse.check import chains, merging, per_insert, tables, types
+from rollhouse.check.rule import WARNING, Fault, Faults, Link
+from rollhouse.project.pipeline import Pipeline, Table
+from rollhouse.project.schema import Schema
+from rollhouse.reports import Finding
+from rollhouse.sql.statement import Statement
+from rollhouse.sql.text import Name
+
+_FOR_VIEWS: list[Callable[[Link], Faults]] = [
+    merging.key_misses_group,
+    merging.dimension_summed,
+    merging.aggregate_in_key,
+    merging.unfilled_column,
+    merging.not_additive,
+    merging.merged_another_way,
+    merging.aggregate_not_merged,
+    merging.aggregate_replaced,
+    merging.partial_rows,
+    merging.arbitrary_value,
+    merging.empty_aggregate_default,
+    merging.zero_rows_vanish,
+    per_insert.having_per_insert,
+    per_insert.limit_per_insert,
+    per_insert.distinct_per_insert,
+    per_insert.window_per_insert,
+    per_insert.aggregate_of_aggregate,
+    per_insert.depends_on_clock,
+    per_insert.alias_shadows_column,
+    per_insert.union_in_view,
+    per_insert.reads_own_source,
+    per_insert.join_per_insert,
+    per_insert.join_unmerged,
+    chains.reads_partial_rows,
+    chains.counted_twice,
+    chains.counts_replaced_rows,
+    chains.counts_duplicates,
+    chains.update_not_passed_on,
+    types.narrowing_type,
+    types.sum_overflows,
+    types.null_into_required,
+    tables.deduplication_differs,
+]
+_FOR_TABLES: list[Callable[[Table], Faults]] = [
+    tables.version_in_key,
+    tables.versions_across_partitions,
+    tables.stale_computed_column,
+    tables.stale_projection,
+    tables.ttl_omits_column,
+    tables.ttl_ignores_key,
+]
+_FOR_ALL: list[Callable[[Pipeline, Statement], Faults]] = [
+    tables.never_fires,
+    tables.refresh_forgets_history,
+    tables.refresh_appends_again,
+]
+
+
+def _name(rule: Callable[..., Any]) -> str:
+    return rule.__name__.replace("_", "-")
+
+
+RULES = [_name(rule) for rules in (_FOR_VIEWS, _FOR_TABLES, _FOR_ALL) for rule in rules]
+PROVED = "counterexample"
+
+
+def check(schema: Schema) -> list[Finding]:
+    found = (finding(schema, name, *each) for name in schema.pipeline.definitions for each in _faults(schema, name))
+    return sorted(dict.fromkeys(filter(None, found)), key=lambda each: (each.file, each.line))
+
+
+def finding(schema: Schema, name: Name, rule: str, fault: Fault) -> Finding | None:
+    """None if a comment silences it."""
+    place = schema.places[name]
+    if rule in place.silenced:
+        return None
+    return Finding(
+        rule=rule, severity=fault.severity, file=place.file, line=place.line, message=fault.message, fix=fault.fix
+    )
+
+
+def _faults(schema: Schema, name: Name) -> Iterator[tuple[str, Fault]]:
+    pipeline = schema.pipeline
+    for unknown in sorted(schema.places[name].silenced - {*RULES, PROVED}):
+        yield "unknown-rule", Fault(WARNING, f"a comment silences {unknown}, which is not a rule")
+    yield from ((_name(rule), fault) for rule in _FOR_ALL for fault in rule(pipeline, pipeline.definitions[name]))
+    if table := pipeline.tables.get(name):
+        yield from ((_name(rule), fault) for rule in _FOR_TABLES for fault in rule(table))
+    if (view := pipeline.views.get(name)) and view.source in pipeline.tables:
+        link = Link(pipeline, view, pipeline.tables[view.source], pipeline.tables[view.destination])
+        yield from ((_name(rule), fault) for rule in _FOR_VIEWS for fault in rule(link))

@@ -1,0 +1,106 @@
+"""Rules about logic that needs all rows, and gets one insert."""
+
+from rollhouse.check.algebra import is_additive, merges_by
+from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
+from rollhouse.project.pipeline import Merge
+from rollhouse.sql.expr import Call, Const, aggregates_of, is_volatile, show
+from rollhouse.sql.select import Feature
+
+
+def having_per_insert(link: Link) -> Faults:
+    if Feature.HAVING in link.view.select.features:
+        message = "HAVING tests one insert's part of a group, so a group that passes only across inserts is lost"
+        yield Fault(ERROR, message, "move HAVING into the query that reads the table")
+
+
+def limit_per_insert(link: Link) -> Faults:
+    if Feature.LIMIT in link.view.select.features:
+        message = "LIMIT applies to each insert, so which rows are kept depends on how events were batched"
+        yield Fault(
+            WARNING if link.table.is_replacing else ERROR, message, "move LIMIT into the query that reads the table"
+        )
+
+
+def distinct_per_insert(link: Link) -> Faults:
+    repeats_count = (
+        link.table.keeps_every_row or link.table.is_null or any(m is Merge.SUM for _, m, _ in link.outputs())
+    )
+    if Feature.DISTINCT in link.view.select.features and repeats_count:
+        message = "DISTINCT removes repeats within one insert only, so a row that comes again later is kept again"
+        yield Fault(ERROR, message, f"ENGINE = ReplacingMergeTree ORDER BY ({', '.join(link.view.select.outputs)})")
+
+
+def window_per_insert(link: Link) -> Faults:
+    if Feature.WINDOW in link.view.select.features:
+        yield Fault(ERROR, "a window function starts anew in every insert, and never sees the rows before it")
+
+
+def aggregate_of_aggregate(link: Link) -> Faults:
+    select = link.view.select
+    if Feature.NESTED_AGGREGATE not in select.features:
+        return
+
+    def passes_through(call: Call) -> bool:
+        assert call.aggregate
+        if not any(map(aggregates_of, call.args)):
+            return call.aggregate.base.startswith(("min", "max", "uniq", "any", "groupUniq"))
+        return (
+            is_additive(call.args[0]) if call.aggregate.base == "sum" else merges_by(call.args[0], call.aggregate.base)
+        )
+
+    outer = [found[0] for expr in select.outputs.values() if (found := aggregates_of(expr))]
+    by_inner = [expr for expr in [*(select.group_by or ()), *filter(None, [select.where])] if aggregates_of(expr)]
+    if wrong := [*by_inner, *(call for call in outer if not passes_through(call))]:
+        message = f"the inner GROUP BY sees one insert, so {show(wrong[0])} takes a group that spans inserts as several"
+        yield Fault(ERROR, message)
+
+
+def depends_on_clock(link: Link) -> Faults:
+    select = link.view.select
+    if select.where and is_volatile(select.where):
+        message = f"{show(select.where)} is decided at insert time, so late or replayed events are treated differently"
+        yield Fault(WARNING, message, "filter when reading, or use a TTL")
+    if link.table.is_rollup and any(is_volatile(key) for key in link.keys):
+        yield Fault(WARNING, f"the key of {link.name} comes from the time of the insert, not from the event")
+
+
+def alias_shadows_column(link: Link) -> Faults:
+    for name in sorted(link.view.select.shadowed):
+        meaning = link.view.select.outputs.get(name)
+        yield Fault(
+            ERROR if isinstance(meaning, Const) else WARNING,
+            f"elsewhere in the SELECT, "
+            f"{name} means the alias{f' for {show(meaning)}' if meaning else ''}, not the column",
+            f"{link.source.name.table}.{name}",
+        )
+
+
+def union_in_view(link: Link) -> Faults:
+    if Feature.UNION in link.view.select.features:
+        message = "only the first branch of a UNION follows inserts; the rows of the others are lost or repeated"
+        yield Fault(ERROR, message, f"one CREATE MATERIALIZED VIEW ... TO {link.name} for each branch")
+
+
+def reads_own_source(link: Link) -> Faults:
+    if any(name == link.source.name for name, _ in link.view.select.other_reads):
+        yield Fault(
+            ERROR, f"a join or subquery on {link.source.name.table} sees only the current insert, not the table"
+        )
+
+
+def join_per_insert(link: Link) -> Faults:
+    for name in dict(link.view.select.other_reads).keys() - {link.source.name}:
+        yield Fault(
+            WARNING,
+            f"{name.table} is read as it is at each insert, and its own inserts trigger nothing: an event that "
+            "comes before its match there is lost or gets defaults, for good",
+            "join in the query that reads the table",
+        )
+
+
+def join_unmerged(link: Link) -> Faults:
+    for name, is_settled in link.view.select.other_reads:
+        table = link.pipeline.tables.get(name)
+        if table and table.has_parts and not table.keeps_every_row and not is_settled and name != link.source.name:
+            message = f"{name.table} is joined without FINAL, so each unmerged row of a key multiplies the events"
+            yield Fault(ERROR, message, f"JOIN {name.table} FINAL")

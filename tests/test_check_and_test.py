@@ -1,0 +1,99 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import bets_schema, cli, write_project
+
+import rollhouse
+
+RIDES = "CREATE TABLE rides (dock String, minutes UInt32) ENGINE = Null;\n"
+MEAN = (
+    RIDES
+    + "CREATE MATERIALIZED VIEW by_dock ENGINE = SummingMergeTree ORDER BY dock AS SELECT dock, avg(minutes) AS mean FROM rides GROUP BY dock"
+)
+CASE = """# kept
+query = "SELECT dock, sum(mean) AS mean FROM by_dock GROUP BY dock"
+expect = [{ dock = "a", mean = 15 }]
+
+[insert]
+rides = [{ dock = "a", minutes = 10 }, { dock = "a", minutes = 20 }]
+"""
+
+
+def test_an_error_is_reported_with_its_fix_and_refused_by_apply(tmp_path):
+    write_project(tmp_path, MEAN)
+    finding = json.loads(cli(tmp_path, "check", "--json", expect=1).stdout)["findings"][0]
+    assert [finding[key] for key in ("rule", "severity", "file", "line")] == [
+        "not-additive",
+        "error",
+        "schema/main.sql",
+        2,
+    ]
+    assert "avgState(minutes) AS mean, into mean AggregateFunction(avg, UInt32)" in finding["fix"]
+    assert not (tmp_path / ".rollhouse").exists()
+    with rollhouse.open(tmp_path) as house:
+        with pytest.raises(rollhouse.SchemaError, match="ignore not-additive"):
+            house.apply()
+        write_project(tmp_path, MEAN + " oops oops")
+        assert [finding.rule for finding in house.check()] == ["invalid-sql"]
+
+
+def test_prove_gives_a_small_counterexample_with_the_right_numbers(tmp_path):
+    with rollhouse.open(write_project(tmp_path, MEAN)) as house:
+        [message] = [finding.message for finding in house.check(prove=True) if finding.rule == "counterexample"]
+    first, second = map(int, re.findall(r"VALUES \('\w', (\d+)\);", message))
+    assert f"give mean = {first + second} in by_dock" in message
+    assert f"the right answer is mean = {(first + second) / 2:g}\n" in message
+
+
+def test_prove_finds_what_no_rule_knows_and_nothing_in_a_right_pipeline(tmp_path):
+    sql = MEAN.replace("avg(minutes) AS mean", "sum(minutes) / 3 AS mean").replace(
+        "minutes UInt32", "minutes Decimal(18, 0)"
+    )
+    with rollhouse.open(write_project(tmp_path, sql)) as house:
+        assert [finding.rule for finding in house.check(prove=True) if finding.severity == "error"] == [
+            "counterexample"
+        ]
+        write_project(tmp_path, bets_schema())
+        assert house.check(prove=True) == []
+
+
+def test_a_case_runs_four_ways_and_update_writes_what_they_agree_on(tmp_path):
+    write_project(tmp_path, MEAN)
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "mean.toml").write_text(CASE)
+    said = cli(tmp_path, "test", expect=1).stdout
+    assert "as several inserts, before merges" in said
+    assert "    - dock = 'a', mean = 15\n    + dock = 'a', mean = 30\n" in said
+    with rollhouse.open(tmp_path) as house:
+        assert house.test(update=True)[0].failure
+        write_project(tmp_path, MEAN.replace("avg", "sum"))
+        others = {
+            "unmerged": CASE.replace("sum(mean) AS mean FROM by_dock GROUP BY dock", "mean FROM by_dock"),
+            "new": CASE.replace("expect =", "# expect ="),
+            "rejected": CASE.replace("20 }", "-1 }"),
+            "typo": CASE.replace("expect", "expected"),
+        }
+        for name, text in others.items():
+            (tmp_path / "tests" / f"{name}.toml").write_text(text)
+        assert [result.name for result in house.test(update=True) if result.updated] == ["mean", "new"]
+        failures = {result.name: result.failure for result in house.test()}
+    assert (failures["mean"], failures["new"]) == (None, None)
+    assert "minutes is not a valid UInt32" in failures["rejected"]
+    assert "no key 'expected'" in failures["typo"]
+    assert (tmp_path / "tests" / "mean.toml").read_text().startswith("# kept")
+
+
+def test_the_manuals_pytest_example_passes_and_a_wrong_one_fails(tmp_path):
+    cli(tmp_path, "init")
+    example = re.search(
+        r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/check.md").read_text(), re.DOTALL
+    )[1]
+    wrong = example.replace("test_revenue", "test_wrong").replace('[{"revenue": 5}]', '[{"revenue": 6}]')
+    (tmp_path / "test_it.py").write_text(example + wrong)
+    said = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "1 failed, 1 passed" in said
+    assert "- revenue = 6" in said

@@ -1,0 +1,138 @@
+"""Each rule on a faulty pipeline and on its nearest right one."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import write_project
+
+from rollhouse.check.findings import RULES, check
+from rollhouse.engine import Engine
+from rollhouse.project.schema import read_schema
+from rollhouse.project.settings import Settings
+
+pytestmark = pytest.mark.xdist_group("rules")
+
+COLUMNS = (
+    "at DateTime, shop String, kind String, buyer UInt32, qty UInt64, delta Int64, price Float64, note Nullable(String)"
+)
+SALES = f"CREATE TABLE sales ({COLUMNS}) ENGINE = MergeTree ORDER BY at;"
+ORDERS = "CREATE TABLE orders (id UInt32, shop String, qty UInt64, v UInt32, gone UInt8) ENGINE = ReplacingMergeTree(v, gone) ORDER BY id;"
+SUMMING, AGGREGATING = "SummingMergeTree ORDER BY shop", "AggregatingMergeTree ORDER BY shop"
+
+
+def view(select, engine=SUMMING, name="t"):
+    return f"CREATE MATERIALIZED VIEW {name} ENGINE = {engine} AS SELECT {select};"
+
+
+def by_shop(measure, engine=SUMMING, rest="FROM sales GROUP BY shop", name="t"):
+    return view(f"shop, {measure} {rest}", engine, name)
+
+
+def into(columns, measure, engine=SUMMING, rest="FROM sales GROUP BY shop"):
+    return f"CREATE TABLE t (shop String, {columns}) ENGINE = {engine}; CREATE MATERIALIZED VIEW v TO t AS SELECT shop, {measure} {rest};"
+
+
+def table(columns, engine):
+    return f"CREATE TABLE t ({columns}) ENGINE = {engine};"
+
+
+BY_KIND = view(
+    "shop, kind, count() AS n, max(qty) AS top FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY (shop, kind)", "up"
+).replace("max(qty)", "maxSimpleState(qty)")
+WINDOW = " SETTINGS non_replicated_deduplication_window = 9"
+
+# The rule, and SQL in which `<wrong|right>` marks the difference.
+CASES = [
+    ("key-misses-group", view("shop, kind, count() AS n FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY <shop|(shop, cityHash64(kind))>")),
+    ("key-misses-group", view("toStartOfHour(at) AS h, toDate(at) AS d, count() AS n FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY <d|h>")),
+    ("key-misses-group", view("<toMonday|toDate>(at) AS w, toStartOfMonth(at) AS m, count() AS n FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY w")),
+    ("dimension-summed", by_shop("length(shop) AS size, count() AS n", "SummingMergeTree<|(n)> ORDER BY shop", "FROM sales GROUP BY ALL")),
+    ("aggregate-in-key", by_shop("max(at) AS last, count() AS n", "SummingMergeTree ORDER BY (shop<, last|>)").replace("max(", "<max|maxSimpleState>(")),
+    ("unfilled-column", into("day Date, n UInt64", "<|toDate(at) AS day, >count() AS n", "SummingMergeTree ORDER BY (shop, day) TTL day + 9", "FROM sales GROUP BY ALL")),
+    ("version-in-key", table("id UInt8, sign Int8", "CollapsingMergeTree(sign) ORDER BY (id<, sign|>)")),
+    ("versions-across-partitions", table("id UInt8, state String", "ReplacingMergeTree PARTITION BY <state|id % 4> ORDER BY id")),
+    ("not-additive", by_shop("count() AS n, <sum(price) / count()|sum(price) / 100> AS x")),
+    ("not-additive", by_shop("count() AS n, <round(sum(price))|sum(round(price))> AS x")),
+    ("not-additive", by_shop("<max(qty)|countIf(qty = 1) + 2 * sum(qty)> AS x")),
+    ("not-additive", by_shop("<count() + 1|ifNull(sumOrNull(qty), 0)> AS x")),
+    ("not-additive", into("x SimpleAggregateFunction(sum, UInt64)", "count(<DISTINCT |>buyer) AS x", AGGREGATING)),
+    ("merged-another-way", into("x SimpleAggregateFunction(max, UInt64)", "<sum|max>(qty) AS x", AGGREGATING)),
+    ("merged-another-way", into("x SimpleAggregateFunction(min, Date)", "toDate(<max|min>(at)) AS x", AGGREGATING)),
+    ("aggregate-not-merged", by_shop("count() AS n, <groupUniqArray|any>(kind) AS x")),
+    ("aggregate-not-merged", by_shop("count() AS n, sum(qty) AS x", "SummingMergeTree(<n|(n, x)>) ORDER BY shop")),
+    ("aggregate-replaced", by_shop("max(at) AS last, <argMin|argMax>(kind, at) AS x", "ReplacingMergeTree(last) ORDER BY shop")),
+    ("partial-rows", by_shop("<uniq|uniqState>(buyer) AS x", "MergeTree ORDER BY shop")),
+    ("arbitrary-value", by_shop("<kind|upper(shop)> AS x, qty", rest="FROM sales")),
+    ("empty-aggregate-default", into("x SimpleAggregateFunction(<min|max>, UInt64)", "<min|max>If(qty, kind = 'a') AS x", AGGREGATING)),
+    ("zero-rows-vanish", by_shop("sum(delta) AS x<|, count() AS n>")),
+    ("stale-computed-column", table("k UInt8, a UInt64, b UInt64 MATERIALIZED a * <a|2>", "SummingMergeTree ORDER BY k")),
+    ("stale-projection", table("k UInt8, PROJECTION p (SELECT count())", "ReplacingMergeTree ORDER BY k SETTINGS deduplicate_merge_projection_mode = '<ignore|drop>'")),
+    ("having-per-insert", by_shop("count() AS n", rest="FROM sales GROUP BY shop HAVING <n|shop> != '1'")),
+    ("having-per-insert", view("* FROM (SELECT shop, count() AS n FROM sales GROUP BY shop) WHERE <n|shop> != '1'")),
+    ("limit-per-insert", by_shop("qty", "MergeTree ORDER BY shop", "FROM sales <LIMIT 1 BY shop|>")),
+    ("distinct-per-insert", view("DISTINCT shop FROM sales", "<|Replacing>MergeTree ORDER BY shop")),
+    ("window-per-insert", by_shop("<sum(qty) OVER (ORDER BY at)|qty> AS x", "MergeTree ORDER BY shop", "FROM sales")),
+    ("aggregate-of-aggregate", by_shop("<maxState|sumState>(n) AS x", AGGREGATING, "FROM (SELECT shop, kind, count() AS n FROM sales GROUP BY ALL) GROUP BY shop")),
+    ("depends-on-clock", view("toDate(<now()|at>) AS day, count() AS n FROM sales GROUP BY day", "SummingMergeTree ORDER BY day")),
+    ("alias-shadows-column", view("lower(shop) AS shop, count() AS n FROM sales WHERE <|sales.>shop != 'A' GROUP BY shop")),
+    ("join-per-insert", ORDERS + by_shop("count() AS n", rest="FROM sales WHERE buyer IN (<SELECT id FROM orders|1, 2>) GROUP BY shop")),
+    ("join-unmerged", ORDERS + view("sales.shop AS shop, count() AS n FROM sales JOIN orders <|FINAL> ON buyer = id GROUP BY shop")),
+    ("reads-own-source", by_shop("count() AS n", rest="FROM sales WHERE qty = <(SELECT max(qty) FROM sales)|1> GROUP BY shop")),
+    ("union-in-view", by_shop("qty", rest="FROM sales <UNION ALL SELECT kind, qty FROM sales|>")),
+    ("never-fires", "CREATE VIEW shown AS SELECT * FROM sales;" + by_shop("qty", rest="FROM <shown|sales>")),
+    ("reads-partial-rows", BY_KIND + by_shop("sum(n) AS x", rest="FROM up WHERE <n|kind> != '1' GROUP BY shop")),
+    ("reads-partial-rows", BY_KIND + by_shop("maxSimpleState(<n|top>) AS x", rest="FROM up GROUP BY shop")),
+    ("reads-partial-rows", BY_KIND + by_shop("sum(n * <n|length(kind)>) AS x", rest="FROM up GROUP BY shop")),
+    ("counted-twice", BY_KIND + into("n UInt64", "count() AS n", rest="FROM sales WHERE kind = 'a' GROUP BY shop") + "CREATE MATERIALIZED VIEW w TO t AS SELECT shop, count() AS n FROM sales WHERE kind = '<a|b>' GROUP BY shop"),
+    ("counts-replaced-rows", ORDERS + by_shop("<avgState(qty)|uniqState(id)> AS x", AGGREGATING, "FROM orders GROUP BY shop")),
+    ("counts-replaced-rows", "CREATE TABLE c (shop String, s Int8) ENGINE = CollapsingMergeTree(s) ORDER BY shop;" + by_shop("<count()|sum(s)> AS x", rest="FROM c GROUP BY shop")),
+    ("counts-duplicates", view("* FROM sales", "<Replacing|>MergeTree ORDER BY buyer", "copy") + by_shop("count() AS n")),
+    ("update-not-passed-on", ORDERS + view("id, v, gone FROM orders WHERE <qty|id> != 1", "ReplacingMergeTree(v, gone) ORDER BY id")),
+    ("update-not-passed-on", ORDERS + view("id, v<|, gone> FROM orders", "ReplacingMergeTree(v<|, gone>) ORDER BY id")),
+    ("narrowing-type", into("x <UInt64|Float64>", "sum(price) AS x")),
+    ("narrowing-type", into("x <UInt16|UInt64>", "buyer AS x", "MergeTree ORDER BY shop", "FROM sales")),
+    ("sum-overflows", by_shop("toUInt<32|64>(count()) AS x")),
+    ("null-into-required", into("x <String|Nullable(String)>", "note AS x", "MergeTree ORDER BY shop", "FROM sales")),
+    ("ttl-omits-column", table("d Date, a UInt64, b UInt64", "MergeTree ORDER BY d TTL d + 9 GROUP BY d SET a = sum(a)<|, b = max(b)>")),
+    ("ttl-ignores-key", table("k UInt8, d Date, n UInt64", "SummingMergeTree ORDER BY (k<|, d>) TTL d + 9")),
+    ("refresh-forgets-history", table("d Date", "MergeTree ORDER BY d <TTL d + 9|>") + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY ENGINE = Memory AS SELECT count() FROM t"),
+    ("refresh-appends-again", table("n UInt64", "SummingMergeTree ORDER BY tuple()") + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY <APPEND|> TO t AS SELECT count() AS n FROM sales"),
+    ("deduplication-differs", by_shop("count() AS n", f"{SUMMING}<{WINDOW}|>")),
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def findings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rules")
+    engine = Engine(folder / "engine", fsync=False)
+    yield lambda sql: check(read_schema(engine, write_project(folder, SALES + sql), Settings()))
+    engine.close()
+
+
+@pytest.mark.parametrize(("rule", "sql"), CASES, ids=[rule for rule, _ in CASES])
+def test_a_rule_tells_wrong_from_right(findings, rule, sql):
+    wrong, right = (findings(re.sub(r"<([^<|]*)\|([^>]*)>", side, sql)) for side in (r"\1", r"\2"))
+    assert rule in {finding.rule for finding in wrong}
+    assert [finding for finding in right if finding.rule == rule or finding.severity == "error"] == []
+
+
+def test_every_rule_has_a_case_and_a_line_in_the_manual():
+    manual = (Path(__file__).parent.parent / "docs" / "check.md").read_text()
+    assert {rule for rule, _ in CASES} == set(RULES) == {rule for rule in RULES if f"`{rule}`" in manual}
+
+
+def test_a_comment_silences_one_rule_on_one_statement(findings):
+    wrong = "avg(qty) AS x"
+    sql = f"""
+        -- rollhouse: ignore not-additive
+        {by_shop(wrong, name="a")}
+        {by_shop(wrong, name="b")} -- Rollhouse: IGNORE zero-rows-vanish, not-additiv
+        {by_shop(wrong, name="c")}"""
+    assert [(finding.line, finding.rule) for finding in findings(sql)] == [
+        (3, "zero-rows-vanish"),
+        (4, "unknown-rule"),
+        (4, "not-additive"),
+        (5, "not-additive"),
+        (5, "zero-rows-vanish"),
+    ]
