@@ -189,7 +189,7 @@ def test_the_report_counts_ignored_fields_and_defaulted_values(rides, tmp_path):
         (b'{"at":0,"dock":cut}', {"causes": {"the event is not valid JSON": 1}}),
         (b'{"at":0,"dock":"\xff"}', {"causes": {"the event is not UTF-8 text": 1}}),
         (b'{"at":0}{"at":0}', {"stored": 2}),
-        (b"{}", {"causes": {"no field matches a column": 1}}),
+        (b'{}\n{"at":0}', {"causes": {"no field matches a column": 1}}),
     ],
 )
 def test_an_odd_event_after_a_batch_of_plain_ones(rides, tmp_path, event, outcome):

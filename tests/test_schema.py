@@ -19,7 +19,7 @@ CREATE DICTIONARY sport_names (id UInt64, name String) PRIMARY KEY id
 SOURCE(CLICKHOUSE(TABLE 'sports')) LAYOUT(FLAT()) LIFETIME(3600);
 CREATE TABLE sports (id UInt64, name String) ENGINE = MergeTree ORDER BY id;
 CREATE MATERIALIZED VIEW latest ENGINE = ReplacingMergeTree ORDER BY rider AS SELECT rider, amount FROM raw;
-CREATE MATERIALIZED VIEW latest_count ENGINE = SummingMergeTree ORDER BY tuple() AS 
+CREATE MATERIALIZED VIEW latest_count ENGINE = SummingMergeTree ORDER BY tuple() AS
 -- rollhouse: ignore counts-replaced-rows
 SELECT count() AS n FROM latest;
 CREATE MATERIALIZED VIEW nightly REFRESH EVERY 1 DAY ENGINE = Memory AS SELECT count() AS n FROM raw;

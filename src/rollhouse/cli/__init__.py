@@ -1,5 +1,6 @@
 """The command line. Exit status: 0 all well, 1 it ran and found problems, 2 it could not run."""
 
+import io
 import os
 import sys
 
@@ -13,6 +14,8 @@ __all__ = ["checking", "data", "letters", "main", "schema", "serving"]
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="rollhouse")
     except BrokenPipeError:

@@ -53,7 +53,7 @@ def read_chunks(
     head = next(blocks, b"").removeprefix(BOM)
     if not head or head.isspace():
         return
-    if b"\0" in head[:200]:
+    if b"\0" in head[:4]:
         raise InputError("this is not text; if it is UTF-16 without a byte order mark, name its encoding")
     if format == "json" or (format is None and re.match(rb"\s*(\{|\[\s*[{\]])", head)):
         yield from _json_chunks(chain([head], blocks))

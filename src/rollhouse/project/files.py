@@ -14,6 +14,7 @@ from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name
 
+_LINE_END = re.compile(r";[ \t]*(--|#).*")
 _SILENCE = re.compile(r"(?:--|/\*|#)\s*rollhouse:\s*ignore +([\w-]+(?: *, *[\w-]+)*)", re.IGNORECASE)
 
 
@@ -62,14 +63,12 @@ def _parse_files(
             continue
         file = path.relative_to(project).as_posix()
         content = read_text(path)
-        comments = [
-            (content.count("\n", 0, found.start()) + 1, found[1].lower().replace(",", " ").split())
-            for found in _SILENCE.finditer(content)
-        ]
+        end = 0
         for line, text in engine.parser.split(content):
-            silenced: set[str] = set()
-            while comments and comments[0][0] <= line + text.count("\n"):
-                silenced.update(comments.pop(0)[1])
+            # A statement's comments start where the last one's end, and go to the end of its last line.
+            start, end = end, content.index(text, end) + len(text)
+            end += len(found[0]) if (found := _LINE_END.match(content, end)) else 0
+            silenced = " ".join(_SILENCE.findall(content, start, end)).lower().replace(",", " ").split()
             try:
                 yield Place(file, line, frozenset(silenced)), Statement.parse(engine.parser, text, database)
             except ParseError as error:

@@ -95,7 +95,10 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
         features |= {Feature.HAVING} if aggregates_of(having) else set()
         filters += [] if aggregates_of(having) else [having]
     filters += [inner.where] if inner.where else []
-    group_by = _group_by(scope, query, outputs)
+    calls = (node for node in _own_nodes([query["select"], query.get("with")]) if node["type"] == "Function")
+    aggregates = any(parser.aggregate(call["name"]) and not call.get("is_window_function") for call in calls)
+    is_grouped = aggregates or "group_by" in query or query.get("group_by_all")
+    group_by = _group_by(scope, query, outputs) if is_grouped else None
     if inner.group_by is not None:
         if group_by is not None:
             features.add(Feature.NESTED_AGGREGATE)
@@ -155,7 +158,7 @@ class _Scope:
         self._parser = parser
         self._joins = bool(joined)
         self.shadowed: frozenset[str] = frozenset()
-        self._aliases = _aliases([value for key, value in query.items() if key != "tables"])
+        self._aliases = {node["alias"]: node for node in _own_nodes({**query, "tables": None}) if "alias" in node}
         self.inputs = dict(inputs)
         origin = table.get("database_and_table_name") or table.get("subquery") or {}
         for prefix in filter(None, (origin.get("alias"), origin.get("name"), *origin.get("name_parts", [])[1:])):
@@ -200,12 +203,14 @@ def _other_reads(tree: object, shared: list[Node], is_settled: bool = False) -> 
         yield from _other_reads(list(tree.values()), shared, is_settled)
 
 
-def _aliases(tree: object) -> dict[str, Node]:
-    if isinstance(tree, list):
-        return {name: node for part in tree for name, node in _aliases(part).items()}
-    if not isinstance(tree, dict) or tree.get("type") == "SelectWithUnionQuery":
-        return {}
-    return _aliases(list(tree.values())) | ({tree["alias"]: tree} if "alias" in tree else {})
+def _own_nodes(tree: object) -> Iterator[Node]:
+    """The nodes in `tree` that are not inside a subquery."""
+    if isinstance(tree, dict) and tree.get("type") != "SelectWithUnionQuery":
+        yield from [tree] if "type" in tree else []
+        yield from _own_nodes(list(tree.values()))
+    elif isinstance(tree, list):
+        for part in tree:
+            yield from _own_nodes(part)
 
 
 def _outputs(scope: _Scope, nodes: list[Node], starred: list[str], names: Sequence[str]) -> dict[str, Expr]:
@@ -237,12 +242,10 @@ def _expand(scope: _Scope, star: Node, starred: list[str]) -> list[tuple[str, Ex
     return list(found.items())
 
 
-def _group_by(scope: _Scope, query: Node, outputs: Mapping[str, Expr]) -> tuple[Expr, ...] | None:
+def _group_by(scope: _Scope, query: Node, outputs: Mapping[str, Expr]) -> tuple[Expr, ...]:
     results = list(outputs.values())
     if query.get("group_by_all") or query.get("group_by_with_grouping_sets"):
         return tuple(expr for expr in results if not aggregates_of(expr))
     keys = [scope.resolve(node) for node in items(query.get("group_by"))]
-    if not keys and not any(map(aggregates_of, results)):
-        return None
     positions = {Const(str(position)): expr for position, expr in enumerate(results, 1)}
     return tuple(positions.get(key, key) if isinstance(key, Const) else key for key in keys)

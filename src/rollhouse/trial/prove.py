@@ -20,7 +20,7 @@ from rollhouse.trial.samples import Row, make_rows
 
 _ROUNDS = 6
 _INSERTS = 4
-_MOST_TRIALS = 40
+_MOST_TRIALS = 60
 
 Inserts = list[tuple[Name, list[Row]]]
 
@@ -78,7 +78,7 @@ def _shrink(writer: Writer, pipeline: Pipeline, inserts: Inserts, table: Name) -
         ):
             tried += 1
             if again := _differing(writer, pipeline, candidate, table).get(table):
-                inserts, verdict = candidate, again
+                inserts, verdict, position = candidate, again, 0
             else:
                 position += 1
     return inserts, verdict
