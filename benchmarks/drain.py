@@ -1,5 +1,6 @@
 """Draining a Kafka backlog, beside the consumer that a team would write itself."""
 
+import gc
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import closing
 from datetime import datetime
 from functools import partial
 from multiprocessing import get_context
+from sqlite3 import connect
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
@@ -49,9 +51,11 @@ def with_rollhouse(brokers, count, folder):
         try:
             process.stderr.readline()  # It says that it is about to connect.
             started = time.perf_counter()
-            with rollhouse.open(folder) as house:
-                while house.sql("SELECT count() FROM events").rows[0][0] < count:
-                    time.sleep(0.1)
+            with rollhouse.open(folder) as house, closing(connect(folder / ".rollhouse/journal.db")) as journal:
+                # Asking the journal how many messages are committed costs the shared cores next to nothing.
+                committed = "SELECT max(json_extract(value, '$[0]')) FROM marks WHERE kind = 'messages'"
+                while journal.execute(committed).fetchone()[0] != count:
+                    time.sleep(0.02)
                 house.sql("SYSTEM FLUSH LOGS")  # Waits at the fence for the last commit to reach the rollup.
                 return time.perf_counter() - started, house.sql(TOTALS).rows[0]
         finally:
@@ -71,12 +75,14 @@ def own_consumer(brokers, partitions, count, folder):
 
 
 def _consume(brokers, partitions, count, port, group):
-    """It gets the same fetch settings and batch size as Rollhouse, and does not wait for a rebalance."""
+    """It gets the fetch settings, batch size and garbage collection of Rollhouse, and waits for no rebalance."""
     import clickhouse_connect
 
     client = clickhouse_connect.get_client(host="127.0.0.1", port=port, compress=False)
     context = client.create_insert_context("events")
     names = context.column_names
+    gc.freeze()
+    gc.set_threshold(500_000)
     started = time.perf_counter()
     tuning = {"fetch.wait.max.ms": 50, "fetch.queue.backoff.ms": 10, "queued.min.messages": 200_000}
     consumer = Consumer({"bootstrap.servers": brokers, "group.id": group, "enable.auto.commit": False, **tuning})

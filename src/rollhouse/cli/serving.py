@@ -1,5 +1,6 @@
 """Commands that keep running, and the tokens for them."""
 
+import gc
 import logging
 import signal
 import threading
@@ -35,6 +36,9 @@ def run(
     logging.getLogger("rollhouse").setLevel(logging.INFO)
     from rollhouse.web.service import serve
 
+    # A batch is 100,000 live objects without cycles, which the collector would otherwise walk again and again.
+    gc.freeze()
+    gc.set_threshold(500_000)
     serve(project, host, port, stop)
 
 

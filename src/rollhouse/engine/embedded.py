@@ -26,6 +26,11 @@ _SETTINGS = {
     # Lets a copy of a table get the values of its MATERIALIZED columns from a view.
     "allow_materialized_view_with_bad_select": 1,
     "async_insert": 0,
+    # Compiling a query costs more than a batch gains from it.
+    "compile_aggregate_expressions": 0,
+    "compile_expressions": 0,
+    "compile_regular_expressions": 0,
+    "compile_sort_description": 0,
     "database_atomic_wait_for_drop_and_detach_synchronously": 1,
     # A copy of a view has to get the real arguments, not '[HIDDEN]'.
     "format_display_secrets_in_show_and_select": 1,

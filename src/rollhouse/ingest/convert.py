@@ -24,12 +24,11 @@ from rollhouse.project.pipeline import Pipeline
 from rollhouse.project.settings import SourceSettings
 from rollhouse.sql.text import Name, literal, quote
 
-# These make every cell arrive as the text that was sent. Compiling would cost more than a batch gains.
+# These make every cell arrive as the text that was sent.
 _PARSING = (
     f"{screen.IN_ORDER}, input_format_column_name_matching_mode = 'match_case', "
     "input_format_csv_detect_header = 0, input_format_tsv_detect_header = 0, "
-    "input_format_tsv_empty_as_default = 1, format_csv_allow_single_quotes = 0, "
-    "compile_expressions = 0, compile_regular_expressions = 0"
+    "input_format_tsv_empty_as_default = 1, format_csv_allow_single_quotes = 0"
 )
 _EFFORT_SECONDS = 60
 """How long one odd spelling makes its column slower to plan."""
@@ -177,7 +176,7 @@ class Converter:
                         f"SELECT count(), countIf(__bad != 0), "
                         f"[{', '.join(f'countIf(__s{n} = {MISSING} AND __bad = 0)' for n in numbers)}], "
                         f"[{', '.join(f'max(__s{n} = {UNREADABLE})' for n in numbers)}] FROM {rows.table} "
-                        "SETTINGS max_threads = 1, compile_aggregate_expressions = 0"
+                        "SETTINGS max_threads = 1"
                     )[0]
                     if not (raised := self._more_effort(conversion, rows, efforts, unreadable)):
                         break

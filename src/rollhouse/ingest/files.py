@@ -9,6 +9,7 @@ import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -46,11 +47,13 @@ class _Content:
 
 
 def load_file(writer: Writer, table: Name, load: Load, progress: Progress) -> LoadReport:
-    writer.matcher(table)
     if load.format and load.format.lower() not in _FORMATS:
         raise InputError(f"there is no format {load.format!r}; the formats are csv, tsv, json and parquet")
+    with ThreadPoolExecutor(1) as pool:
+        surveying = pool.submit(_survey, load.path)
+        writer.get_ready(table)
     try:
-        content = _survey(load.path)
+        content = surveying.result()
         key = f"{table} {content.digest}"
         with _loading[key]:
             return _load_once(writer, table, load, content, key, progress)

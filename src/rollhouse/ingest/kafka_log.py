@@ -58,8 +58,7 @@ class Read:
     def add(self, table: Name, messages: list[Any], tombstones: int) -> list[Mark]:
         """Take in `messages`, and return the marks that record it."""
         last = _last_offsets(messages)
-        firsts = _last_offsets(messages[::-1]) if last.keys() - self.first.keys() else {}
-        firsts = {each: at for each, at in firsts.items() if each not in self.first}
+        firsts = _first_offsets(messages, last.keys() - self.first.keys())
         self.first |= firsts
         self.messages, self.tombstones = self.messages + len(messages), self.tombstones + tombstones
         return [
@@ -152,8 +151,19 @@ def _consumer(writer: Writer, source: KafkaSource) -> Iterator[Consumer]:
 
 
 def _last_offsets(messages: list[Any]) -> dict[Any, Any]:
-    partitions = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
-    return dict(zip(partitions, map(Message.offset, messages), strict=True))
+    keys = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
+    return {key: message.offset() for key, message in dict(zip(keys, messages, strict=True)).items()}
+
+
+def _first_offsets(messages: list[Any], wanted: set[Any]) -> Offsets:
+    found: Offsets = {}
+    partitions = list(map(Message.partition, messages)) if wanted else []
+    for topic, partition in wanted:
+        position = partitions.index(partition)
+        while messages[position].topic() != topic:
+            position = partitions.index(partition, position + 1)
+        found[topic, partition] = messages[position].offset()
+    return found
 
 
 def _origin(messages: list[Any], event: Event) -> str:

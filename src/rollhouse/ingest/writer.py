@@ -106,6 +106,16 @@ class Writer:
         """Raises InputError if `table` takes no events."""
         return self._converter(table).matcher
 
+    def get_ready(self, table: Name) -> None:
+        """Do now what the first batch for `table` would have to."""
+        self._converter(table)
+        with self.fence():
+            try:
+                self._current_stage().prepare(table)
+            except RollhouseError:
+                self._forget_schema()
+                raise
+
     def write(self, batch: Batch) -> Receipt:
         """Once this returns, the batch is durable. If it raises, the batch's marks say whether it is."""
         return self._commit(self._prepare(batch))
