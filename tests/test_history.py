@@ -87,6 +87,18 @@ def test_a_new_measure_covers_the_buckets_that_the_raw_rows_hold_whole(deploy, t
     assert [again for _, _, again in hours] == [n * is_whole for is_whole, n, _ in hours]
 
 
+def test_a_longer_ttl_does_not_make_the_rollups_look_wrong(deploy, tmp_path):
+    house, bets = deploy(TIERS), recent(3000)
+    house.insert("bets", bets)
+    age(house)
+    write_project(tmp_path, TIERS.replace("7 DAY", "90 DAY").replace("TTL hour + INTERVAL 20 DAY", ""))
+    house.apply()
+    assert house.verify().ok
+    house.sql("DELETE FROM hourly WHERE toDate(hour) = today() - 2")
+    assert house.verify(repair=True).repaired == ("daily", "hourly")
+    assert days(house) == add_up(bets, lambda bet: bet["at"][:10])
+
+
 def test_history_is_also_kept_when_raw_rows_went_without_a_ttl(deploy, tmp_path):
     house, bets = deploy(bets_schema()), make_bets(2000)
     house.insert("bets", bets)

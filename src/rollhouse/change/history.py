@@ -8,7 +8,7 @@ from rollhouse.change import verify
 from rollhouse.change.differences import Differences
 from rollhouse.change.feeds import Feed, as_stored
 from rollhouse.change.fills import Fill, Kept
-from rollhouse.change.horizon import Horizon, find_horizon, keys_after, time_limits
+from rollhouse.change.horizon import Horizon, horizons, keys_after
 from rollhouse.change.measures import comparison_for
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest.writer import Writer
@@ -44,7 +44,7 @@ class History:
         self._found = differences
         self._is_repair = is_repair
         self.facts = facts
-        self._now = self._ask("now", lambda: int(time.time()) + 1)
+        self.now = self._ask("now", lambda: int(time.time()) + 1)
 
     def rows(self, table: Name, where: str = "1") -> int:
         return int(self._value(f"SELECT count() FROM {table.sql} WHERE {where}"))
@@ -53,7 +53,7 @@ class History:
         """Give a recomputed table the old rows from before what its feeds still hold whole."""
         table, old = fill.table, self._found.old.tables.get(fill.table.name)
         feeds = [root for feed in fill.feeds for root in self._roots(feed, fills)]
-        expiring = sorted({str(feed.table.name) for feed in feeds if _limits(feed)})
+        expiring = sorted({str(feed.table.name) for feed in feeds if feed.table.expiries})
         if not (old and old.has_parts and self.rows(table.name)):
             fill.notes += [f"it starts with what the TTL of {name} has left" for name in expiring]
             return
@@ -136,8 +136,10 @@ class History:
 
     def _horizons(self, feed: Feed) -> Iterator[tuple[Horizon | None, bool]]:
         """Each TTL's, and the oldest row's: rows also go by DROP PARTITION, or by a TTL that has been lifted."""
-        for limit in _limits(feed):
-            yield find_horizon(self._writer.engine, feed.table, limit, self._now), True
+        for horizon in horizons(
+            self._writer.engine, self._writer.journal, feed.table, feed.stored_columns_read, self.now
+        ):
+            yield horizon, True
         if feed.is_filled or self._is_repair:
             return
         for column in feed.table.stored:
@@ -205,10 +207,6 @@ class History:
         if question not in self.facts:
             self.facts[question] = answer()
         return self.facts[question]
-
-
-def _limits(feed: Feed) -> list[Expr]:
-    return time_limits(feed.table, feed.stored_columns_read)
 
 
 def _can_carry(old: Table, before: str, new: Table, name: str) -> bool:

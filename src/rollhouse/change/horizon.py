@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from rollhouse.engine import Engine
+from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.project.pipeline import Table
 from rollhouse.sql.expr import Const, Expr, columns_of, follows, substitute
 from rollhouse.sql.statement import Column
@@ -44,6 +45,22 @@ def find_horizon(engine: Engine, table: Table, limit: Expr, now: int) -> Horizon
     if column.type.bare.name == "DateTime64":
         value = f"CAST(addNanoseconds(toDateTime64({last}, 9), 999999999), {literal(column.type.bare.sql)})"
     return Horizon(column.name, Const(value), str(engine.value(f"SELECT toString({value})")))
+
+
+def horizons(engine: Engine, journal: Journal, table: Table, columns: Iterable[str], now: int) -> list[Horizon | None]:
+    """One for each TTL that `table` has, and for each that it had: a longer TTL brings no row back."""
+    former = journal.get("former horizons", str(table.name), [])
+    return [
+        *(find_horizon(engine, table, limit, now) for limit in time_limits(table, columns)),
+        *(Horizon(column, Const(value), text) for column, value, text in former if column in table.columns),
+    ]
+
+
+def remember_horizons(engine: Engine, journal: Journal, table: Table, now: int) -> Mark:
+    """To be committed when the TTL of `table` changes."""
+    found = sorted(filter(None, horizons(engine, journal, table, (), now)), key=lambda each: each.text)
+    latest = {each.column: [each.column, each.value.sql, each.text] for each in found}
+    return Mark("former horizons", str(table.name), list(latest.values()))
 
 
 def keys_after(

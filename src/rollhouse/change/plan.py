@@ -10,6 +10,7 @@ from rollhouse.change import pause, replaced
 from rollhouse.change.differences import Differences, chores_after
 from rollhouse.change.fills import Fill, Fills, Past
 from rollhouse.change.history import History
+from rollhouse.change.horizon import remember_horizons
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl
@@ -144,6 +145,12 @@ class _Planner:
         for view in (old.views[name] for name in gone if name in old.views):
             if len(new.views_into(view.destination)) < len(old.views_into(view.destination)):
                 change.marks.append(Mark("leftover rows", str(view.destination), view.destination))
+        for name in self._found.changed & old.tables.keys() & new.tables.keys():
+            if old.tables[name].expiries not in ((), new.tables[name].expiries):
+                writer = self._writer
+                change.marks.append(
+                    remember_horizons(writer.engine, writer.journal, old.tables[name], self._history.now)
+                )
         databases = {name.database for name in old.definitions} | {"default"}
         looked_up = self._looked_up()
         for name in creation_order(new.definitions):

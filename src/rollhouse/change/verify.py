@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from rollhouse.change.compare import compare
 from rollhouse.change.feeds import Feed, NoStoredRowsError, as_stored, feed_query, feeds_into
-from rollhouse.change.horizon import find_horizon, keys_after, time_limits
+from rollhouse.change.horizon import horizons, keys_after
 from rollhouse.change.measures import Comparison, comparison_for
 from rollhouse.change.pause import paused_views
 from rollhouse.engine import Engine
@@ -58,7 +58,7 @@ def verify(
         now = int(time.time()) + 1
         for done, check in enumerate(checks):
             progress("verifying", done, len(checks))
-            limit_to_whole_range(engine, check, now, despite_ttl=despite_ttl)
+            limit_to_whole_range(writer, check, now, despite_ttl=despite_ttl)
             verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, scratch, database)
     return dict(sorted(verdicts.items()))
 
@@ -150,13 +150,13 @@ def held_rows(table: Table, frozen: Name, types: Mapping[str, str]) -> str:
     return as_stored(table, stored, f"SELECT {quote_all(stored)} FROM {frozen.sql}{final}", types)
 
 
-def limit_to_whole_range(engine: Engine, check: Check, now: int, *, despite_ttl: bool) -> None:
+def limit_to_whole_range(writer: Writer, check: Check, now: int, *, despite_ttl: bool) -> None:
     table, keys = check.table, check.how.keys
     if table.is_replacing and table.version:
         keys = [*keys, table.version]
     for feed in check.feeds:
-        for limit in () if despite_ttl else time_limits(feed.table, feed.stored_columns_read):
-            horizon = find_horizon(engine, feed.table, limit, now)
+        found = horizons(writer.engine, writer.journal, feed.table, feed.stored_columns_read, now)
+        for horizon in () if despite_ttl else found:
             if horizon and (condition := keys_after(horizon, table, keys, feed.lineage)):
                 check.conditions.append(condition)
                 check.notes.append(f"only keys wholly after {horizon.text}: the TTL of {feed.table.name}")

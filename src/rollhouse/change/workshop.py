@@ -34,6 +34,8 @@ def progress_marks(journal: Journal) -> list[Mark]:
 def tear_down(engine: Engine, journal: Journal) -> None:
     """The caller holds the fence."""
     journal.commit(progress_marks(journal))
+    for view in view_names(engine):  # First, so that a kill cannot leave one without its table.
+        engine.execute(f"DROP TABLE IF EXISTS {view.sql} SYNC")
     replayed = f"startsWith(source, '{WORKSHOP}.')"
     if engine.value(f"SELECT count() FROM {LOG.sql} WHERE {replayed}"):
         engine.execute(f"ALTER TABLE {LOG.sql} DELETE WHERE {replayed} SETTINGS mutations_sync = 1")
