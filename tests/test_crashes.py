@@ -222,7 +222,7 @@ def test_parts_are_fsynced_before_the_commit_unless_that_is_turned_off(deploy, t
     assert survives([*watch, *COMMAND, "load", "bets", "bets.json"], tmp_path)
     before_attach = (tmp_path / "trace").read_text().partition("/detached/")[2].partition("attaching_")[0]
     synced = re.findall(r"sync\(\d+<.*/([^/]+)>", before_attach)
-    parts = 1 + len(re.findall(r"rename.*/detached/\w", before_attach))
+    parts = len(re.findall(r'rename.*scratch.*/detached/\w+"', (tmp_path / "trace").read_text()))
     assert parts >= 5
     assert synced.count("data.bin") == (parts if fsync else 0)
     assert ("journal.db-wal" in synced[-3:]) == fsync
