@@ -2,9 +2,15 @@ import argparse
 import os
 import platform
 
-from benchmarks import backfill, check, drain, load
+from benchmarks import backfill, check, datasets, drain, load
 
-BENCHMARKS = {"drain": drain.run, "load": load.run, "backfill": backfill.run, "check": check.run}
+BENCHMARKS = {
+    "drain": drain.run,
+    "load": load.run,
+    "backfill": backfill.run,
+    "check": check.run,
+    "datasets": datasets.run,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")

@@ -26,6 +26,11 @@ def write_project(folder, sql, toml=None):
     return folder
 
 
+def write_dataset(folder, name, toml):
+    (folder / "datasets").mkdir(parents=True, exist_ok=True)
+    (folder / "datasets" / f"{name}.toml").write_text(toml)
+
+
 def despite(rules, sql):
     """`sql`, with the rules that it breaks on purpose silenced."""
     return sql.replace("CREATE MATERIALIZED", f"/* rollhouse: ignore {rules} */ CREATE MATERIALIZED")

@@ -8,10 +8,12 @@ from rollhouse.errors import (
     RollhouseError,
     SchemaError,
     SettingsError,
+    UnanswerableError,
     WarehouseError,
 )
 from rollhouse.reports import (
     CaseResult,
+    DatasetInfo,
     DeadLetter,
     DeadLetterGroup,
     Difference,
@@ -22,27 +24,32 @@ from rollhouse.reports import (
     TableVerdict,
     Verification,
 )
-from rollhouse.result import Result
+from rollhouse.result import Answer, Explanation, Read, Result
 from rollhouse.warehouse import Warehouse, open
 
 __all__ = [
+    "Answer",
     "CaseResult",
     "ChangeRefusedError",
+    "DatasetInfo",
     "DeadLetter",
     "DeadLetterGroup",
     "Difference",
     "EngineError",
+    "Explanation",
     "Finding",
     "InputError",
     "LoadReport",
     "Plan",
     "Problem",
+    "Read",
     "Result",
     "RollhouseError",
     "SchemaError",
     "SettingsError",
     "Step",
     "TableVerdict",
+    "UnanswerableError",
     "Verification",
     "Warehouse",
     "WarehouseError",

@@ -1,6 +1,7 @@
 """The errors that Rollhouse raises on purpose. Each says what happened, where, and what to do."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -41,6 +42,24 @@ class ChangeRefusedError(RollhouseError):
 
 class InputError(RollhouseError):
     """A file, request or argument cannot be used as a whole."""
+
+
+class UnknownNameError(InputError):
+    """A dataset, measure or dimension is not declared."""
+
+    @classmethod
+    def among(cls, kind: str, name: str, known: Collection[str], if_none: str) -> "UnknownNameError":
+        near = difflib.get_close_matches(name[:100].lower(), known, 1, 0.5)
+        hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(known)}" if known else if_none
+        return cls(f"there is no {kind} {name[:100]!r}; {hint}")
+
+
+class ForbiddenError(InputError):
+    """The caller may not see or write this."""
+
+
+class UnanswerableError(RollhouseError):
+    """A dataset's answer would not be whole: no table holds the range, or it has too many rows."""
 
 
 class WarehouseError(RollhouseError):

@@ -10,6 +10,11 @@ from typing import Any
 
 from rollhouse.change import apply, by_hand, pause, plan, replaced, replay, verify
 from rollhouse.check import findings
+from rollhouse.datasets.declaration import dataset_files
+from rollhouse.datasets.question import Caller
+from rollhouse.datasets.request import read_request
+from rollhouse.datasets.service import Datasets
+from rollhouse.datasets.suggest import Wish, suggest
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError, Problem, SchemaError, SettingsError, WarehouseError
 from rollhouse.ingest import dead_letters, dictionaries, files, objects
@@ -20,7 +25,18 @@ from rollhouse.ingest.sources import Sources
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.schema import Schema, read_schema
 from rollhouse.project.settings import FILE, read_settings
-from rollhouse.reports import CaseResult, DeadLetter, DeadLetterGroup, Finding, LoadReport, Plan, Progress, Verification
+from rollhouse.reports import (
+    CaseResult,
+    DatasetInfo,
+    DeadLetter,
+    DeadLetterGroup,
+    Finding,
+    LoadReport,
+    Plan,
+    Progress,
+    Verification,
+)
+from rollhouse.result import Answer
 from rollhouse.sql.text import Name, quote
 from rollhouse.trial import case_files, cases, prove
 
@@ -40,6 +56,7 @@ class Owner:
             stack.callback(self.engine.close)
             self.writer = Writer(self.engine, journal, settings)
             stack.callback(self.writer.close)
+            self.datasets = Datasets(self.writer, project)
             self.sources = Sources(self.writer, self._schema)
             stack.callback(self.sources.stop)
             self._resources = stack.pop_all()
@@ -84,7 +101,14 @@ class Owner:
             schema = self._schema()
         except SchemaError as error:
             return [Finding(rule="invalid-sql", severity="error", **vars(each)) for each in error.problems]
-        return [*findings.check(schema), *(prove.prove(self.writer, schema, progress) if with_proof else ())]
+        found = [*findings.check(schema), *(prove.prove(self.writer, schema, progress) if with_proof else ())]
+        for name in dataset_files(self.project):
+            try:
+                self._deploy_unchecked()
+                self.datasets.named(name)
+            except SchemaError as error:
+                found += [Finding(rule="invalid-dataset", severity="error", **vars(each)) for each in error.problems]
+        return found
 
     def test(self, names: Sequence[str], update: bool) -> list[CaseResult]:
         self._deploy_unchecked()
@@ -123,6 +147,22 @@ class Owner:
             output = self.engine.output_for_user(query, format, database, settings)
             dictionaries.reload(self.engine, dictionaries.loaded(self.engine))
         return output
+
+    def describe_datasets(self) -> list[DatasetInfo]:
+        return self.datasets.describe_all(Caller())
+
+    def query(self, dataset: str, request: dict[str, Any], claims: dict[str, str], unmask: bool) -> Answer:
+        declared = self.datasets.named(dataset)
+        if unscoped := [claim for claim in claims if claim not in declared.scope]:
+            raise InputError(f"the dataset {dataset} has no {unscoped[0]} in its scope")
+        request["measures"] = request["measures"] or list(declared.measures)
+        return self.datasets.answer(dataset, read_request(request), Caller(claims, may_unmask=unmask))
+
+    def suggest(self, dataset: str, *wish: Sequence[str]) -> str:
+        """For a scratch project only, so that it follows the files."""
+        self._deploy_unchecked()
+        found = self.datasets.named(dataset)
+        return suggest(self.engine, self.writer.pipeline, self.writer.settings.database, found, Wish(*wish))
 
     def verify(self, tables: Sequence[str], repair: bool, *, progress: Progress) -> Verification:
         names = [self._name(table) for table in tables]

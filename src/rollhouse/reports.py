@@ -137,3 +137,15 @@ class CaseResult:
     failure: str | None = None
     """What went wrong, with a diff of the rows."""
     updated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetInfo:
+    name: str
+    has_time: bool
+    scope: tuple[str, ...]
+    """The claims that a token needs."""
+    measures: dict[str, str]
+    dimensions: dict[str, str]
+    """Each with its ClickHouse type."""
+    masked: tuple[str, ...]

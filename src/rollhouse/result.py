@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
@@ -13,6 +14,7 @@ from rollhouse.errors import InputError
 
 if TYPE_CHECKING:
     import pandas
+    import pyarrow
 
 FORMAT = "JSONCompactEachRowWithNamesAndTypes"
 SETTINGS = (
@@ -50,6 +52,49 @@ class Result:
         import pandas
 
         return pandas.DataFrame(self.rows, columns=list(self.columns))
+
+    def to_arrow(self) -> "pyarrow.Table":
+        """A column whose values Arrow has no type for becomes text."""
+        import pyarrow
+
+        def array(values: list[Any]) -> pyarrow.Array:
+            for type in (None, pyarrow.uint64()):
+                with suppress(pyarrow.ArrowException, OverflowError, UnicodeError, TypeError):
+                    return pyarrow.array(values, type)
+            return pyarrow.array(
+                [None if each is None else str(each).encode(errors="replace") for each in values], "string"
+            )
+
+        return pyarrow.table(
+            [array([row[n] for row in self.rows]) for n in range(len(self.columns))], list(self.columns)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Read:
+    """A span of time that one table answered for. None is an open end."""
+
+    table: str
+    from_: datetime | None
+    to: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    sql: str
+    parameters: dict[str, str]
+    tables: dict[str, str]
+    """For each table that views connect with the dataset's, why it was used or not."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer(Result):
+    """A dataset's answer. Its `time` is in the request's zone."""
+
+    read: tuple[Read, ...] = ()
+    truncated: bool = False
+    """Whether `limit` left rows out."""
+    explanation: Explanation | None = None
 
 
 def read_result(data: bytes) -> Result:

@@ -14,7 +14,7 @@ def scratch_access(project: Path) -> Iterator[Access]:
     if not (project / "schema").is_dir():
         raise InputError(f"{project / 'schema'} does not exist; start a project with `rollhouse init`")
     with tempfile.TemporaryDirectory(prefix="rollhouse-") as folder:
-        for name in ("schema", "tests", "rollhouse.toml"):
+        for name in ("schema", "datasets", "tests", "rollhouse.toml"):
             Path(folder, name).symlink_to(project.resolve() / name)
         with closing(Access(Path(folder))) as access:
             yield access

@@ -4,8 +4,9 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from datetime import date
 from pathlib import Path
 from types import TracebackType
 from typing import IO, Any, Self, cast
@@ -15,6 +16,7 @@ from rollhouse.access import Access
 from rollhouse.ingest.load_options import STDIN, Load
 from rollhouse.reports import (
     CaseResult,
+    DatasetInfo,
     DeadLetter,
     DeadLetterGroup,
     Finding,
@@ -138,6 +140,51 @@ class Warehouse:
     def export(self, query: str, *, format: str = "CSVWithNames") -> bytes:
         """Run a query, and return its result in any ClickHouse output format."""
         return cast(bytes, self._call("sql", query, format))
+
+    def datasets(self) -> list[DatasetInfo]:
+        """Each dataset's measures and dimensions."""
+        return cast(list[DatasetInfo], self._call("describe_datasets"))
+
+    def query(
+        self,
+        dataset: str,
+        measures: Sequence[str] = (),
+        *,
+        dimensions: Sequence[str] = (),
+        grain: str | None = None,
+        from_: str | date | None = None,
+        to: str | date | None = None,
+        timezone: str | None = None,
+        filters: Sequence[Mapping[str, Any] | tuple[str, str, Any]] = (),
+        order: Sequence[str | Mapping[str, str]] = (),
+        limit: int | None = None,
+        fill: bool = False,
+        explain: bool = False,
+        unmask: bool = False,
+        tenant: str | int | None = None,
+        owner: str | int | None = None,
+        space: str | int | None = None,
+    ) -> result.Answer:
+        """Ask a dataset, for all of its measures by default. `from_` is inclusive and `to` exclusive."""
+        request = {"measures": measures, "dimensions": dimensions, "grain": grain, "from": from_, "to": to}
+        options = {"timezone": timezone, "filters": filters, "order": order, "limit": limit}
+        given = {"tenant": tenant, "owner": owner, "space": space}
+        claims = {name: str(value) for name, value in given.items() if value is not None}
+        whole = {**request, **options, "fill": fill, "explain": explain}
+        return cast(result.Answer, self._call("query", dataset, whole, claims, unmask))
+
+    def suggest(
+        self,
+        dataset: str,
+        measures: Sequence[str] = (),
+        *,
+        dimensions: Sequence[str] = (),
+        grains: Sequence[str] = (),
+        lookups: Sequence[str] = (),
+    ) -> str:
+        """The DDL of rollups for `grains`, such as `"hour:90d"`, and of projections for `lookups`."""
+        with scratch_access(self._access.project) as scratch:
+            return cast(str, scratch.call("suggest", dataset, *map(_listed, (measures, dimensions, grains, lookups))))
 
     def verify(self, tables: Sequence[str] = (), *, repair: bool = False, progress: Progress = _silent) -> Verification:
         """Compare tables that views feed, all by default, with a recomputation from the stored rows.

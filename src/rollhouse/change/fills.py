@@ -36,6 +36,12 @@ class Fill:
     kept: Kept | None = None
     is_copy: bool = False
     """All of the old table's rows are kept, so those that arrive meanwhile are copied too."""
+    kept_until: int = 0
+    """The second from which no row is carried over."""
+    lacks_past: bool = False
+    """A view's earlier input is stored nowhere."""
+    was_whole: bool = False
+    """The stored rows gave all of the old table, so none of them has expired."""
     losses: list[str] = field(default_factory=list)
     """What would be lost, if the old table has rows."""
     notes: list[str] = field(default_factory=list)
@@ -193,6 +199,7 @@ class Fills:
             try:
                 fill.feeds += list(self._feeds(view, fill.table.name))
             except NoStoredRowsError as reason:
+                fill.lacks_past = True
                 complaints.append(f"the events that came before now are not in it: {reason}")
 
     def _feeds(self, view: View, destination: Name) -> Iterator[Feed]:

@@ -67,7 +67,7 @@ class History:
             )
 
         usable = [key for key in keys if columns_of(key) <= columns.keys()]
-        edges: dict[str, str] = {}
+        edges: dict[str, Horizon] = {}
         has_older = is_blind = False
         for feed in feeds:
             for horizon, is_ttl in self._horizons(feed):
@@ -75,12 +75,13 @@ class History:
                 if horizon and after:
                     is_older = count(keys_after(horizon, table, usable, feed.lineage, "<") or "0") > 0
                     has_older |= is_older
-                    edges |= {after: horizon.text} if is_ttl or is_older else {}
+                    edges |= {after: horizon} if is_ttl or is_older else {}
                 elif horizon and not is_ttl:
                     is_blind |= self._has_older(old, feed, horizon)
                 else:
                     is_blind = True
         if not (edges or is_blind) or (not has_older and not self._is_repair and self._was_whole(table.name)):
+            fill.was_whole = True
             return
         if is_blind:
             above = ", ".join(dict.fromkeys(str(feed.table.name) for feed in feeds))
@@ -88,10 +89,10 @@ class History:
             return
         fill.where = " AND ".join(edges)
         fill.kept = Kept(columns, where=f"NOT ({fill.where})")
+        edge = max(edges.values(), key=lambda each: each.text)
+        fill.kept_until = edge.first_whole_second(self._writer.engine)
         if carried := count(fill.kept.where):
-            fill.notes.append(
-                f"{carried:,} rows, up to the bucket of {max(edges.values())}, are carried over as they are"
-            )
+            fill.notes.append(f"{carried:,} rows, up to the bucket of {edge.text}, are carried over as they are")
             used = {name for expr in columns.values() for name in columns_of(expr)}
             if lost := [column.name for column in old.stored if column.name not in used and column.insertable]:
                 fill.losses.append(f"{', '.join(lost)} in the {carried:,} rows that are carried over")

@@ -8,7 +8,7 @@ from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.project.pipeline import Table
 from rollhouse.sql.expr import Const, Expr, columns_of, follows, substitute
 from rollhouse.sql.statement import Column
-from rollhouse.sql.text import literal, quote
+from rollhouse.sql.text import literal
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Horizon:
     column: str
     value: Const
     text: str
+
+    def first_whole_second(self, engine: Engine) -> int:
+        """After a date, that is the next midnight."""
+        return int(engine.value(f"SELECT toUnixTimestamp(toDateTime({self.value.sql} + 1))"))
 
 
 def time_limits(table: Table, columns: Iterable[str]) -> list[Expr]:
@@ -32,13 +36,8 @@ def find_horizon(engine: Engine, table: Table, limit: Expr, now: int) -> Horizon
     column = table.columns.get(next(iter(names))) if len(names) == 1 else None
     if column is None or not (column.type.is_time or column.type.is_integer):
         return None
-    last = 0
-    for step in (1 << 16, 1):
-        last = engine.value(
-            f"SELECT max(second) FROM (SELECT {last} + number * {step} AS second, "
-            f"{_moment(column, 'second')} AS {quote(column.name)} FROM numbers({1 << 16})) "
-            f"WHERE second <= {now + 366 * 86400} AND toDateTime({limit.sql}) <= {now}"
-        )
+    at = substitute(limit, {column.name: Const(_moment(column, "second"))})
+    last = last_second(engine, f"toDateTime({at.sql}) <= {now}", now)
     if last == 0:
         return None
     value = _moment(column, str(last))
@@ -47,13 +46,26 @@ def find_horizon(engine: Engine, table: Table, limit: Expr, now: int) -> Horizon
     return Horizon(column.name, Const(value), str(engine.value(f"SELECT toString({value})")))
 
 
+def last_second(engine: Engine, condition: str, now: int) -> int:
+    """The last `second`, up to a year from `now`, that meets a condition which all earlier ones meet; or 0."""
+    last = 0
+    for step in (1 << 16, 1):
+        last = engine.value(
+            f"SELECT max(second) FROM (SELECT {last} + number * {step} AS second FROM numbers({1 << 16})) "
+            f"WHERE second <= {now + 366 * 86400} AND {condition}"
+        )
+    return last
+
+
 def horizons(engine: Engine, journal: Journal, table: Table, columns: Iterable[str], now: int) -> list[Horizon | None]:
     """One for each TTL that `table` has, and for each that it had: a longer TTL brings no row back."""
+    present = (find_horizon(engine, table, limit, now) for limit in time_limits(table, columns))
+    return [*present, *former_horizons(journal, table)]
+
+
+def former_horizons(journal: Journal, table: Table) -> list[Horizon]:
     former = journal.get("former horizons", str(table.name), [])
-    return [
-        *(find_horizon(engine, table, limit, now) for limit in time_limits(table, columns)),
-        *(Horizon(column, Const(value), text) for column, value, text in former if column in table.columns),
-    ]
+    return [Horizon(column, Const(value), text) for column, value, text in former if column in table.columns]
 
 
 def remember_horizons(engine: Engine, journal: Journal, table: Table, now: int) -> Mark:

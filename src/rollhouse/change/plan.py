@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollhouse.change import pause, replaced
+from rollhouse.change import pause, replaced, wholeness
 from rollhouse.change.differences import Differences, chores_after
 from rollhouse.change.fills import Fill, Fills, Past
 from rollhouse.change.history import History
@@ -104,6 +104,8 @@ class _Planner:
 
         self._decide_fills(forced, _from_the_log if is_replay else self._history.complete)
         self._write()
+        whole = wholeness.Wholeness(writer, found, self._history.now, self._history.rows)
+        self.change.marks += whole.marks(self.change.fills)
 
     def _decide_fills(self, forced: Mapping[Name, str], complete: Callable[[Fill, Mapping[Name, Fill]], None]) -> None:
         old, new, journal = self._old, self._new, self._writer.journal
@@ -124,8 +126,10 @@ class _Planner:
                 v.destination: f"{v.name} was paused" for v in paused if {v.name, v.source, v.destination} & touched
             }
             if woken.keys() <= forced.keys():
-                return
+                break
             forced = woken | dict(forced)
+        unmended = new.below(view.destination for view in missing if view.destination not in fills)
+        self.change.marks += [wholeness.lacking_before(name, self._history.now) for name in unmended]
 
     def _write(self) -> None:
         change, old, new = self.change, self._old, self._new
@@ -252,6 +256,7 @@ class _Planner:
             return [_drop(self._old.definitions[name])]
         loaded = (key for key in self._writer.journal.all("file") if key.rpartition(" ")[0] == str(name))
         self.change.marks += [*_forgotten(name), *(Mark("file", key, None) for key in loaded)]
+        self.change.marks += [wholeness.mark(name, {}), Mark("former horizons", str(name), None)]
         return self._retire(name, name)
 
     def _retire(self, table: Name, former: Name) -> list[Ddl]:
@@ -292,7 +297,7 @@ def _forgotten(table: Name) -> list[Mark]:
 
 
 def _from_the_log(fill: Fill, fills: Mapping[Name, Fill]) -> None:
-    fill.feeds, fill.losses = [], []
+    fill.feeds, fill.losses, fill.lacks_past = [], [], False
 
 
 _CREATE_REPLACED = Ddl(Name(replaced.DATABASE, ""), f"CREATE DATABASE IF NOT EXISTS {replaced.DATABASE}")

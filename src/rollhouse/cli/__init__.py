@@ -4,13 +4,13 @@ import io
 import os
 import sys
 
-from rollhouse.cli import checking, data, letters, schema, serving
+from rollhouse.cli import checking, data, datasets, letters, schema, serving
 from rollhouse.cli.app import app
 from rollhouse.cli.output import say_error
-from rollhouse.errors import EngineError, RollhouseError, SchemaError
+from rollhouse.errors import EngineError, RollhouseError, SchemaError, UnanswerableError
 from rollhouse.ingest.faults import is_transient
 
-__all__ = ["checking", "data", "letters", "main", "schema", "serving"]
+__all__ = ["checking", "data", "datasets", "letters", "main", "schema", "serving"]
 
 
 def main() -> None:
@@ -23,4 +23,4 @@ def main() -> None:
     except (RollhouseError, OSError) as error:
         say_error(error)
         in_the_sql = isinstance(error, SchemaError) or (isinstance(error, EngineError) and not is_transient(error))
-        sys.exit(1 if in_the_sql else 2)
+        sys.exit(1 if in_the_sql or isinstance(error, UnanswerableError) else 2)

@@ -4,8 +4,9 @@ import dataclasses
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
 from rollhouse.errors import SchemaError
@@ -44,6 +45,15 @@ def say_error(error: Exception) -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def say_table(columns: Sequence[str], rows: Sequence[Sequence[Any]], text_of: Callable[[Any], str]) -> None:
+    """Numbers are aligned on the right."""
+    cells = [list(columns), *([plain(text_of(value)).replace("\n", "\\n") for value in row] for row in rows)]
+    widths = [max(len(row[n]) for row in cells) for n in range(len(columns))]
+    sides = [">" if any(isinstance(row[n], Number) for row in rows) else "<" for n in range(len(columns))]
+    for row in cells:
+        say("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip())
 
 
 def say_report(name: str, report: LoadReport) -> None:

@@ -13,6 +13,8 @@ from rollhouse.cli.app import HERE, Project, app
 from rollhouse.cli.data import say_verification
 from rollhouse.cli.output import plain, say
 
+Claim = Annotated[str | None, typer.Option(help="Limit the token to these rows of scoped datasets.")]
+
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -46,11 +48,16 @@ def run(
 def token(
     scope: Annotated[list[str], typer.Option(help="read, write, unmask or admin. Repeat it for several.")],
     days: Annotated[float, typer.Option(min=0, max=36500, help="How long the token is valid.")] = 30,
+    tenant: Claim = None,
+    owner: Claim = None,
+    space: Claim = None,
 ) -> None:
     """Print a bearer token, signed with ROLLHOUSE_JWT_SECRET."""
     from rollhouse.web.tokens import mint
 
-    say(mint(" ".join(scope).replace(",", " ").split(), int(days * 86400)))
+    claims = {"tenant": tenant, "owner": owner, "space": space}
+    scopes = " ".join(scope).replace(",", " ").split()
+    say(mint(scopes, int(days * 86400), {name: value for name, value in claims.items() if value is not None}))
 
 
 @app.command()

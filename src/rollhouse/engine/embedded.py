@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -93,14 +93,15 @@ class Engine:
     def value(self, sql: str) -> Any:
         return self.rows(sql)[0][0]
 
-    def output(self, sql: str, format: str) -> bytes:
+    def output(self, sql: str, format: str, parameters: Mapping[str, str] = {}) -> bytes:
+        """`parameters` give each `{name:Type}` in `sql` its value, in the escaped form of TSV."""
         try:
             connection = self._idle.pop()
         except IndexError:
             connection = self._connect()
             _run(connection, "SET " + ", ".join(f"{k} = {v}" for k, v in _SETTINGS.items()))
         try:
-            return _run(connection, sql, format)
+            return _run(connection, sql, format, parameters)
         finally:
             self._idle.append(connection)
 
@@ -208,9 +209,9 @@ def _import_chdb(timezone: str) -> Any:
     return _chdb
 
 
-def _run(connection: Any, sql: str, format: str = "Null") -> bytes:
+def _run(connection: Any, sql: str, format: str = "Null", parameters: Mapping[str, str] = {}) -> bytes:
     try:
-        return bytes(connection.query(sql, format).bytes())
+        return bytes(connection.query(sql, format, params=dict(parameters)).bytes())
     except (RuntimeError, UnicodeDecodeError) as error:
         # A message that quotes bytes which are not UTF-8 arrives as a failure to decode it.
         text = error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else str(error)

@@ -26,6 +26,8 @@ class Layout:
     """The names of the cells. None means the table's columns, in order."""
     binary: bool = False
     """Strings may hold any bytes, as they do in Parquet, Arrow and Avro."""
+    within: str = ""
+    """A condition on the table's columns that the sender's rows have to meet."""
 
     @property
     def is_delimited(self) -> bool:

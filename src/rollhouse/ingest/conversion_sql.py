@@ -88,12 +88,12 @@ class Conversion:
         """Whether `__text` is a value of `column`."""
         return values.read(column.type, "__text", self._style(effort)).ok
 
-    def complete(self, lacking: Collection[str]) -> str:
-        """The SELECT, less its FROM, that fills in what is missing. A DEFAULT may use any other column."""
+    def complete(self, lacking: Collection[str], *, computed: bool = False) -> str:
+        """The WITH clause that names the columns and fills in what is missing. A DEFAULT may use any other column."""
         named = [
             f"CAST({column.default.sql}, {literal(column.type.sql)}) AS {quote(column.name)}"
             for column in self.table.columns.values()
-            if lacking and column.default and not column.insertable and column.name not in self.virtual
+            if (lacking or computed) and column.default and not column.insertable and column.name not in self.virtual
         ]
         for n, column in enumerate(self.columns):
             type, value = literal(column.type.sql), f"__v{n}"
@@ -101,7 +101,7 @@ class Conversion:
                 value = f"if(__s{n} = {MISSING}, CAST({column.default_or_zero.sql}, {type}), CAST({value}, {type}))"
             named.append(f"CAST({value}, {type}) AS {quote(column.name)}")
         named += [f"{VIRTUAL[name][1].format(f'__k{n}')} AS {quote(name)}" for n, name in enumerate(self.virtual)]
-        return f"WITH {', '.join(named)} SELECT {self.filled}"
+        return f"WITH {', '.join(named)}"
 
     def explain(self, bad: int, text: str) -> tuple[str, str]:
         """The cause and the detail for a row's `__bad` and `__text`."""

@@ -42,6 +42,8 @@ class Rows:
     table: str
     columns: str = ""
     query: str = ""
+    named: str = ""
+    """A WITH clause that gives each of the destination's columns its name."""
     bad: set[int] = field(default_factory=set)
     ignored: Counter[str] = field(default_factory=Counter)
     defaulted: Counter[str] = field(default_factory=Counter)
@@ -57,6 +59,10 @@ class Rows:
         rejected = [row for row in self.bad if first < row < last]
         skip = f" AND __row NOT IN (SELECT arrayJoin({literal(rejected)}))" if rejected else ""
         return f"{self.query} WHERE __row BETWEEN {first} AND {last}{skip} SETTINGS max_threads = 1"
+
+    def evaluate(self, sql: str) -> str:
+        """A query for `__row` and `__value`, an expression over the columns, in the rows that could be read."""
+        return f"{self.named} SELECT __row, {sql} AS __value FROM {self.table} WHERE __bad = 0"
 
     def reject(self, row: int, cause: str, detail: str = "") -> None:
         self.bad.add(row)
@@ -91,6 +97,12 @@ class Converter:
         try:
             if events.lines and not self._read_familiar(batch, rows):
                 self._screen_and_read(batch, rows)
+            if batch.layout.within and rows.query:
+                foreign = (
+                    f"SELECT DISTINCT __row FROM ({rows.evaluate(batch.layout.within)}) WHERE NOT ifNull(__value, 0)"
+                )
+                for (row,) in self._engine.rows(foreign):
+                    rows.reject(row, "the event is outside the scope of the token that sent it")
         except BaseException:
             self._engine.execute(f"DROP TABLE IF EXISTS {rows.table}")
             raise
@@ -193,7 +205,9 @@ class Converter:
         lacking = {column: n for column, n in zip(conversion.columns, missing, strict=True) if n}
         rows.defaulted.update({column.name: n for column, n in lacking.items() if gets_zero(column)})
         rows.columns = conversion.filled
-        rows.query = f"{conversion.complete([column.name for column in lacking])} FROM {rows.table}"
+        names = [column.name for column in lacking]
+        rows.query = f"{conversion.complete(names)} SELECT {conversion.filled} FROM {rows.table}"
+        rows.named = conversion.complete(names, computed=True)
         return None
 
     def _more_effort(

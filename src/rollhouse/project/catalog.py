@@ -28,11 +28,7 @@ def read_definitions(engine: Engine, databases: Iterable[str]) -> dict[Name, Sta
 def build_pipeline(definitions: Mapping[Name, Statement], inner: Mapping[Name, Name] = {}) -> Pipeline:
     """`definitions` must be in the engine's own words. `inner` gives the hidden tables of views without TO."""
     tables = {name: Table.of(each) for name, each in definitions.items() if each.kind is Kind.TABLE}
-
-    def columns(name: Name) -> dict[str, bool]:
-        known = tables[name].columns.values() if name in tables else ()
-        return {column.name: column.kind in ("", "DEFAULT") for column in known}
-
+    columns = Pipeline(definitions, tables, {}).starred
     views = {}
     for name, each in definitions.items():
         if each.kind is Kind.VIEW:

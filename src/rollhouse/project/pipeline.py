@@ -178,6 +178,11 @@ class Pipeline:
         hint = f"did you mean {near[0]}?" if near else "declare it in schema/ and run `rollhouse apply`"
         raise InputError(f"there is no table {name}; {hint}")
 
+    def starred(self, table: Name) -> dict[str, bool]:
+        """A table's columns, each with whether `*` includes it."""
+        columns = self.tables[table].columns.values() if table in self.tables else ()
+        return {column.name: column.kind in ("", "DEFAULT") for column in columns}
+
     def views_from(self, table: Name) -> list[View]:
         return self._edges[0].get(table, [])
 

@@ -4,33 +4,47 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from rollhouse.errors import InputError, RollhouseError
+from rollhouse.datasets.service import Datasets
+from rollhouse.errors import ForbiddenError, InputError, RollhouseError, UnanswerableError
 from rollhouse.ingest.requests import KeyReusedError, Requests
 from rollhouse.ingest.writer import Writer
-from rollhouse.web import ingest, tokens
+from rollhouse.web import datasets, ingest, tokens
 from rollhouse.web.guard import Guard, refuse_foreign
 
+_STATUSES = {ForbiddenError: 403, KeyReusedError: 422, UnanswerableError: 422, InputError: 400, ClientDisconnect: 400}
 
-def create_app(writer: Writer, intake: Requests) -> FastAPI:
+
+def create_app(writer: Writer, intake: Requests, served: Datasets) -> FastAPI:
     app = FastAPI(title="Rollhouse", version=version("rollhouse"), openapi_url=None)
-    app.include_router(ingest.router(writer, intake))
+    app.include_router(ingest.router(writer, intake, served))
+    app.include_router(datasets.router(writer, served))
+    if origins := writer.settings.http.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["Authorization", "Content-Encoding", "Idempotency-Key"],
+            expose_headers=["Retry-After", "Rollhouse-Truncated"],
+        )
 
     @app.get("/healthz")
     async def healthz(request: Request) -> dict[str, str]:
         """Answers while the process is alive."""
         if tokens.secret() is None:
-            refuse_foreign(request)
+            refuse_foreign(request, origins)
         return {"status": "ok"}
 
-    @app.get("/openapi.json", dependencies=[Depends(Guard(None))], include_in_schema=False)
+    @app.get("/openapi.json", dependencies=[Depends(Guard(None, writer))], include_in_schema=False)
     async def openapi() -> dict[str, Any]:
         return app.openapi()
 
-    for kind in (HTTPException, RollhouseError, ClientDisconnect):
+    for kind in (HTTPException, RequestValidationError, RollhouseError, ClientDisconnect):
         app.add_exception_handler(kind, _answer)
     return app
 
@@ -38,7 +52,8 @@ def create_app(writer: Writer, intake: Requests) -> FastAPI:
 async def _answer(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, RequestValidationError):
+        error = InputError("; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors()))
     message = {"error": str(error).encode(errors="replace").decode()}
-    if isinstance(error, InputError | ClientDisconnect):
-        return JSONResponse(message, 422 if isinstance(error, KeyReusedError) else 400)
-    return JSONResponse(message, 503, {"Retry-After": "5"})
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 503)
+    return JSONResponse(message, status, {"Retry-After": "5"} if status == 503 else None)

@@ -6,6 +6,9 @@ from urllib.parse import urlsplit
 import jwt
 from fastapi import HTTPException, Request
 
+from rollhouse.datasets.declaration import CLAIMS
+from rollhouse.datasets.question import Caller
+from rollhouse.ingest.writer import Writer
 from rollhouse.web import tokens
 
 
@@ -17,16 +20,17 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """A dependency that refuses the request, or gives the name of the caller."""
+    """A dependency that refuses the request, or says what its caller may see."""
 
-    def __init__(self, scope: str | None) -> None:
+    def __init__(self, scope: str | None, writer: Writer) -> None:
         self._scope = scope
+        self._origins = writer.settings.http.cors_origins
         self._secret = tokens.secret()
 
-    async def __call__(self, request: Request) -> str:
+    async def __call__(self, request: Request) -> Caller:
         if self._secret is None:
-            refuse_foreign(request)
-            return ""
+            refuse_foreign(request, self._origins)
+            return Caller()
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         challenge = {"WWW-Authenticate": "Bearer"}
         if scheme.lower() != "bearer":
@@ -37,15 +41,22 @@ class Guard:
             raise HTTPException(401, f"the token is not valid: {error}", challenge) from None
         if self._scope and not tokens.allows(claims, self._scope):
             raise HTTPException(403, f"the token lacks the scope {self._scope}")
-        return repr([claims.get(name) for name in ("tenant", "owner", "space")])
+        given = {name: claims[name] for name in CLAIMS if claims.get(name) is not None}
+        if odd := [name for name, value in given.items() if type(value) not in (str, int)]:
+            raise HTTPException(401, f"the token's {odd[0]} is not a string", challenge)
+        return Caller(
+            {name: str(value) for name, value in given.items()},
+            needs_claims=not tokens.allows(claims, "admin"),
+            may_unmask=tokens.allows(claims, "unmask"),
+        )
 
 
-def refuse_foreign(request: Request) -> None:
+def refuse_foreign(request: Request, origins: list[str]) -> None:
     """A web page can reach loopback through the browser. Its Origin, or after DNS rebinding its Host, shows it."""
     host = request.headers.get("host", "")
     try:
         is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
     except ValueError:
         is_local = False
-    if not is_local or request.headers.get("origin", f"http://{host}") != f"http://{host}":
+    if not is_local or request.headers.get("origin", f"http://{host}") not in (f"http://{host}", *origins):
         raise HTTPException(403, "without ROLLHOUSE_JWT_SECRET, only local programs are served")

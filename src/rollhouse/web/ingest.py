@@ -8,6 +8,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from email.message import Message
 from typing import Annotated
 
@@ -15,6 +16,9 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
+from rollhouse.datasets.fence import writable_rows
+from rollhouse.datasets.question import Caller
+from rollhouse.datasets.service import Datasets
 from rollhouse.errors import InputError
 from rollhouse.ingest import requests, text
 from rollhouse.ingest.writer import Writer
@@ -52,7 +56,7 @@ class _Room:
             self._used -= held
 
 
-def router(writer: Writer, intake: requests.Requests) -> APIRouter:
+def router(writer: Writer, intake: requests.Requests, datasets: Datasets) -> APIRouter:
     routes = APIRouter()
     limit = writer.settings.http.max_body_mb << 20
     room = _Room(writer.settings.http.max_waiting_mb << 20)
@@ -83,7 +87,7 @@ def router(writer: Writer, intake: requests.Requests) -> APIRouter:
             grow_to(len(body))
         return body
 
-    def frame(table: str, body: bytes, content_type: str, key: str | None, caller: str) -> requests.Request:
+    def frame(table: str, body: bytes, content_type: str, key: str | None, caller: Caller) -> requests.Request:
         name = writer.settings.name(table)
         try:
             matcher = writer.matcher(name)
@@ -94,12 +98,17 @@ def router(writer: Writer, intake: requests.Requests) -> APIRouter:
         kind = header.get_content_subtype()
         format = "json" if "json" in kind else {"csv": "csv", "tab-separated-values": "tsv"}.get(kind)
         chunks = text.read_body(body, matcher, format=format, encoding=header.get_content_charset())
+        if within := writable_rows(writer.pipeline, datasets, name, caller):
+            chunks = [replace(chunk, layout=replace(chunk.layout, within=within)) for chunk in chunks]
         if key is None:
             return requests.Request(name, chunks)
-        return requests.Request(name, chunks, json.dumps([str(name), caller, key]), hashlib.sha256(body).hexdigest())
+        key = json.dumps([str(name), caller.claims, key])
+        return requests.Request(name, chunks, key, hashlib.sha256(body).hexdigest())
 
     @routes.post("/v1/tables/{table}/rows")
-    async def insert_rows(table: str, request: Request, caller: Annotated[str, Depends(Guard("write"))]) -> Stored:
+    async def insert_rows(
+        table: str, request: Request, caller: Annotated[Caller, Depends(Guard("write", writer))]
+    ) -> Stored:
         """Store JSON lines, a JSON array or CSV. The answer comes after the commit. Honours `Idempotency-Key`."""
         key = request.headers.get("idempotency-key")
         if key is not None and not 0 < len(key) <= _LONGEST_KEY:

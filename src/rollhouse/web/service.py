@@ -41,7 +41,7 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
         stack.callback(owner.sources.stop)
         intake = Requests(owner.writer)
         stack.callback(intake.close)
-        app = create_app(owner.writer, intake)
+        app = create_app(owner.writer, intake, owner.datasets)
         config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=[[listener]], name="rollhouse-http")

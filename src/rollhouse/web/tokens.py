@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jwt
@@ -20,12 +20,12 @@ def secret() -> str | None:
     return os.environ.get("ROLLHOUSE_JWT_SECRET") or None
 
 
-def mint(scopes: Sequence[str], lifetime: int) -> str:
+def mint(scopes: Sequence[str], lifetime: int, claims: Mapping[str, str]) -> str:
     if not (key := secret()):
         raise SettingsError("set ROLLHOUSE_JWT_SECRET to the secret that `rollhouse run` uses")
     if unknown := [scope for scope in scopes if scope not in SCOPES]:
         raise InputError(f"there is no scope {unknown[0]!r}; the scopes are {', '.join(SCOPES)}")
-    return jwt.encode({"scope": " ".join(scopes), "exp": int(time.time()) + lifetime}, key, "HS256")
+    return jwt.encode({"scope": " ".join(scopes), "exp": int(time.time()) + lifetime, **claims}, key, "HS256")
 
 
 def claims_of(token: str, key: str) -> dict[str, Any]:
@@ -34,5 +34,6 @@ def claims_of(token: str, key: str) -> dict[str, Any]:
 
 
 def allows(claims: dict[str, Any], scope: str) -> bool:
+    """`admin` includes `read` and `write`. Only `unmask` unmasks."""
     granted = claims.get("scope")
-    return isinstance(granted, str) and bool({scope, "admin"} & set(granted.split()))
+    return isinstance(granted, str) and bool({scope, scope if scope == "unmask" else "admin"} & set(granted.split()))

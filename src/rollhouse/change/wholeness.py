@@ -1,0 +1,109 @@
+"""From which event time on a table has every event, given what was left to fill it from.
+
+The journal keeps this for each table that lacks some, by column, so that no dataset is answered short.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from rollhouse.change.differences import Differences
+from rollhouse.change.feeds import Feed
+from rollhouse.change.fills import Fill
+from rollhouse.change.horizon import horizons
+from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.ingest.writer import Writer
+from rollhouse.sql.expr import columns_of, follows
+from rollhouse.sql.text import Name
+
+_KIND = "whole from"
+_ALL = ""
+
+Starts = dict[str, int]
+"""Seconds since 1970, for some columns or for all."""
+
+
+def whole_from(journal: Journal, table: Name, columns: Iterable[str]) -> int:
+    """0 if the table has every event that it was ever sent."""
+    return _latest(journal.get(_KIND, str(table), {}), columns)
+
+
+def mark(table: Name, starts: Starts) -> Mark:
+    return Mark(_KIND, str(table), {name: second for name, second in starts.items() if second} or None)
+
+
+def lacking_before(table: Name, now: int) -> Mark:
+    return mark(table, {_ALL: now})
+
+
+class Wholeness:
+    """Goes through a change's fills from the top down."""
+
+    def __init__(self, writer: Writer, found: Differences, now: int, rows: Callable[[Name], int]) -> None:
+        self._writer, self._found, self._now, self._rows = writer, found, now, rows
+        self._starts: dict[Name, Starts] = {}
+
+    def marks(self, fills: Mapping[Name, Fill]) -> list[Mark]:
+        for name, fill in fills.items():
+            if fill.table.has_parts:
+                self._starts[name] = self._after(fill)
+        renamed = [mark(name, self._before(name)) for name, each in self._found.renamed.items() if each]
+        return [*renamed, *(mark(name, starts) for name, starts in self._starts.items())]
+
+    def _before(self, table: Name) -> Starts:
+        """Under the columns' new names."""
+        starts: Starts = self._writer.journal.get(_KIND, str(table), {}) if table in self._found.old.tables else {}
+        names = {before: after for after, before in self._found.renamed.get(table, {}).items()}
+        return {names.get(name, name): second for name, second in starts.items()}
+
+    def _after(self, fill: Fill) -> Starts:
+        before = self._before(fill.table.name)
+        fed: Starts = {_ALL: self._now if fill.lacks_past and self._has_had_events(fill) else 0}
+        for feed in fill.feeds:
+            above = self._starts.get(feed.table.name) if feed.is_filled else None
+            above = self._writer.journal.get(_KIND, str(feed.table.name), {}) if above is None else above
+            where = feed.views[0].select.where
+            filtered = [feed.columns[name] for name in (columns_of(where) if where else ()) if name in feed.columns]
+            expired = before.get(_ALL, 0) if fill.was_whole else self._expired(feed, fill)
+            fed[_ALL] = max(fed[_ALL], expired, _latest(above, filtered))
+            for name, expr in feed.lineage.items():
+                fed[name] = max(fed.get(name, 0), _latest(above, columns_of(expr)))
+        if fill.is_copy:
+            return before | {_ALL: max(before.get(_ALL, 0), fed[_ALL])}
+        if fill.kept is None:
+            return fed
+        changed = self._changed_columns(fill)
+        return before | {name: max(_latest(fed, [name]), fill.kept_until) for name in changed}
+
+    def _changed_columns(self, fill: Fill) -> set[str]:
+        """Those whose carried values are not what the new view would have written."""
+        assert fill.kept
+        found, old = self._found, self._found.old.views_into(fill.table.name)
+        if len(old) != 1 or len(fill.views) != 1 or old[0].source != fill.views[0].source:
+            return {_ALL}
+        new, where = fill.views[0].select, old[0].select.where
+        if new.where != (where and found.translate(old[0].source, where)):
+            return {_ALL}
+        before = found.old_outputs(old[0])
+
+        def is_carried(name: str) -> bool:
+            expr, is_time = new.outputs[name], fill.table.columns[name].type.is_time
+            is_bucket = is_time and any(follows(expr, column) for column in columns_of(expr))
+            return bool(fill.kept and name in fill.kept.columns and (is_bucket or before.get(name) == expr))
+
+        return {name for name in new.outputs if name in fill.table.columns and not is_carried(name)}
+
+    def _expired(self, feed: Feed, fill: Fill) -> int:
+        if not self._has_had_events(fill):
+            return 0
+        engine = self._writer.engine
+        found = horizons(engine, self._writer.journal, feed.table, feed.stored_columns_read, self._now)
+        return max((each.first_whole_second(engine) if each else self._now for each in found), default=0)
+
+    def _has_had_events(self, fill: Fill) -> bool:
+        old = self._found.old
+        tops = [view.source for view in fill.views] + [feed.table.name for feed in fill.feeds]
+        tables = (old.tables.get(name) for name in old.below(tops))
+        return any(self._rows(table.name) for table in tables if table and table.has_parts)
+
+
+def _latest(starts: Starts, columns: Iterable[str]) -> int:
+    return max(starts.get(name, 0) for name in (_ALL, *columns))

@@ -1,0 +1,140 @@
+"""Commands that ask datasets, and design rollups for them."""
+
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from rollhouse.cli.app import HERE, Json, Project, app
+from rollhouse.cli.output import say, say_json, say_table, warn
+from rollhouse.datasets import formats
+from rollhouse.errors import InputError
+from rollhouse.result import Answer
+from rollhouse.warehouse import Warehouse
+
+Measures = Annotated[list[str] | None, typer.Option("--measures", "--measure", "-m", help="All by default.")]
+Dimensions = Annotated[list[str] | None, typer.Option("--dimensions", "--dimension", "-d", help="What to group by.")]
+Claim = Annotated[str | None, typer.Option(help="See only what a token with this claim would.")]
+
+_FILTER = re.compile(
+    r"\s*(\w+)(?:\s*(!=|<>|<=|>=|==?|<|>)|\s+(not in|in|contains|starts_with)\s)\s*(.*?)\s*", re.I | re.S
+)
+
+
+@app.command()
+def query(
+    dataset: Annotated[str | None, typer.Argument(help="Without it, the datasets are listed.")] = None,
+    measures: Measures = None,
+    dimensions: Dimensions = None,
+    grain: Annotated[str | None, typer.Option("--grain", "-g", help="From minute to year.")] = None,
+    start: Annotated[str | None, typer.Option("--from", help="ISO 8601; inclusive.")] = None,
+    to: Annotated[str | None, typer.Option(help="ISO 8601; exclusive.")] = None,
+    timezone: Annotated[str | None, typer.Option(help="The project's by default.")] = None,
+    filter: Annotated[list[str] | None, typer.Option(help="Such as country=DE, or 'country in DE,FR'.")] = None,
+    order: Annotated[list[str] | None, typer.Option(help="Such as -revenue, for the largest first.")] = None,
+    limit: Annotated[int | None, typer.Option(min=0)] = None,
+    fill: Annotated[bool, typer.Option("--fill", help="Add the buckets that have no events.")] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show the SQL, and why each table is used or not.")
+    ] = False,
+    unmask: Annotated[bool, typer.Option("--unmask", help="Show masked dimensions as they are.")] = False,
+    tenant: Claim = None,
+    owner: Claim = None,
+    space: Claim = None,
+    format: Annotated[str, typer.Option("--format", "-f", help="table, json, csv or arrow.")] = "table",
+    project: Project = HERE,
+    as_json: Json = False,
+) -> None:
+    """Ask a dataset. The answer comes from the cheapest tables that give what the raw rows would."""
+    format = "json" if as_json else format.lower()
+    if format not in ("table", *formats.MEDIA_TYPES):
+        raise InputError(f"there is no format {format!r}; the formats are table, json, csv and arrow")
+    with Warehouse(project) as house:
+        if dataset is None:
+            return _say_datasets(house, as_json=format == "json")
+        answer = house.query(
+            dataset,
+            measures=_split(measures),
+            dimensions=_split(dimensions),
+            grain=grain,
+            from_=start,
+            to=to,
+            timezone=timezone,
+            filters=[_filter(text) for text in filter or ()],
+            order=_split(order),
+            limit=limit,
+            fill=fill,
+            explain=explain,
+            unmask=unmask,
+            tenant=tenant,
+            owner=owner,
+            space=space,
+        )
+    if format == "table":
+        say_table(answer.columns, answer.rows, formats.text_of)
+    else:
+        sys.stdout.buffer.write(formats.render(answer, format) + b"\n" * (format == "json"))
+        sys.stdout.flush()
+    return None if format == "json" else _say_about(answer)
+
+
+@app.command()
+def suggest(
+    dataset: str,
+    measures: Measures = None,
+    dimensions: Dimensions = None,
+    grains: Annotated[
+        list[str] | None, typer.Option("--grains", "--grain", "-g", help="Each may have a retention: hour:90d,day.")
+    ] = None,
+    lookup: Annotated[list[str] | None, typer.Option(help="A dimension to find single values of.")] = None,
+    project: Project = HERE,
+    as_json: Json = False,
+) -> None:
+    """Print the DDL of the rollups, or of the projection, that would serve a dataset."""
+    with Warehouse(project) as house:
+        sql = house.suggest(
+            dataset,
+            measures=_split(measures),
+            dimensions=_split(dimensions),
+            grains=_split(grains),
+            lookups=_split(lookup),
+        )
+    say_json({"sql": sql}) if as_json else say(sql.rstrip())
+
+
+def _split(values: list[str] | None) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+
+
+def _filter(text: str) -> dict[str, Any]:
+    if not (found := _FILTER.fullmatch(text)):
+        raise InputError(f"{text!r} is not a filter; write country=DE, 'amount >= 10' or 'country in DE,FR'")
+
+    def unquoted(value: str) -> str:
+        return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+
+    op = (found[2] or found[3]).lower()
+    value = [*map(unquoted, _split([found[4].strip("()[]")]))] if op.endswith("in") else unquoted(found[4])
+    return {"field": found[1], "op": op, "value": value}
+
+
+def _say_datasets(house: Warehouse, *, as_json: bool) -> None:
+    found = house.datasets()
+    if as_json:
+        return say_json({"datasets": found})
+    for each in found:
+        say(f"{each.name}\n  measures: {', '.join(each.measures)}\n  dimensions: {', '.join(each.dimensions)}")
+    return None if found else say("there are no datasets; declare one in datasets/")
+
+
+def _say_about(answer: Answer) -> None:
+    for each in answer.read:
+        bounds = (("from", each.from_), ("to", each.to))
+        warn(" ".join([f"read {each.table}", *(f"{word} {at.isoformat()}" for word, at in bounds if at)]))
+    if answer.truncated:
+        warn("there are more rows than --limit")
+    if explanation := answer.explanation:
+        warn("".join(f"\n{table}: {why}" for table, why in explanation.tables.items()) + f"\n\n{explanation.sql}")
+        for name, value in explanation.parameters.items():
+            warn(f"  {name} = {value}")

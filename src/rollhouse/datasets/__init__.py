@@ -1,0 +1,1 @@
+"""Questions in plain measures, answered from the cheapest tables that give what the raw rows would."""

@@ -1,0 +1,119 @@
+"""A declaration, checked against the table that it is about."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from rollhouse.datasets.declaration import Declaration, Mask, mistake
+from rollhouse.datasets.totals import conjuncts, rewrite
+from rollhouse.engine import Engine
+from rollhouse.errors import EngineError, InputError
+from rollhouse.project.pipeline import Pipeline, Table, is_own
+from rollhouse.sql.expr import Call, Const, Expr, aggregates_of
+from rollhouse.sql.parser import ParseError
+from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.text import Name
+from rollhouse.sql.types import Type
+
+
+@dataclass(frozen=True)
+class Field:
+    """An expression over the dataset's table."""
+
+    expr: Expr
+    type: Type
+    mask: Mask | None = None
+
+    @property
+    def masked(self) -> "Field":
+        """A value that is no longer than what the mask keeps is hidden whole."""
+        if self.mask is None:
+            return self
+        text, kept = Call("toString", (self.expr,)), Const(str(self.mask.keep_last))
+        tail = Call(
+            "if", (Call("greater", (Call("lengthUTF8", (text,)), kept)), Call("rightUTF8", (text, kept)), _NONE)
+        )
+        hidden = Call("concat", (Const("'****'"), tail if self.mask.keep_last else _NONE))
+        return Field(hidden, Type("Nullable", (Type("String"),)))
+
+
+_NONE = Const("''")
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    name: str
+    table: Table
+    time: Field | None
+    where: frozenset[Expr]
+    scope: Mapping[str, Field]
+    """For each claim that a token needs, what has to equal it."""
+    dimensions: Mapping[str, Field]
+    measures: Mapping[str, Field]
+
+
+def bind(engine: Engine, pipeline: Pipeline, database: str, path: Path, declared: Declaration) -> Dataset:
+    """Raises SchemaError."""
+    name = Name.parse(declared.table, database)
+    definition = pipeline.definitions.get(name)
+    try:
+        if is_own(name):
+            raise InputError(f"{name} belongs to Rollhouse")
+        table = Table.of(definition) if definition and definition.kind is Kind.PLAIN_VIEW else pipeline.table(name)
+    except InputError as error:
+        raise mistake(path, "table", str(error)) from None
+
+    def field(key: str, sql: str, *, is_measure: bool = False, mask: Mask | None = None) -> Field:
+        try:
+            expr = _parse(engine, table, sql)
+            if is_measure and not (aggregates_of(expr) and rewrite(expr, _as_aggregate)):
+                raise InputError("a measure is made of aggregates and constants, as in sum(revenue) / count()")
+            if not is_measure and aggregates_of(expr):
+                raise InputError("only a measure may hold an aggregate")
+            type = type_of(engine, table, expr)
+            if type.name == "AggregateFunction":
+                raise InputError("this gives a state, not a value")
+        except (ParseError, EngineError, InputError) as error:
+            message = re.sub(r"[.:]? [Ii]n scope .*?(?=\. Maybe you meant|$)", "", str(error), flags=re.DOTALL)
+            raise mistake(path, key, message) from None
+        return Field(expr, type, mask)
+
+    time = field("time", declared.time) if declared.time else None
+    if time and (not time.type.is_time or time.type.nullable):
+        raise mistake(path, "time", f"it is {time.type.sql}; write a date or a time that is never NULL")
+    return Dataset(
+        path.stem,
+        table,
+        time,
+        conjuncts(field("where", declared.where).expr if declared.where else None),
+        {claim: field("scope", sql) for claim, sql in declared.scope if sql is not None},
+        {name: field(f"dimensions.{name}", each.sql, mask=each.mask) for name, each in declared.dimensions.items()},
+        {name: field(f"measures.{name}", sql, is_measure=True) for name, sql in declared.measures.items()},
+    )
+
+
+@lru_cache(maxsize=4096)
+def type_of(engine: Engine, table: Table, expr: Expr) -> Type:
+    """Raises EngineError if `expr` makes no sense over `table`."""
+    text = engine.rows(f"DESCRIBE (SELECT {expr.sql} FROM {table.name.sql})")[0][1]
+    return _read_type(engine, text)
+
+
+@lru_cache(maxsize=1024)
+def _read_type(engine: Engine, text: str) -> Type:
+    return Statement.parse(engine.parser, f"CREATE TABLE t (c {text}) ENGINE = Null", "default").columns[0].type
+
+
+def _parse(engine: Engine, table: Table, sql: str) -> Expr:
+    text = f"CREATE VIEW v AS SELECT {sql}\n FROM {table.name.sql}"
+    view = Statement.parse(engine.parser, text, table.name.database).for_one_node()
+    select = view.select(lambda _: dict.fromkeys(table.columns, True))
+    if len(select.outputs) != 1 or select.source != table.name or select.where:
+        raise InputError("write one expression")
+    return next(iter(select.outputs.values()))
+
+
+def _as_aggregate(expr: Expr) -> Expr | None:
+    return expr if isinstance(expr, Call) and expr.aggregate else None

@@ -1,0 +1,93 @@
+"""`datasets/*.toml`, as it is written."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
+
+from rollhouse.errors import Problem, SchemaError, SettingsError, UnknownNameError
+from rollhouse.project.settings import Section, read_toml
+
+CLAIMS = ("tenant", "owner", "space")
+TIME = "time"
+"""The name of the bucket column."""
+
+
+class Mask(Section):
+    keep_last: int = Field(default=0, ge=0, le=100)
+
+
+class Dimension(Section):
+    sql: str
+    mask: Mask | None = None
+
+
+class Scope(Section):
+    tenant: str | None = None
+    owner: str | None = None
+    space: str | None = None
+
+
+class Declaration(Section):
+    table: str
+    time: str | None = None
+    where: str | None = None
+    scope: Scope = Scope()
+    dimensions: dict[str, Dimension] = Field(default={})
+    measures: dict[str, str] = Field(min_length=1)
+
+    @field_validator("dimensions", mode="before")
+    @classmethod
+    def _plain_sql(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {name: {"sql": value} if isinstance(value, str) else value for name, value in values.items()}
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> "Declaration":
+        for name in (*self.dimensions, *self.measures):
+            if name == TIME or not re.fullmatch(r"[^\W\d_]\w*", name):
+                raise ValueError(f"{name!r} cannot be a name; start with a letter, use no spaces, and avoid {TIME}")
+            if name in self.dimensions and name in self.measures:
+                raise ValueError(f"{name} is both a dimension and a measure")
+        return self
+
+
+def dataset_files(project: Path) -> dict[str, Path]:
+    folder = project / "datasets"
+    paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    return {path.stem: path for path in paths if path.suffix.lower() == ".toml" and not path.name.startswith(".")}
+
+
+def find_file(project: Path, name: str) -> Path:
+    files = dataset_files(project)
+    if name not in files:
+        raise UnknownNameError.among("dataset", name, files, "declare one in datasets/")
+    return files[name]
+
+
+def read_declaration(path: Path) -> Declaration:
+    """The same object until the file changes."""
+    return _read(path, path.read_bytes())
+
+
+def mistake(path: Path, key: str, message: str) -> SchemaError:
+    """An error at the line that sets `key`, which is dotted."""
+    pattern = rf"\s*\[?[\w.]*?[\"']?\b{re.escape(key.rpartition('.')[2])}[\"']?\s*[=\]]"
+    lines = enumerate(path.read_bytes().decode("latin-1").splitlines(), 1)
+    line = next((number for number, text in lines if re.match(pattern, text, re.IGNORECASE)), 1)
+    return SchemaError([Problem(f"datasets/{path.name}", line, f"{key}: {message}" if key else message)])
+
+
+@lru_cache(maxsize=256)
+def _read(path: Path, content: bytes) -> Declaration:
+    try:
+        return read_toml(Declaration, path, "")
+    except SettingsError as error:
+        key, colon, message = str(error).partition(": ")
+        if colon and " " not in key:
+            raise mistake(path, key, message) from None
+        line = re.search(r"at line (\d+)", str(error))
+        raise SchemaError([Problem(f"datasets/{path.name}", int(line[1]) if line else 1, str(error))]) from None

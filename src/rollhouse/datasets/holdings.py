@@ -1,0 +1,312 @@
+"""What each table holds of a dataset's rows, derived from the SQL of the views that lead to it.
+
+A table is described over the nearest table above both it and the dataset's own: its base.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from rollhouse.check.algebra import is_decided_by
+from rollhouse.datasets.dataset import type_of
+from rollhouse.datasets.totals import Total, conjuncts
+from rollhouse.engine import Engine
+from rollhouse.project.pipeline import Merge, Pipeline, Table, View
+from rollhouse.sql.expr import (
+    Call,
+    Const,
+    Expr,
+    Opaque,
+    Ref,
+    aggregates_of,
+    columns_of,
+    is_volatile,
+    parts_of,
+    substitute,
+)
+from rollhouse.sql.statement import Column, Kind
+from rollhouse.sql.text import Name, literal
+from rollhouse.sql.types import Type
+
+_WIDENING = re.compile(r"to(U?Int|Decimal)(64|128|256)|toFloat64|_?CAST")
+_LOOKUP = re.compile(r"dict(Get|Has|IsIn)\w*|joinGet\w*")
+
+
+class UnusableError(Exception):
+    """The message says why a table cannot answer."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What the definitions do not say about the tables."""
+
+    paused: frozenset[Name] = frozenset()
+    """Views."""
+    written_directly: frozenset[Name] = frozenset()
+    leftover: frozenset[Name] = frozenset()
+    """Tables with rows from a view that is gone."""
+
+
+@dataclass(frozen=True, eq=False)
+class Holding:
+    table: Table
+    values: Mapping[str, Expr]
+    """For each column that is the same in all the base rows of a stored row, its value there."""
+    never_null: frozenset[Expr]
+    totals: Mapping[str, Total] | None = None
+    """What the other columns add up. None if the table has a row for each base row."""
+    where: frozenset[Expr] = frozenset()
+    originals: Mapping[Expr, Expr] = field(default_factory=dict)
+    """Values that are stored in a wider type, each with the way back."""
+    above: frozenset["Holding"] = frozenset()
+
+    @cached_property
+    def readers(self) -> dict[Expr, Expr]:
+        """For each expression over the base that the table has, the same over the table."""
+        stored = {value: Ref(name) for name, value in self.values.items() if name in self._readable}
+        return {**self.originals, **stored}
+
+    @cached_property
+    def may_drop_keys(self) -> bool:
+        """Whether the engine may have removed a key because its sums were all zero."""
+        has_state = any(column.type.name == "AggregateFunction" for column in self.table.stored)
+        is_counted = Total("count") in (self.totals or {}).values()
+        drops = self.table.engine == "SummingMergeTree" and not (has_state or is_counted)
+        return drops or any(each.may_drop_keys for each in self.above)
+
+    @cached_property
+    def _readable(self) -> Set[str]:
+        return {name for name, column in self.table.columns.items() if column.kind != "EPHEMERAL"}
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    held: Holding
+    wanted: Holding
+    """The dataset's own table, over the same base."""
+
+
+class Holdings:
+    """Every table that a view connects with `table`: as a candidate, or with the reason why it is none."""
+
+    def __init__(self, engine: Engine, pipeline: Pipeline, standing: Standing, table: Table) -> None:
+        self._engine, self._pipeline, self._standing = engine, pipeline, standing
+        self.candidates: dict[Name, Candidate] = {}
+        self.refused: dict[Name, str] = {}
+        self._seen: set[Name] = set()
+        self._refreshed = {each.destination for each in pipeline.definitions.values() if each.kind is Kind.REFRESHABLE}
+        self.own = self._itself(table)
+        """The dataset's table over itself."""
+        is_plain = (table.keeps_every_row or table.is_null) and table.name not in self._refreshed
+        for base, wanted in self._bases(table):
+            self._descend(
+                base, wanted, "" if is_plain else f"it counts rows that {table.name.table} replaces or merges"
+            )
+        if not table.is_null:
+            self.refused.pop(table.name, None)
+            self.candidates[table.name] = Candidate(self.own, self.own)
+
+    def over(self, base: Name) -> Holding | None:
+        """The dataset's table over `base`, if each of its rows comes from one row there."""
+        return next((wanted for top, wanted in self._bases(self.own.table) if top.table.name == base), None)
+
+    def _bases(self, table: Table) -> Iterator[tuple[Holding, Holding]]:
+        path: list[View] = []
+        while True:
+            base = wanted = self._itself(table)
+            for view in path:
+                wanted = self._through(wanted, view)
+            yield base, wanted
+            views = self._pipeline.views_into(table.name)
+            if not views or self._obstacle(views[0]) or views[0].select.group_by is not None:
+                return
+            table, path = self._pipeline.tables[views[0].source], [views[0], *path]
+            if not (table.is_null or table.keeps_every_row):
+                return
+
+    def _descend(self, held: Holding, wanted: Holding, refusal: str) -> None:
+        name = held.table.name
+        self._seen.add(name)
+        if not held.table.is_null:
+            if refusal:
+                self.refused[name] = refusal
+            else:
+                self.candidates[name] = Candidate(held, wanted)
+        for view in self._pipeline.views_from(name):
+            table = self._pipeline.tables.get(view.destination)
+            if table is None or table.name in self._seen:
+                continue
+            try:
+                if reason := refusal or self._obstacle(view):
+                    raise UnusableError(reason)
+                if not (table.is_null or table.keeps_every_row or table.is_rollup):
+                    raise UnusableError(f"{table.name.table} replaces rows")
+                self._descend(self._through(held, view), wanted, "")
+            except UnusableError as error:
+                self._descend(replace(held, table=table), wanted, str(error))
+
+    def _obstacle(self, view: View) -> str:
+        """Why the destination's rows are not simply those that `view` makes of its source's."""
+        name, standing = view.destination, self._standing
+        if view.name in standing.paused:
+            return f"{view.name.table} is paused"
+        if len(self._pipeline.views_into(name)) > 1 or name in self._refreshed:
+            return f"several views write to {name.table}"
+        if name in standing.written_directly | standing.leftover:
+            return f"{name.table} has rows that {view.name.table} did not write"
+        if view.select.features or view.source not in self._pipeline.tables:
+            return (
+                f"{view.name.table} uses {', '.join(sorted(each.value for each in view.select.features)) or 'a view'}"
+            )
+        return ""
+
+    def _itself(self, table: Table) -> Holding:
+        given = {name: Ref(name) for name, column in table.columns.items() if not _is_computed(column)}
+        never_null = frozenset(Ref(name) for name, column in table.columns.items() if not column.type.nullable)
+        return Holding(table, self._with_computed(table, given, table.columns.keys() - given.keys()), never_null)
+
+    def _with_computed(self, table: Table, values: Mapping[str, Expr], computed: Set[str]) -> dict[str, Expr]:
+        """`values`, and those of the `computed` columns whose expressions need only them."""
+        found = dict(values)
+        for _ in computed:
+            for column in (table.columns[name] for name in computed - found.keys()):
+                if column.default and columns_of(column.default) <= found.keys():
+                    given = type_of(self._engine, table, column.default)
+                    found[column.name] = _stored(table, column, substitute(column.default, found), given)
+        return found
+
+    def _through(self, source: Holding, view: View) -> Holding:
+        table, select = self._pipeline.tables[view.destination], view.select
+        if select.where and not columns_of(select.where) <= source.values.keys():
+            raise UnusableError(f"{view.name.table} filters on totals")
+        where = conjuncts(select.where and substitute(select.where, source.values))
+        given = {column.name: column.type for column in view.definition.columns}
+        keys = [substitute(key, select.outputs) for key in table.key]
+        values: dict[str, Expr] = {}
+        totals: dict[str, Total] = {}
+        originals: dict[Expr, Expr] = {}
+        for name, expr in select.outputs.items():
+            column, merge = table.columns.get(name), table.merges.get(name)
+            if column is None or merge is None:
+                continue
+            is_value = not aggregates_of(expr) and columns_of(expr) <= source.values.keys()
+            if is_value and (merge is Merge.NEVER or (merge in (Merge.KEY, Merge.ANY) and is_decided_by(expr, keys))):
+                value = substitute(expr, source.values)
+                values[name] = _stored(table, column, value, given[name])
+                if values[name] != value and is_repeatable(value) and _holds_every(column.type, given[name]):
+                    originals[value] = Call("CAST", (Ref(name), Const(literal(given[name].sql))))
+            elif total := self._total(source, view, column, expr, given[name]):
+                totals[name] = total
+        computed = {name for name, each in table.columns.items() if each.default and name not in select.outputs}
+        computed -= {name for name in computed if table.merges.get(name) in (Merge.SUM, Merge.FUNCTION)}
+        is_row_wise = source.totals is None and select.group_by is None and not table.is_rollup
+        return Holding(
+            table,
+            self._with_computed(table, values, computed),
+            source.never_null,
+            None if is_row_wise else totals,
+            source.where | {each if is_repeatable(each) else Opaque(f"the filter of {view.name}") for each in where},
+            originals,
+            frozenset([source]),
+        )
+
+    def _total(self, source: Holding, view: View, column: Column, expr: Expr, given: Type) -> Total | None:
+        """What `column` adds up, if the destination merges it rightly and its type loses nothing."""
+        merge, function = self._pipeline.tables[view.destination].merges[column.name], column.type.merged_by
+        combined = "sum" if merge is Merge.SUM else function.name if function else ""
+        inner = expr.args[0] if isinstance(expr, Call) and _WIDENING.fullmatch(expr.name) else expr
+        total = None
+        if isinstance(inner, Call) and inner.aggregate:
+            total = Total.of(inner).over(source.values, source.never_null)
+            total = total if source.totals is None else _merged(source, Total.of(inner))
+            if inner is not expr and not _keeps_totals(given, type_of(self._engine, source.table, inner)):
+                return None
+        elif view.select.group_by is None and source.totals is not None:
+            total = source.totals.get(expr.name) if isinstance(expr, Ref) else None
+        elif view.select.group_by is None and combined in ("sum", "min", "max"):
+            total = Total(combined, (expr,)).over(source.values, source.never_null)
+        if total is None or not is_repeatable(total.call()):
+            return None
+        if column.type.name == "AggregateFunction":
+            return total if merge in (Merge.FUNCTION, Merge.NEVER) else None
+        if total.is_additive:
+            is_added = (combined == "sum" or merge is Merge.NEVER) and not (merge is Merge.SUM and given.nullable)
+            return total if is_added and _keeps_totals(column.type, given) else None
+        # Over no rows, a plain min or max is 0, which would then count as a value.
+        may_be_empty = total.conditions or (view.select.group_by == () and view.select.where)
+        is_kept = total.function in ("min", "max") and (combined == total.function or merge is Merge.NEVER)
+        return total if is_kept and not may_be_empty and _holds_every(column.type, given) else None
+
+
+def _merged(source: Holding, outer: Total) -> Total | None:
+    """What an aggregate over a column of totals gives."""
+    assert source.totals is not None
+    column = outer.args[0] if len(outer.args) == 1 else None
+    inner = source.totals.get(column.name) if isinstance(column, Ref) else None
+    if not (inner and isinstance(column, Ref)) or any(columns_of(c) - source.values.keys() for c in outer.conditions):
+        return None
+    is_state = source.table.columns[column.name].type.name == "AggregateFunction"
+    if not (outer.function.endswith("Merge") if is_state else outer.function == inner.function.replace("count", "sum")):
+        return None
+    return replace(inner, conditions=inner.conditions | outer.over(source.values, ()).conditions)
+
+
+def _is_computed(column: Column) -> bool:
+    return column.kind in ("MATERIALIZED", "ALIAS") and bool(
+        column.default and columns_of(column.default) and is_repeatable(column.default)
+    )
+
+
+def is_repeatable(expr: Expr) -> bool:
+    """Whether `expr` gives the same for a row at any time."""
+    looks_up = any(isinstance(part, Call) and _LOOKUP.fullmatch(part.name) for part in parts_of(expr))
+    return not (looks_up or is_volatile(expr))
+
+
+def _stored(table: Table, column: Column, value: Expr, given: Type) -> Expr:
+    if not is_repeatable(value):
+        return Opaque(f"{table.name}.{column.name}", (value,))
+    if (given.bare, given.nullable) == (column.type.bare, column.type.nullable):
+        return value
+    return Call("CAST", (value, Const(literal(plain(column.type).sql))))
+
+
+def plain(type: Type) -> Type:
+    """Without LowCardinality or SimpleAggregateFunction."""
+    return Type("Nullable", (type.bare,)) if type.nullable else type.bare
+
+
+def _holds_every(stored: Type, given: Type) -> bool:
+    a, b = given.bare, stored.bare
+    if a.is_integer and b.is_integer:
+        fits = _range(b).start <= _range(a).start and _range(a).stop <= _range(b).stop
+    elif a.is_decimal and b.is_decimal:
+        fits = _scale(a) <= _scale(b) and _digits(a) <= _digits(b)
+    else:
+        is_text = b.name == "String" and a.name.startswith(("Enum", "UUID"))
+        fits = a == b or is_text or (a.name, b.name) in (("Float32", "Float64"), ("Date", "Date32"))
+    return fits and stored.nullable >= given.nullable
+
+
+def _keeps_totals(stored: Type, given: Type) -> bool:
+    """Whether each partial sum is stored as it is. `check` warns of one that may overflow."""
+    a, b = given.bare, stored.bare
+    if b.is_integer:
+        return a.is_integer and _range(b).stop >= 2**31 and (_range(b).start < 0 or _range(a).start == 0)
+    if b.is_decimal:
+        return a.is_integer or (a.is_decimal and _scale(a) <= _scale(b))
+    return a.is_float and b.name == "Float64"
+
+
+def _range(type: Type) -> range:
+    bits = int(type.name.lstrip("UInt"))
+    return range(2**bits) if type.name.startswith("U") else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
+
+
+def _scale(type: Type) -> int:
+    return int(str(type.parameters[1]))
+
+
+def _digits(type: Type) -> int:
+    return int(str(type.parameters[0])) - _scale(type)

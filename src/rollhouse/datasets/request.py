@@ -1,0 +1,104 @@
+"""A request, as HTTP, Python and the command line all give it."""
+
+import re
+from datetime import date, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+
+from rollhouse.errors import InputError
+from rollhouse.project.settings import Section, complaints, known_zone
+
+MOST_VALUES = 10_000
+
+_OPERATORS = {
+    **{"==": "=", "eq": "=", "<>": "!=", "ne": "!=", "neq": "!=", "not_in": "not in"},
+    **{"lt": "<", "le": "<=", "lte": "<=", "gt": ">", "ge": ">=", "gte": ">="},
+}
+
+
+def read_time(value: Any) -> datetime:
+    """ISO 8601, or seconds or milliseconds since 1970."""
+    if isinstance(value, date) and not isinstance(value, datetime):
+        value = value.isoformat()
+    try:
+        found = (
+            datetime.fromisoformat(value.strip().upper()) if isinstance(value, str) else _TIME.validate_python(value)
+        )
+    except ValueError:
+        raise ValueError(f"{value!r:.60} is not a time; write 2026-03-01 or 2026-03-01T09:30:00+01:00") from None
+    if not 1900 < found.year < 2299:
+        return found.replace(year=1901 if found.year < 2000 else 2298, month=1, day=1)
+    return found
+
+
+_TIME = TypeAdapter(datetime)
+_Time = Annotated[datetime, BeforeValidator(read_time)]
+_Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+
+
+class Filter(Section):
+    field: str
+    op: Literal["=", "!=", "<", "<=", ">", ">=", "in", "not in", "contains", "starts_with"] = "="
+    value: Any
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_triple(cls, values: Any) -> Any:
+        is_triple = isinstance(values, tuple | list) and len(values) == 3
+        return dict(zip(("field", "op", "value"), values, strict=True)) if is_triple else values
+
+    @field_validator("op", mode="before")
+    @classmethod
+    def _in_words(cls, op: Any) -> Any:
+        return _OPERATORS.get(op.lower(), op) if isinstance(op, str) else op
+
+
+class Order(Section):
+    field: str
+    direction: Literal["asc", "desc"] = "asc"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, str) and (found := re.fullmatch(r"\s*(-?)(\S+)(?:\s+(\w+))?\s*", value)):
+            return {"field": found[2], "direction": found[3] or ("desc" if found[1] else "asc")}
+        return value
+
+
+class Request(Section):
+    measures: _Names = Field(min_length=1, max_length=200)
+    dimensions: _Names = Field(default=[], max_length=200)
+    grain: Literal["minute", "hour", "day", "week", "month", "quarter", "year"] | None = None
+    start: _Time | None = Field(default=None, alias="from")
+    end: _Time | None = Field(default=None, alias="to")
+    timezone: str | None = None
+    filters: list[Filter] = Field(default=[], max_length=100)
+    order: list[Order] = Field(default=[], max_length=200)
+    limit: int | None = Field(default=None, ge=0)
+    fill: bool = False
+    explain: bool = False
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, zone: str | None) -> str | None:
+        return zone and known_zone(zone)
+
+    @field_validator("grain", mode="before")
+    @classmethod
+    def _any_case(cls, grain: Any) -> Any:
+        return grain.lower() if isinstance(grain, str) else grain
+
+    @field_validator("order", mode="before")
+    @classmethod
+    def _one_or_several(cls, order: Any) -> Any:
+        return [order] if isinstance(order, str) else order
+
+
+def read_request(values: Any) -> Request:
+    if not isinstance(values, dict):
+        raise InputError('a request is an object, such as {"measures": ["revenue"]}')
+    try:
+        return Request.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        raise InputError("; ".join(complaints(error)[:5])) from None

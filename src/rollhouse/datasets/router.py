@@ -1,0 +1,201 @@
+"""Choosing the tables that answer a question, and which span each one takes."""
+
+import time
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from rollhouse.datasets.clock import BEGINNING, END, MOMENT, SECOND, Clock, Span, when, without
+from rollhouse.datasets.holdings import Candidate, Holdings, UnusableError
+from rollhouse.datasets.options import Option, TimeKey, option_for, time_key
+from rollhouse.datasets.question import Question
+from rollhouse.datasets.retention import filled_from, unexpired_from
+from rollhouse.datasets.totals import all_of
+from rollhouse.engine import Engine
+from rollhouse.errors import UnanswerableError
+from rollhouse.ingest.journal import Journal
+from rollhouse.sql.expr import Call, Expr, substitute
+from rollhouse.sql.text import Name
+
+_MARGIN = 60
+"""Seconds for which a decision about TTLs and sizes stands."""
+
+
+@dataclass
+class Route:
+    question: Question
+    pieces: list[tuple[Option, list[Span]]] = field(default_factory=list)
+    """The cheapest table first."""
+    gaps: list[Span] = field(default_factory=list)
+    verdicts: dict[Name, str] = field(default_factory=dict)
+    """For each table, why it is used or not."""
+
+
+class Router:
+    def __init__(
+        self, engine: Engine, journal: Journal, holdings: Holdings, question: Question, patience: float
+    ) -> None:
+        """`patience` is how long the query may run, during which rows go on expiring."""
+        self._engine, self._journal, self._holdings, self._question = engine, journal, holdings, question
+        self._clock, self._dataset = question.clock, question.dataset
+        self._now = (int(time.time() + patience) // _MARGIN + 1) * _MARGIN
+
+    def route(self) -> Route:
+        """Raises UnanswerableError."""
+        questions = [self._question]
+        if any(total.function == "avg" for total in self._question.totals):
+            questions.append(self._question.without_averages())
+        route = min(map(self._route, questions), key=lambda each: (bool(each.gaps), self._cost_of(each)))
+        if gaps := [rest for gap in route.gaps for rest in self._with_events(gap)]:
+            raise UnanswerableError(self._complaint(route, gaps[-1]))
+        if not route.pieces:
+            raise UnanswerableError(self._complaint(route, Span()))
+        return route
+
+    def _route(self, question: Question) -> Route:
+        verdicts = dict(self._holdings.refused)
+        usable: dict[Name, tuple[Option, Span]] = {}
+        only_own = self._own_expiry()
+        for name, candidate in self._holdings.candidates.items():
+            try:
+                is_own = name == self._dataset.table.name
+                if only_own and not is_own:
+                    raise UnusableError(only_own)
+                option = option_for(self._engine, question, candidate)
+                held = Span(BEGINNING if only_own else self._whole_from(candidate, option.columns))
+            except UnusableError as error:
+                verdicts[name] = str(error)
+                continue
+            usable[name] = option, held & Span(option.fits_from)
+            verdicts[name] = self._limits(option, held)
+        ranked = sorted(usable.values(), key=lambda each: self._cost(each[0], len(usable)))
+        # The cheapest table may leave edges that nothing holds, where another takes the span whole.
+        routes = (self._cover(question, ranked[skipped:]) for skipped in range(len(ranked)))
+        route = next((each for each in routes if not each.gaps), None) or self._cover(question, ranked)
+        if ranked and not route.pieces:
+            route.pieces.append((ranked[0][0], []))
+        for option, spans in route.pieces:
+            verdicts[option.table.name] = "used" + "".join(f" {self._text(span)}" for span in spans if span != Span())
+        route.verdicts = {name: verdicts[name] or "other tables answer for less" for name in sorted(verdicts)}
+        return route
+
+    def _cover(self, question: Question, ranked: list[tuple[Option, Span]]) -> Route:
+        route = Route(question, gaps=[question.span] if question.span else [])
+        for option, held in ranked:
+            taken = [self._aligned(option.time, gap & held) for gap in route.gaps if gap & held]
+            if taken := list(filter(None, taken)):
+                route.pieces.append((option, taken))
+            for span in taken:
+                route.gaps = without(route.gaps, span)
+        return route
+
+    def _aligned(self, key: TimeKey | None, span: Span) -> Span:
+        if key and self._clock:
+            return self._clock.whole_buckets(key.bucket, span)
+        return span if span == Span() else Span(0, 0)
+
+    def _own_expiry(self) -> str:
+        """Rows that expire in no order of time are gone from the dataset, and still in its rollups."""
+        try:
+            self._unexpired_from(Candidate(self._holdings.own, self._holdings.own), frozenset())
+        except UnusableError as error:
+            return str(error)
+        return ""
+
+    def _unexpired_from(self, candidate: Candidate, columns: frozenset[str]) -> int:
+        moment = substitute(self._dataset.time.expr, candidate.wanted.values) if self._dataset.time else None
+        return unexpired_from(self._journal, candidate.held, moment, self._clock, columns, self._now)
+
+    def _whole_from(self, candidate: Candidate, columns: frozenset[str]) -> int:
+        filled = filled_from(self._journal, candidate.held, columns)
+        if self._clock is None and filled != BEGINNING:
+            if candidate.held is not self._holdings.own:
+                raise UnusableError("it lacks events from before it was made")
+            filled = BEGINNING
+        return max(self._unexpired_from(candidate, columns), filled)
+
+    def _cost(self, option: Option, rivals: int) -> tuple[bool, bool, float, float]:
+        """Rollups before rows, and among them the fewest rows for a second of time."""
+        key, clock, has_rows = option.time, self._clock, option.candidate.held.totals is None
+        width = clock.width(key.bucket) if clock and key else float("inf")
+        if has_rows or rivals < 3:
+            return bool(option.caveat), has_rows, option.table is not self._dataset.table, -width
+        return bool(option.caveat), False, _density(self._engine, option.candidate, key, width, self._now), -width
+
+    def _cost_of(self, route: Route) -> tuple[bool, bool, float, float]:
+        return self._cost(route.pieces[0][0], 3) if route.pieces else (True, True, 0, 0)
+
+    def _with_events(self, gap: Span) -> list[Span]:
+        """What may have events of a span that no usable table holds, going by the tables that are of no use.
+
+        Without a `from`, the past counts only where some table shows an event.
+        """
+        if self._clock is None:
+            return [gap]
+        gaps, witnesses = [gap], []
+        for candidate in self._holdings.candidates.values():
+            try:
+                unexpired = Span(self._unexpired_from(candidate, frozenset()))
+            except UnusableError:
+                continue
+            if key := time_key(candidate, self._dataset.time, self._clock):
+                witnesses.append((candidate, key, unexpired))
+                whole = Span(self._whole_from(candidate, frozenset()))
+                if candidate.held.where <= candidate.wanted.where and not candidate.held.may_drop_keys:
+                    for span in (each & whole for each in gaps):
+                        if span and not self._has_rows(candidate, key, self._clock, span):
+                            gaps = without(gaps, span)
+        clock = self._clock
+        return [
+            each
+            for each in gaps
+            if (self._question.request.start or each.end == END)
+            or any(self._has_rows(candidate, key, clock, each & held) for candidate, key, held in witnesses)
+        ]
+
+    def _has_rows(self, candidate: Candidate, key: TimeKey, clock: Clock, span: Span) -> bool:
+        """In any bucket that `span` touches."""
+        conditions: list[Expr] = key.within(clock, Span(span.start))
+        if span.end != END:
+            conditions.append(Call("lessOrEquals", (key.stored, clock.at(key.bucket, span.end - 1))))
+        query = f"SELECT 1 FROM {candidate.held.table.name.sql} WHERE {all_of(conditions).sql} LIMIT 1"
+        return bool(span and self._engine.rows(query))
+
+    def _limits(self, option: Option, held: Span) -> str:
+        span = self._question.span
+        if option.caveat:
+            return option.caveat
+        if held.start > span.start:
+            return f"it has every event only {self._text(held)}"
+        if option.fits_from > span.start:
+            return f"its buckets fit the request's only {self._text(Span(option.fits_from))}"
+        aligned = self._aligned(option.time, span)
+        if option.time and option.time.bucket != MOMENT and aligned != span:
+            return (
+                f"it has whole buckets only {self._text(aligned)}" if aligned else "the range has no whole bucket of it"
+            )
+        return ""
+
+    def _complaint(self, route: Route, gap: Span) -> str:
+        what = "the events" if gap == Span() else f"the events {self._text(gap)}"
+        reasons = (
+            f"{name.table}: {why.replace('used', 'it has them', why.startswith('used'))}"
+            for name, why in route.verdicts.items()
+        )
+        return "; ".join([f"no table holds {what} in the detail that the request needs", *reasons])
+
+    def _text(self, span: Span) -> str:
+        bounds = zip(("from", "to" if span.start != BEGINNING else "before"), span, strict=True)
+        return " ".join(
+            f"{word} {at.isoformat()}" for word, moment in bounds if (at := when(moment, self._question.zone))
+        )
+
+
+@lru_cache(maxsize=256)
+def _density(engine: Engine, candidate: Candidate, key: TimeKey | None, width: float, minute: int) -> float:
+    """Rows for each second. A table without time counts as one of ten years."""
+    table = candidate.held.table
+    if key is None:
+        return float(engine.value(f"SELECT count() FROM {table.name.sql}")) / (3650 * 86400)
+    first, last = (f"toInt64(toDateTime({each}({key.stored.sql})))" for each in ("min", "max"))
+    rows, seconds = engine.rows(f"SELECT count(), {last} - {first} FROM {table.name.sql}")[0]
+    return float(rows / (seconds + width + 1 / SECOND))

@@ -1,0 +1,158 @@
+"""A project's datasets, as their files and the warehouse are now."""
+
+from collections.abc import Iterator
+from datetime import date, datetime, time
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from rollhouse import result
+from rollhouse.change.plan import deployed
+from rollhouse.datasets.clock import when
+from rollhouse.datasets.dataset import Dataset, bind
+from rollhouse.datasets.declaration import Declaration, dataset_files, find_file, read_declaration
+from rollhouse.datasets.filling import filled
+from rollhouse.datasets.holdings import Holdings, Standing
+from rollhouse.datasets.query import query_for
+from rollhouse.datasets.question import Caller, Question, pose
+from rollhouse.datasets.request import Request
+from rollhouse.datasets.router import Route, Router
+from rollhouse.errors import EngineError, ForbiddenError, InputError, UnanswerableError
+from rollhouse.ingest.writer import Writer
+from rollhouse.project.pipeline import Pipeline
+from rollhouse.reports import DatasetInfo
+from rollhouse.result import Answer, Explanation, Read
+from rollhouse.sql.text import Name, literal
+
+
+class Datasets:
+    """Safe to share between threads. An edited file counts from the next request."""
+
+    def __init__(self, writer: Writer, project: Path) -> None:
+        self._writer = writer
+        self._project = project
+        self._bound = lru_cache(maxsize=256)(self._bind)
+        self._held = lru_cache(maxsize=256)(self._hold)
+
+    def __iter__(self) -> Iterator[Dataset]:
+        return map(self.named, dataset_files(self._project))
+
+    def named(self, name: str) -> Dataset:
+        path = find_file(self._project, name)
+        return self._bound(self._writer.pipeline, self._writer.settings.database, path, _Same(read_declaration(path)))
+
+    def holdings(self, dataset: Dataset) -> Holdings:
+        journal = self._writer.journal
+        paused = frozenset(Name.parse(name, "") for name in journal.all("paused view"))
+        direct, leftover = (
+            frozenset(Name(*name) for name in journal.all(kind).values())
+            for kind in ("written directly", "leftover rows")
+        )
+        return self._held(dataset, Standing(paused, direct, leftover))
+
+    def describe(self, name: str, caller: Caller) -> DatasetInfo:
+        dataset = self.named(name)
+        caller.within(dataset)
+        return DatasetInfo(
+            name=name,
+            has_time=dataset.time is not None,
+            scope=tuple(dataset.scope),
+            measures={name: each.type.bare.sql for name, each in dataset.measures.items()},
+            dimensions={name: each.type.bare.sql for name, each in dataset.dimensions.items()},
+            masked=tuple(name for name, each in dataset.dimensions.items() if each.mask and not caller.may_unmask),
+        )
+
+    def describe_all(self, caller: Caller) -> list[DatasetInfo]:
+        """Those that `caller` may ask."""
+        found = []
+        for name in dataset_files(self._project):
+            try:
+                found.append(self.describe(name, caller))
+            except ForbiddenError:
+                continue
+        return found
+
+    def answer(self, name: str, request: Request, caller: Caller) -> Answer:
+        writer = self._writer
+        if (request.limit or 0) > writer.settings.queries.max_rows:
+            raise InputError(f"limit is at most {writer.settings.queries.max_rows:,}")
+        while True:
+            # A route holds only for the tables that it was made from, and `apply` may swap them meanwhile.
+            pipeline = writer.pipeline
+            try:
+                answer = self._answer(pose(writer.engine, self.named(name), request, caller))
+            except EngineError:
+                if writer.pipeline is pipeline:
+                    raise
+            else:
+                if writer.pipeline is pipeline:
+                    return answer
+
+    def _answer(self, question: Question) -> Answer:
+        writer, request, limits = self._writer, question.request, self._writer.settings.queries
+        holdings = self.holdings(question.dataset)
+        route = Router(writer.engine, writer.journal, holdings, question, limits.max_seconds).route()
+        most = limits.max_rows if request.limit is None or request.fill else request.limit
+        sql, parameters = query_for(route, most + 1)
+        rows = self._run(sql, parameters).rows
+        if request.fill and len(rows) <= most:
+            rows = filled(route.question, rows, self._run, most)
+        if len(rows) > limits.max_rows and (request.limit is None or request.fill):
+            raise UnanswerableError(f"the answer has more than {limits.max_rows:,} rows; narrow it, or give a limit")
+        width, kept = len(question.columns), rows[: request.limit]
+        if request.grain:
+            kept = [(_local(row[0], question.zone), *row[1:]) for row in kept]
+        return Answer(
+            tuple(question.columns),
+            [row[:width] for row in kept],
+            read=self._reads(route),
+            truncated=len(kept) < len(rows),
+            explanation=Explanation(sql=sql, parameters=parameters, tables=self._verdicts(route))
+            if request.explain
+            else None,
+        )
+
+    def _run(self, sql: str, parameters: dict[str, str]) -> result.Result:
+        limits = self._writer.settings.queries
+        chosen = {**limits.settings, "max_execution_time": limits.max_seconds}
+        settings = ", ".join([*(f"{name} = {literal(value)}" for name, value in chosen.items()), result.SETTINGS])
+        return result.read_result(self._writer.engine.output(f"{sql} SETTINGS {settings}", result.FORMAT, parameters))
+
+    def _reads(self, route: Route) -> tuple[Read, ...]:
+        database, zone = self._writer.settings.database, route.question.zone
+        spans = sorted((span, option.table.name) for option, spans in route.pieces for span in spans)
+        return tuple(
+            Read(table=name.short(database), from_=when(span.start, zone), to=when(span.end, zone))
+            for span, name in spans
+        )
+
+    def _verdicts(self, route: Route) -> dict[str, str]:
+        return {name.short(self._writer.settings.database): why for name, why in route.verdicts.items()}
+
+    def _bind(self, pipeline: Pipeline, database: str, path: Path, declared: "_Same") -> Dataset:
+        return bind(self._writer.engine, pipeline, database, path, declared.value)
+
+    def _hold(self, dataset: Dataset, standing: Standing) -> Holdings:
+        return Holdings(self._writer.engine, deployed(self._writer), standing, dataset.table)
+
+
+class _Same:
+    """A declaration as a cache key."""
+
+    def __init__(self, value: Declaration) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def _local(bucket: Any, zone: str) -> datetime:
+    if isinstance(bucket, date) and not isinstance(bucket, datetime):
+        # Through UTC, so that a midnight which the clocks skip becomes the day's first moment.
+        bucket = datetime.combine(bucket, time(), ZoneInfo(zone)).astimezone(ZoneInfo("UTC"))
+    found: datetime = bucket.astimezone(ZoneInfo(zone))
+    return found

@@ -1,0 +1,96 @@
+"""Aggregates in one spelling, so that a measure can be recognised in a view."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+
+from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, columns_of, show, substitute
+
+_ONE = (Const("1"), Call("toUInt64", (Const("1"),)), Call("toInt64", (Const("1"),)))
+_QUANTILE = re.compile(r"quantiles?(?!s?GK)")
+
+
+@dataclass(frozen=True)
+class Total:
+    """An aggregate over the rows that meet all of `conditions`."""
+
+    function: str
+    args: tuple[Expr, ...] = ()
+    parameters: tuple[Expr, ...] = ()
+    conditions: frozenset[Expr] = frozenset()
+
+    @classmethod
+    def of(cls, call: Call) -> "Total":
+        """How the result is stored, as with -State, is not a part of it."""
+        assert call.aggregate
+        combinators, args, conditions = list(call.aggregate.combinators), call.args, frozenset[Expr]()
+        while combinators and combinators[-1] in ("If", "State", "SimpleState"):
+            if combinators.pop() == "If":
+                args, conditions = args[:-1], conditions | conjuncts(args[-1])
+        function = call.aggregate.base + "".join(combinators)
+        return cls("uniqExact" if function == "countDistinct" else function, args, call.parameters, conditions)
+
+    @property
+    def is_additive(self) -> bool:
+        return self.function in ("sum", "count")
+
+    @property
+    def state(self) -> tuple[object, ...]:
+        """Totals that agree on this, and on their conditions, can be read from the same stored value."""
+        if found := _QUANTILE.match(self.function):
+            return "quantile", self.function[found.end() :], self.args
+        return self.function, self.parameters, self.args
+
+    def over(self, values: Mapping[str, Expr], never_null: Collection[Expr]) -> "Total":
+        """The same total with its columns replaced, in its plainest form."""
+        args = tuple(substitute(arg, values) for arg in self.args)
+        conditions = frozenset(part for each in self.conditions for part in conjuncts(substitute(each, values)))
+        match self.function, args:
+            case "sum", (Call("if", (condition, amount, Const("0"))),) if amount in (*_ONE, *never_null):
+                return Total("sum", (amount,), (), conditions | conjuncts(condition)).over({}, never_null)
+            case "sum", (amount,) if amount in _ONE:
+                return Total("count", (), (), conditions)
+            case "count", (counted,) if counted in (*_ONE, *never_null):
+                return Total("count", (), (), conditions)
+        return replace(self, args=args, conditions=conditions)
+
+    def call(self, combinator: str = "") -> Call:
+        """With `State`, the condition is a part of the state's type, which keeps its Nullable arguments."""
+        condition = [all_of(self.conditions)] if self.conditions else []
+        return Call(self.function + "If" * len(condition) + combinator, (*self.args, *condition), self.parameters)
+
+    def __str__(self) -> str:
+        return show(self.call())
+
+
+def conjuncts(condition: Expr | None) -> frozenset[Expr]:
+    match condition:
+        case None:
+            return frozenset()
+        case Call("and", args):
+            return frozenset().union(*map(conjuncts, args))
+        case Call("equals" | "notEquals" as name, (Const() as value, other)):
+            return frozenset([Call(name, (other, value))])
+    return frozenset([condition])
+
+
+def all_of(conditions: Collection[Expr]) -> Expr:
+    ordered = tuple(sorted(conditions, key=lambda each: each.sql))
+    return Call("and", ordered) if len(ordered) > 1 else ordered[0] if ordered else Const("1")
+
+
+def rewrite(expr: Expr, known: Callable[[Expr], Expr | None]) -> Expr | None:
+    """`expr` in terms of what `known` gives for its parts, or None if that is not enough."""
+    if (found := known(expr)) is not None:
+        return found
+    if isinstance(expr, Ref | Opaque):
+        return None
+    if isinstance(expr, Const):
+        return expr
+    bound = columns_of(expr.args[0]) if expr.name == "lambda" else frozenset()
+
+    def inside(part: Expr) -> Expr | None:
+        return (part if isinstance(part, Ref) else None) if columns_of(part) & bound else known(part)
+
+    args = tuple(filter(None, (rewrite(arg, inside if bound else known) for arg in expr.args)))
+    return replace(expr, args=args) if len(args) == len(expr.args) else None

@@ -1,0 +1,89 @@
+"""`/v1/datasets`."""
+
+import asyncio
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+
+from rollhouse.datasets import formats
+from rollhouse.datasets.question import Caller
+from rollhouse.datasets.request import read_request
+from rollhouse.datasets.service import Datasets
+from rollhouse.errors import EngineError, InputError, UnanswerableError, UnknownNameError, WarehouseError
+from rollhouse.ingest.writer import Writer
+from rollhouse.reports import DatasetInfo
+from rollhouse.web.guard import Guard
+
+log = logging.getLogger("rollhouse")
+
+_LARGEST_BODY = 1 << 20
+_BODY = {"content": {"application/json": {"schema": {"type": "object", "required": ["measures"]}}}, "required": True}
+
+
+def router(writer: Writer, datasets: Datasets) -> APIRouter:
+    routes = APIRouter()
+    reader = Depends(Guard("read", writer))
+    threads = ThreadPoolExecutor(1024, "rollhouse-query")
+    running = 0
+
+    def answer(name: str, body: bytes, caller: Caller, format: str) -> Response:
+        describe(name, caller)
+        try:
+            values = json.loads(body)
+        except (ValueError, RecursionError):
+            raise InputError("the body is not valid JSON") from None
+        try:
+            found = datasets.answer(name, read_request(values), caller)
+        except EngineError as error:
+            # The engine's message may quote other tenants' values, or masked ones.
+            log.error("a query of the dataset %s failed: %s", name, error)
+            if error.kind in ("TIMEOUT_EXCEEDED", "TOO_SLOW") or error.kind.startswith("TOO_MANY_"):
+                raise UnanswerableError(f"the query went past a limit ({error.kind}); narrow it") from None
+            raise WarehouseError(f"the query failed with {error.kind}; the log has the details") from None
+        headers = {"Rollhouse-Truncated": str(found.truncated).lower(), "X-Content-Type-Options": "nosniff"}
+        return Response(formats.render(found, format), headers=headers, media_type=formats.MEDIA_TYPES[format])
+
+    def describe(name: str, caller: Caller) -> DatasetInfo:
+        try:
+            return datasets.describe(name, caller)
+        except UnknownNameError as error:
+            raise HTTPException(404, str(error)) from None
+
+    @routes.get("/v1/datasets")
+    def list_datasets(caller: Annotated[Caller, reader]) -> dict[str, list[DatasetInfo]]:
+        """The datasets that the token may ask."""
+        return {"datasets": datasets.describe_all(caller)}
+
+    @routes.get("/v1/datasets/{name}")
+    def describe_dataset(name: str, caller: Annotated[Caller, reader]) -> DatasetInfo:
+        """A dataset's measures and dimensions, with their types."""
+        return describe(name, caller)
+
+    @routes.post("/v1/datasets/{name}/query", openapi_extra={"requestBody": _BODY})
+    async def query_dataset(
+        name: str,
+        request: Request,
+        caller: Annotated[Caller, reader],
+        format: Literal["json", "csv", "arrow"] | None = None,
+    ) -> Response:
+        """Ask for `measures`, by `dimensions` and `grain`. `format` or the Accept header chooses JSON, CSV or Arrow."""
+        nonlocal running
+        body = bytearray()
+        async for block in request.stream():
+            body += block
+            if len(body) > _LARGEST_BODY:
+                raise HTTPException(413, f"a request has at most {_LARGEST_BODY >> 20} MiB")
+        accepted = request.headers.get("accept", "").lower()
+        negotiated = next((each for each in formats.MEDIA_TYPES if each in accepted), "json")
+        if running >= writer.settings.queries.max_concurrent:
+            raise HTTPException(429, "too many queries are running; send this again", {"Retry-After": "1"})
+        running += 1
+        try:
+            return await asyncio.wrap_future(threads.submit(answer, name, bytes(body), caller, format or negotiated))
+        finally:
+            running -= 1
+
+    return routes
