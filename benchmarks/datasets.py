@@ -40,7 +40,7 @@ _QUERIES = {
         {"measures": ["revenue", "average_order"], "dimensions": ["country"], "order": ["-average_order", "country"]},
         "SELECT country, sum(revenue) AS r, r / countIf(event_type = 'purchase') AS a FROM events "
         "GROUP BY country ORDER BY a DESC, country",
-        "SELECT country, sum(revenue_sum) AS r, r / sum(average_order) AS a FROM web_by_day "
+        "SELECT country, sum(revenue_sum) AS r, r / sum(average_order_count) AS a FROM web_by_day "
         "GROUP BY country ORDER BY a DESC, country",
     ),
     "users by week and country, 90 days": (
@@ -77,9 +77,7 @@ def run(count, runs):
     with tempfile.TemporaryDirectory() as folder:
         found = apart(_measure, Path(folder), count * 20, runs * 7)
     print(f"\nDataset queries: {count * 20:,} events; milliseconds, median of {runs * 7}")
-    print(
-        f"  {'':42} {'first':>7} {'dataset':>7} {'raw':>7} {'by hand':>7} {'raw / dataset':>14} {'dataset / by hand':>18}"
-    )
+    print(f"  {'':42}   first dataset     raw by hand  raw / dataset  dataset / by hand")
     for name, (first, routed, raw, hand) in found.items():
         times = " ".join(f"{1000 * each:7.1f}" for each in (first, routed, raw, hand))
         print(f"  {name:42} {times} {raw / routed:13.1f}x {routed / hand:17.2f}x")
@@ -98,7 +96,7 @@ def _measure(folder, count, runs):
         )  # `sql` opens a connection for each statement, which would count against it.
 
         def direct(sql):
-            return result.read_result(engine.output(f"{sql} SETTINGS {result.SETTINGS}", result.FORMAT))
+            return result.read_result(engine.output(sql, result.FORMAT, {}, result.SETTINGS))
 
         found = {}
         for name, (request, raw, hand) in _QUERIES.items():

@@ -11,7 +11,8 @@ from typer.main import get_command
 
 import rollhouse
 from rollhouse.cli import app
-from rollhouse.project.settings import HttpSettings, Settings, SourceSettings
+from rollhouse.datasets.declaration import Declaration
+from rollhouse.project.settings import HttpSettings, QuerySettings, Settings, SourceSettings
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
@@ -32,6 +33,10 @@ def test_the_readme_works_in_an_empty_folder(tmp_path, start):
 
 def test_everything_public_is_in_the_manual():
     commands = [f"`rollhouse {name}" for name in get_command(app).commands]
-    settings = [name for model in (Settings, HttpSettings, SourceSettings) for name in model.model_fields]
+    settings = [
+        name
+        for model in (Settings, HttpSettings, QuerySettings, SourceSettings, Declaration)
+        for name in model.model_fields
+    ]
     methods = [f"`{name}(" for name in vars(rollhouse.Warehouse) if not name.startswith("_")]
     assert [words for words in [*commands, *settings, *methods] if words not in MANUAL] == []

@@ -109,10 +109,10 @@ ZONES = [
     "Asia/Kolkata",
     "Asia/Kathmandu",
     "America/Havana",
-    "Pacific/Chatham",
+    "Australia/Adelaide",
 ]
 START = datetime(2025, 2, 20, tzinfo=UTC)
-# The clocks change in Havana, New York, Prague and Chatham; and a month ends.
+# The clocks change in Havana, New York, Prague and Adelaide; and a month ends.
 BUSY = [datetime(2025, *day, tzinfo=UTC) for day in [(3, 9), (3, 30), (4, 5), (3, 31)]]
 
 

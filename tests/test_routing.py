@@ -170,7 +170,7 @@ def test_a_null_source_has_only_its_rollups(project, tmp_path):
     write_project(tmp_path, null + rollup("count() AS n") + rollup(name="late"))
     house.apply()
     answer = house.query("bets", ["n"])
-    assert (answer.rows, tables(answer)) == ([(30,)], ["daily"])
+    assert (answer.rows, tables(answer)[0]) == ([(30,)], "daily")
     with pytest.raises(rollhouse.UnanswerableError, match=r"daily: it lacks sum\(amount\)"):
         house.query("bets", ["total"])
     with pytest.raises(rollhouse.UnanswerableError, match="no table holds the events from 2026-01-26T12:00"):

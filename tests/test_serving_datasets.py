@@ -189,7 +189,7 @@ def test_a_part_of_an_answer_is_never_passed_off_as_the_whole(run):
 def test_excess_queries_get_429_and_slow_ones_are_stopped(run, folder):
     with ThreadPoolExecutor(2) as pool, rollhouse.open(folder) as house:
         slow = [pool.submit(ask, run, bearer("admin"), "slow") for _ in range(2)]
-        wait_for(lambda: count(house, "system.processes WHERE query LIKE 'SELECT `__a0`%'"), 2)
+        wait_for(lambda: count(house, "system.processes WHERE query LIKE 'SELECT sum(sleep%'"), 2)
         refused = ask(run, bearer("admin"))
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     assert [(each.result().status_code, "TIMEOUT_EXCEEDED" in each.result().text) for each in slow] == [(422, True)] * 2

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -99,21 +99,21 @@ class Answer(Result):
 
 def read_result(data: bytes) -> Result:
     try:
-        lines = [json.loads(line) for line in data.decode(errors="surrogateescape").split("\n") if line]
-        names, types, *rows = lines or [[], []]
-        readers = [_reader(type) for type in types]
-        return Result(tuple(names), [tuple(read(v) for read, v in zip(readers, row, strict=True)) for row in rows])
+        lines = data.decode(errors="surrogateescape").rstrip("\n").replace("\n", ",")
+        names, types, *rows = json.loads(f"[{lines}]") or [[], []]
+        columns = zip(types, zip(*rows, strict=True), strict=True) if rows else ()
+        return Result(tuple(names), list(zip(*(_read(type, values) for type, values in columns), strict=True)))
     except (ValueError, TypeError):
         raise InputError("to get several results, or a FORMAT of your own, use `export`") from None
 
 
-def _reader(type: str) -> Callable[[Any], Any]:
+def _read(type: str, values: Iterable[Any]) -> Iterable[Any]:
     inner = _WRAPPERS.sub("", type, count=1)
     convert = next((read for name, read in _READERS.items() if inner.startswith(name)), None)
+    if convert is None or inner == type:
+        return map(convert, values) if convert else values
 
     def read(value: Any) -> Any:
-        if convert is None or value is None:
-            return value
-        return list(map(read, value)) if isinstance(value, list) else convert(value)
+        return value if value is None else list(map(read, value)) if isinstance(value, list) else convert(value)
 
-    return read
+    return map(read, values)

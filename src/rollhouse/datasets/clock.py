@@ -102,6 +102,11 @@ class Clock:
             value = self._value(str(moment // SECOND))
         return substitute(expr, {MOMENT.name: Const(value)})
 
+    def edge(self, bucket: Expr, moment: int) -> Expr:
+        """Like `at`, as a literal where that is one that other requests will need, for it is quicker to plan."""
+        value = self.at(bucket, moment)
+        return value if bucket == MOMENT else _literal(self.engine, value)
+
     def whole_buckets(self, bucket: Expr, span: Span) -> Span:
         """The largest span inside `span` that starts and ends where `bucket` changes."""
         if bucket == MOMENT and not self.has_dates:
@@ -184,6 +189,12 @@ def _last_difference(engine: Engine, condition: str, first: int, last: int) -> i
             raise
         return end
     return int(found[0][0]) if found else 0
+
+
+@lru_cache(maxsize=4096)
+def _literal(engine: Engine, value: Expr) -> Expr:
+    type, text, number = engine.rows(f"SELECT toTypeName({value.sql} AS v), toString(v), toInt64(v)")[0]
+    return Const(literal(text if type in ("Date", "Date32") else number)) if "DateTime64" not in type else value
 
 
 _last_second = lru_cache(maxsize=256)(last_second)

@@ -35,7 +35,7 @@ class TimeKey:
     def within(self, clock: Clock, span: Span) -> list[Expr]:
         """`span` has to start and end between two buckets."""
         bounds = (("greaterOrEquals", span.start), ("less", span.end))
-        return [Call(op, (self.stored, clock.at(self.bucket, at))) for op, at in bounds if at not in (BEGINNING, END)]
+        return [Call(op, (self.stored, clock.edge(self.bucket, at))) for op, at in bounds if at not in (BEGINNING, END)]
 
 
 @dataclass(frozen=True)
@@ -178,19 +178,22 @@ class _Matcher:
         return Call("CAST", (value, Const(literal(plain(self._wanted.table.columns[name.name].type).sql))))
 
     def _from_bucket(self, expr: Call) -> Expr | None:
-        """A calendar function of the time is that of any moment in the bucket, as long as the two agree."""
+        """A calendar function of the time is that of the bucket, as long as the two agree."""
         key, clock, time = self._time, self._question.clock, self._question.dataset.time
         if not (key and clock and time and isinstance(key.stored, Ref) and key.bucket != MOMENT):
             return None
         wanted = rewrite(expr, {self._over_base(time.expr): MOMENT}.get)
         if wanted is None or not isinstance(wanted, Call) or wanted.args[0] != MOMENT:
             return None
-        inside: Expr = key.stored
-        if self._held.table.columns[key.stored.name].type.bare.name in ("Date", "Date32") and not clock.has_dates:
-            zones = [p for p in parts_of(key.bucket) if isinstance(p, Const) and re.fullmatch(r"'\w+/[\w/+-]+'", p.sql)]
-            zones += [Const(literal(part)) for part in clock.type.parameters if isinstance(part, str)]
-            inside = Call("plus", (Call("toDateTime", (inside, *zones[:1])), Const("43200")))
-        found = substitute(wanted, {MOMENT.name: Call("CAST", (inside, Const(literal(clock.type.sql))))})
+        type = self._held.table.columns[key.stored.name].type.bare
+        if type.name in ("Date", "Date32"):
+            args = (
+                key.stored,
+                *(arg for arg in wanted.args[1:] if not arg.sql.startswith("'")),
+            )  # A date takes no zone.
+            found: Expr = key.stored if wanted.name == "to" + type.name else Call(wanted.name, args)
+        else:
+            found = Call(wanted.name, (key.stored if type.is_time else _cast(key.stored, clock.type), *wanted.args[1:]))
         fits_from = clock.agree_from(wanted, substitute(found, {key.stored.name: key.bucket}), self._question.span)
         if fits_from >= self._question.span.end:
             raise UnusableError(

@@ -1,8 +1,9 @@
 """A request, checked against a dataset and against what its caller may see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from zoneinfo import ZoneInfo
 
 from rollhouse.datasets.clock import BEGINNING, END, Clock, Span
@@ -13,7 +14,7 @@ from rollhouse.datasets.request import Request
 from rollhouse.datasets.totals import Total, rewrite
 from rollhouse.engine import Engine
 from rollhouse.errors import ForbiddenError, InputError, UnknownNameError
-from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of
+from rollhouse.sql.expr import Call, Const, Expr, aggregates_of
 from rollhouse.sql.types import Type
 
 
@@ -56,7 +57,7 @@ class Question:
     def columns(self) -> list[str]:
         return [*self.groups, *dict.fromkeys(self.request.measures)]
 
-    @property
+    @cached_property
     def totals(self) -> list[Total]:
         return list(dict.fromkeys(Total.of(call) for expr in self.measures.values() for call in aggregates_of(expr)))
 
@@ -77,13 +78,12 @@ class Question:
 
         return replace(self, measures={name: rewrite(e, as_ratio) or e for name, e in self.measures.items()})
 
-    def over_totals(self, name: str) -> Expr:
-        """A measure over `__a0`, `__a1` and so on. A division by zero gives NULL."""
-        totals = self.totals
+    def computed(self, name: str, values: Sequence[Expr]) -> Expr:
+        """A measure, given a value for each of the totals. A division by zero gives NULL."""
 
         def known(expr: Expr) -> Expr | None:
             if isinstance(expr, Call) and expr.aggregate:
-                return Ref(f"__a{totals.index(Total.of(expr))}")
+                return values[self.totals.index(Total.of(expr))]
             if isinstance(expr, Call) and expr.name in ("divide", "intDiv", "modulo"):
                 a, b = (rewrite(arg, known) or arg for arg in expr.args)
                 return Call(expr.name, (a, Call("nullIf", (b, Const("0")))))

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from rollhouse.datasets.clock import BEGINNING, END, MOMENT, SECOND, Clock, Span, when, without
 from rollhouse.datasets.holdings import Candidate, Holdings, UnusableError
@@ -30,14 +30,17 @@ class Route:
     """For each table, why it is used or not."""
 
 
+def standing_until(max_seconds: float) -> int:
+    """The second by which a query that starts now will have ended. It moves once a minute."""
+    return (int(time.time() + max_seconds) // _MARGIN + 1) * _MARGIN
+
+
 class Router:
-    def __init__(
-        self, engine: Engine, journal: Journal, holdings: Holdings, question: Question, patience: float
-    ) -> None:
-        """`patience` is how long the query may run, during which rows go on expiring."""
+    def __init__(self, engine: Engine, journal: Journal, holdings: Holdings, question: Question, until: int) -> None:
+        """The route has to hold `until` that second, while rows go on expiring."""
         self._engine, self._journal, self._holdings, self._question = engine, journal, holdings, question
         self._clock, self._dataset = question.clock, question.dataset
-        self._now = (int(time.time() + patience) // _MARGIN + 1) * _MARGIN
+        self._now = until
 
     def route(self) -> Route:
         """Raises UnanswerableError."""
@@ -52,25 +55,29 @@ class Router:
         return route
 
     def _route(self, question: Question) -> Route:
+        """Unless it is to be explained, a route looks no further than the tables that it needs."""
         verdicts = dict(self._holdings.refused)
-        usable: dict[Name, tuple[Option, Span]] = {}
-        only_own = self._own_expiry()
-        for name, candidate in self._holdings.candidates.items():
+        ranked: list[tuple[Option, Span]] = []
+        route = Route(question, gaps=[question.span] if question.span else [])
+        for candidate in sorted(self._holdings.candidates.values(), key=self._cost):
+            if route.pieces and not route.gaps and not question.request.explain:
+                break
             try:
-                is_own = name == self._dataset.table.name
-                if only_own and not is_own:
-                    raise UnusableError(only_own)
-                option = option_for(self._engine, question, candidate)
-                held = Span(BEGINNING if only_own else self._whole_from(candidate, option.columns))
+                option, held = self._offer(question, candidate)
             except UnusableError as error:
-                verdicts[name] = str(error)
+                verdicts[candidate.held.table.name] = str(error)
                 continue
-            usable[name] = option, held & Span(option.fits_from)
-            verdicts[name] = self._limits(option, held)
-        ranked = sorted(usable.values(), key=lambda each: self._cost(each[0], len(usable)))
-        # The cheapest table may leave edges that nothing holds, where another takes the span whole.
-        routes = (self._cover(question, ranked[skipped:]) for skipped in range(len(ranked)))
-        route = next((each for each in routes if not each.gaps), None) or self._cover(question, ranked)
+            ranked.append((option, held & Span(option.fits_from)))
+            verdicts[option.table.name] = self._limits(option, held)
+            if not option.caveat:
+                self._take(route, *ranked[-1])
+        # Rather than a refusal, take a table with a caveat; or pass over one that leaves edges which nothing holds.
+        ranked.sort(key=lambda each: bool(each[0].caveat))
+        for skipped in range(len(ranked) if route.gaps else 0):
+            other = Route(question, gaps=[question.span])
+            for offer in ranked[skipped:]:
+                self._take(other, *offer)
+            route = other if route.gaps and not (skipped and other.gaps) else route
         if ranked and not route.pieces:
             route.pieces.append((ranked[0][0], []))
         for option, spans in route.pieces:
@@ -78,21 +85,25 @@ class Router:
         route.verdicts = {name: verdicts[name] or "other tables answer for less" for name in sorted(verdicts)}
         return route
 
-    def _cover(self, question: Question, ranked: list[tuple[Option, Span]]) -> Route:
-        route = Route(question, gaps=[question.span] if question.span else [])
-        for option, held in ranked:
-            taken = [self._aligned(option.time, gap & held) for gap in route.gaps if gap & held]
-            if taken := list(filter(None, taken)):
-                route.pieces.append((option, taken))
-            for span in taken:
-                route.gaps = without(route.gaps, span)
-        return route
+    def _offer(self, question: Question, candidate: Candidate) -> tuple[Option, Span]:
+        """How the table would answer, and the span in which it has every event. Raises UnusableError."""
+        if self._own_expiry and candidate.held is not self._holdings.own:
+            raise UnusableError(self._own_expiry)
+        option = option_for(self._engine, question, candidate)
+        return option, Span(BEGINNING if self._own_expiry else self._whole_from(candidate, option.columns))
+
+    def _take(self, route: Route, option: Option, held: Span) -> None:
+        taken = list(filter(None, (self._aligned(option.time, gap & held) for gap in route.gaps if gap & held)))
+        route.pieces += [(option, taken)] if taken else []
+        for span in taken:
+            route.gaps = without(route.gaps, span)
 
     def _aligned(self, key: TimeKey | None, span: Span) -> Span:
         if key and self._clock:
             return self._clock.whole_buckets(key.bucket, span)
         return span if span == Span() else Span(0, 0)
 
+    @cached_property
     def _own_expiry(self) -> str:
         """Rows that expire in no order of time are gone from the dataset, and still in its rollups."""
         try:
@@ -113,16 +124,16 @@ class Router:
             filled = BEGINNING
         return max(self._unexpired_from(candidate, columns), filled)
 
-    def _cost(self, option: Option, rivals: int) -> tuple[bool, bool, float, float]:
+    def _cost(self, candidate: Candidate) -> tuple[bool, float, float]:
         """Rollups before rows, and among them the fewest rows for a second of time."""
-        key, clock, has_rows = option.time, self._clock, option.candidate.held.totals is None
-        width = clock.width(key.bucket) if clock and key else float("inf")
-        if has_rows or rivals < 3:
-            return bool(option.caveat), has_rows, option.table is not self._dataset.table, -width
-        return bool(option.caveat), False, _density(self._engine, option.candidate, key, width, self._now), -width
+        if candidate.held.totals is None:
+            return True, candidate.held is not self._holdings.own, 0
+        key = time_key(candidate, self._dataset.time, self._clock)
+        width = self._clock.width(key.bucket) if self._clock and key else float("inf")
+        return False, _density(self._engine, candidate, key, width, self._now), -width
 
-    def _cost_of(self, route: Route) -> tuple[bool, bool, float, float]:
-        return self._cost(route.pieces[0][0], 3) if route.pieces else (True, True, 0, 0)
+    def _cost_of(self, route: Route) -> tuple[bool, float, float]:
+        return self._cost(route.pieces[0][0].candidate) if route.pieces else (True, 2, 0)
 
     def _with_events(self, gap: Span) -> list[Span]:
         """What may have events of a span that no usable table holds, going by the tables that are of no use.

@@ -15,15 +15,17 @@ from rollhouse.datasets.declaration import Declaration, dataset_files, find_file
 from rollhouse.datasets.filling import filled
 from rollhouse.datasets.holdings import Holdings, Standing
 from rollhouse.datasets.query import query_for
-from rollhouse.datasets.question import Caller, Question, pose
+from rollhouse.datasets.question import Caller, pose
 from rollhouse.datasets.request import Request
-from rollhouse.datasets.router import Route, Router
+from rollhouse.datasets.router import Route, Router, standing_until
 from rollhouse.errors import EngineError, ForbiddenError, InputError, UnanswerableError
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.pipeline import Pipeline
 from rollhouse.reports import DatasetInfo
 from rollhouse.result import Answer, Explanation, Read
 from rollhouse.sql.text import Name, literal
+
+_MOST_ROUTES = 1000
 
 
 class Datasets:
@@ -33,6 +35,7 @@ class Datasets:
         self._writer = writer
         self._project = project
         self._bound = lru_cache(maxsize=256)(self._bind)
+        self._routes: dict[tuple[object, ...], tuple[Route, str, dict[str, str]]] = {}
         self._held = lru_cache(maxsize=256)(self._hold)
 
     def __iter__(self) -> Iterator[Dataset]:
@@ -81,7 +84,7 @@ class Datasets:
             # A route holds only for the tables that it was made from, and `apply` may swap them meanwhile.
             pipeline = writer.pipeline
             try:
-                answer = self._answer(pose(writer.engine, self.named(name), request, caller))
+                answer = self._answer(self.named(name), request, caller)
             except EngineError:
                 if writer.pipeline is pipeline:
                     raise
@@ -89,15 +92,33 @@ class Datasets:
                 if writer.pipeline is pipeline:
                     return answer
 
-    def _answer(self, question: Question) -> Answer:
-        writer, request, limits = self._writer, question.request, self._writer.settings.queries
-        holdings = self.holdings(question.dataset)
-        route = Router(writer.engine, writer.journal, holdings, question, limits.max_seconds).route()
+    def _route(
+        self, dataset: Dataset, request: Request, caller: Caller, most: int
+    ) -> tuple[Route, str, dict[str, str]]:
+        """Dashboards repeat their requests, so a route is kept for as long as its decisions stand."""
+        writer, holdings = self._writer, self.holdings(dataset)
+        until = standing_until(writer.settings.queries.max_seconds)
+        key = holdings, until, most, repr((vars(request), caller))
+        if found := self._routes.get(key):
+            return found
+        route = Router(
+            writer.engine, writer.journal, holdings, pose(writer.engine, dataset, request, caller), until
+        ).route()
+        found = route, *query_for(route, most + 1)
+        if len(self._routes) >= _MOST_ROUTES:
+            self._routes = {}
+        if not route.gaps and len(key[-1]) < 10_000:  # Whether a gap is empty depends on the rows.
+            self._routes[key] = found
+        return found
+
+    def _answer(self, dataset: Dataset, request: Request, caller: Caller) -> Answer:
+        limits = self._writer.settings.queries
         most = limits.max_rows if request.limit is None or request.fill else request.limit
-        sql, parameters = query_for(route, most + 1)
+        route, sql, parameters = self._route(dataset, request, caller, most)
+        question = route.question
         rows = self._run(sql, parameters).rows
         if request.fill and len(rows) <= most:
-            rows = filled(route.question, rows, self._run, most)
+            rows = filled(question, rows, self._run, most)
         if len(rows) > limits.max_rows and (request.limit is None or request.fill):
             raise UnanswerableError(f"the answer has more than {limits.max_rows:,} rows; narrow it, or give a limit")
         width, kept = len(question.columns), rows[: request.limit]
@@ -108,7 +129,7 @@ class Datasets:
             [row[:width] for row in kept],
             read=self._reads(route),
             truncated=len(kept) < len(rows),
-            explanation=Explanation(sql=sql, parameters=parameters, tables=self._verdicts(route))
+            explanation=Explanation(sql=sql, parameters=dict(parameters), tables=self._verdicts(route))
             if request.explain
             else None,
         )
@@ -117,7 +138,7 @@ class Datasets:
         limits = self._writer.settings.queries
         chosen = {**limits.settings, "max_execution_time": limits.max_seconds}
         settings = ", ".join([*(f"{name} = {literal(value)}" for name, value in chosen.items()), result.SETTINGS])
-        return result.read_result(self._writer.engine.output(f"{sql} SETTINGS {settings}", result.FORMAT, parameters))
+        return result.read_result(self._writer.engine.output(sql, result.FORMAT, parameters, settings))
 
     def _reads(self, route: Route) -> tuple[Read, ...]:
         database, zone = self._writer.settings.database, route.question.zone
@@ -150,6 +171,7 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
+@lru_cache(maxsize=10_000)
 def _local(bucket: Any, zone: str) -> datetime:
     if isinstance(bucket, date) and not isinstance(bucket, datetime):
         # Through UTC, so that a midnight which the clocks skip becomes the day's first moment.

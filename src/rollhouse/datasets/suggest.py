@@ -80,7 +80,9 @@ class _Writer:
         dimensions = self._pick("dimension", wish.dimensions, dataset.dimensions)
         totals = {Total("count"): "events"}
         for name, expr in measures.items():
-            totals |= {t: name for t in self._totals(expr) if t not in totals or aggregates_of(expr) == [expr]}
+            for total in self._totals(expr):
+                if aggregates_of(expr) == [expr] or total not in totals:
+                    totals[total] = name if aggregates_of(expr) == [expr] else f"{name}_{total.function}"
         # A name that is also a raw column's would hide that column from the view's other expressions.
         taken = {*self._table.columns, *GRAINS}
         scope = {claim: each.expr for claim, each in dataset.scope.items()}
@@ -146,11 +148,15 @@ class _Writer:
         width = max(len(_name(column)) for column, _ in columns)
         scoped = len({each.expr for each in self._dataset.scope.values()})
         order = [*(each.name for each in keys[:scoped]), *filter(None, [grain]), *(each.name for each in keys[scoped:])]
+        settings = ["allow_nullable_key = 1"] * any("Nullable" in each.type for each in keys)
+        has_large_states = any(re.match(r"AggregateFunction\((?!min|max|avg|any)", each.type) for each in values)
+        settings += ["index_granularity = 256"] * has_large_states
         why = [
             "Every measure is made of sums and counts, so a Summing table can add them up."
             if is_summing
             else "Not every measure adds up, so an Aggregating table keeps states that can be merged.",
             "The count keeps a key whose sums are zero." * is_summing,
+            "Small granules keep a short range from reading many large states." * has_large_states,
             "The scope comes first in the key, for each request filters on it." * bool(scoped),
             f"Buckets are kept for {keep.lower()}{'s' * (not keep.startswith('1 '))}." * bool(keep),
         ]
@@ -162,7 +168,7 @@ class _Writer:
             f"PARTITION BY {_PARTITIONS[grain]}({grain})" if grain in _PARTITIONS else "",
             f"ORDER BY ({', '.join(map(_name, order))})" if order else "ORDER BY tuple()",
             f"TTL {grain} + INTERVAL {keep}" if keep else "",
-            "SETTINGS allow_nullable_key = 1" if any("Nullable" in each.type for each in keys) else "",
+            f"SETTINGS {', '.join(settings)}" if settings else "",
         ]
         return "\n".join(filter(None, lines)) + ";"
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from importlib.resources import files
@@ -69,7 +70,7 @@ class Engine:
         self.directory = directory
         self.timezone = timezone
         self.parser = Parser(self.rows)
-        self._idle: list[Any] = []
+        self._idle: defaultdict[str, list[Any]] = defaultdict(list)
         try:
             self._start(fsync)
         except BaseException:
@@ -77,8 +78,9 @@ class Engine:
             raise
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        for connections in self._idle.values():
+            while connections:
+                connections.pop().close()
         self._slot.release()
 
     def execute(self, sql: str) -> None:
@@ -93,17 +95,19 @@ class Engine:
     def value(self, sql: str) -> Any:
         return self.rows(sql)[0][0]
 
-    def output(self, sql: str, format: str, parameters: Mapping[str, str] = {}) -> bytes:
-        """`parameters` give each `{name:Type}` in `sql` its value, in the escaped form of TSV."""
+    def output(self, sql: str, format: str, parameters: Mapping[str, str] = {}, settings: str = "") -> bytes:
+        """`parameters` fill each `{name:Type}`, escaped as in TSV. Connections are pooled by `settings`."""
         try:
-            connection = self._idle.pop()
+            connection = self._idle[settings].pop()
         except IndexError:
             connection = self._connect()
             _run(connection, "SET " + ", ".join(f"{k} = {v}" for k, v in _SETTINGS.items()))
+            if settings:
+                _run(connection, f"SET {settings}")
         try:
             return _run(connection, sql, format, parameters)
         finally:
-            self._idle.append(connection)
+            self._idle[settings].append(connection)
 
     def output_for_user(self, sql: str, format: str, database: str, settings: str = "") -> bytes:
         """Run a user's SQL on a connection of its own, so that a SET or USE in it ends with it."""
