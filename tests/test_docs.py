@@ -12,18 +12,26 @@ from typer.main import get_command
 import rollhouse
 from rollhouse.cli import app
 from rollhouse.datasets.declaration import Declaration
-from rollhouse.project.settings import HttpSettings, QuerySettings, Settings, SourceSettings
+from rollhouse.project.settings import AggregateSettings, HttpSettings, QuerySettings, Settings, SourceSettings
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
 MANUAL = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
 
 
-def test_the_readme_works_in_an_empty_folder(tmp_path, start):
-    session = re.search(r"```console\n(.*?)```", README, re.DOTALL)[1]
+def follow(page, folder):
+    session = re.search(r"```console\n(.*?)```", page, re.DOTALL)[1]
     for step in session.split("$ rollhouse ")[1:]:
         command, _, shown = step.partition("\n")
-        assert shown in cli(tmp_path, *shlex.split(command)).stdout
+        assert shown in cli(folder, *shlex.split(command)).stdout
+
+
+def test_the_shop_works_in_an_empty_folder(tmp_path):
+    follow((ROOT / "docs" / "aggregates.md").read_text(), tmp_path)
+
+
+def test_the_readme_works_in_an_empty_folder(tmp_path, start):
+    follow(README, tmp_path)
     run = start()
     path, body = re.search(r"curl http://[^/]+(\S+).*?-d '(.*?)'", README, re.DOTALL).groups()
     assert run.http.post(path, content=body).json() == {"accepted": 1, "rejected": 0}
@@ -35,7 +43,7 @@ def test_everything_public_is_in_the_manual():
     commands = [f"`rollhouse {name}" for name in get_command(app).commands]
     settings = [
         name
-        for model in (Settings, HttpSettings, QuerySettings, SourceSettings, Declaration)
+        for model in (Settings, HttpSettings, QuerySettings, SourceSettings, AggregateSettings, Declaration)
         for name in model.model_fields
     ]
     methods = [f"`{name}(" for name in vars(rollhouse.Warehouse) if not name.startswith("_")]

@@ -1,6 +1,7 @@
 """The one process that has a warehouse open. Every command ends up as a call to it."""
 
 import os
+import re
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -8,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollhouse.change import apply, by_hand, pause, plan, replaced, replay, verify
+from rollhouse.change import apply, by_hand, pause, plan, replaced, replay, verify, wow_catalog
+from rollhouse.change.sink import Sink
 from rollhouse.check import findings
 from rollhouse.datasets.declaration import dataset_files
 from rollhouse.datasets.question import Caller
@@ -23,6 +25,7 @@ from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.load_options import Load
 from rollhouse.ingest.sources import Sources
 from rollhouse.ingest.writer import Writer
+from rollhouse.project.aggregates import Aggregate, home
 from rollhouse.project.schema import Schema, read_schema
 from rollhouse.project.settings import FILE, read_settings
 from rollhouse.reports import (
@@ -57,7 +60,9 @@ class Owner:
             self.writer = Writer(self.engine, journal, settings)
             stack.callback(self.writer.close)
             self.datasets = Datasets(self.writer, project)
-            self.sources = Sources(self.writer, self._schema)
+            self.sink = Sink(self.writer, project, self._changing)
+            self.writer.approve = self.sink.prepare
+            self.sources = Sources(self.writer, home(project), self._schema)
             stack.callback(self.sources.stop)
             self._resources = stack.pop_all()
 
@@ -92,6 +97,8 @@ class Owner:
                 raise SchemaError([Problem(each.file, each.line, _explain(each)) for each in errors])
             self.writer.commit(None, [Mark("warehouse", "timezone", self.engine.timezone)])
             done = apply.apply(self.writer, schema.pipeline, progress, allow_drop=allow_drop, verify=verify)
+            for aggregate in Aggregate.all(self.project, self.writer.settings):
+                wow_catalog.write(self.writer, aggregate, may_create=True)
             self.sources.follow(schema)
         return _with_notes(done, schema)
 
@@ -118,12 +125,11 @@ class Owner:
         self._deploy_unchecked()
         return cases.run_case(self.writer, cases.Case(*case))[1]
 
-    def replay(self, source: str, *, progress: Progress) -> Plan:
+    def replay(self, source: str, allow_drop: bool, *, progress: Progress) -> Plan:
+        name = self._name(source)
+        self.sink.prepare(name)
         with self._changing:
-            schema = self._schema()
-            if self._name(source) not in schema.sources:
-                raise InputError(f"{self._name(source)} is not a table with ENGINE = Kafka")
-            return replay.replay(self.writer, schema.pipeline, schema.sources[self._name(source)], progress)
+            return replay.replay(self.writer, home(self.project), self._schema(), name, progress, allow_drop=allow_drop)
 
     def switch(self, name: str, on: bool) -> None:
         with self._changing:
@@ -179,6 +185,7 @@ class Owner:
     def tidy(self) -> None:
         """What has to be done from time to time while `run` is running."""
         self.writer.settle()
+        self.sink.prepare_all()
         if self.writer.pipeline.dictionaries:
             dictionaries.reload(self.engine, dictionaries.loaded(self.engine, only_expired=True))
         if any(name.database == replaced.DATABASE for name in self.writer.pipeline.tables):
@@ -206,7 +213,11 @@ class Owner:
         return read_schema(self.engine, self.project, self.writer.settings)
 
     def _name(self, text: str) -> Name:
-        return self.writer.settings.name(text)
+        """An aggregate's own name, as `shop_order` or `shop/order`, stands for the table that takes its commits."""
+        settings, prefix = self.writer.settings, re.sub(r"\W", "_", text).lower()
+        aggregate = next((each for each in settings.aggregates if each.prefix == prefix), None)
+        is_taken = settings.name(text) in self.writer.pipeline.definitions
+        return settings.name(aggregate.base if aggregate and not is_taken else text)
 
     def _short(self, text: str) -> str:
         return self._name(text).short(self.writer.settings.database)

@@ -16,6 +16,8 @@ class LoadReport:
 
     stored: int = 0
     rejected: int = 0
+    duplicates: int = 0
+    """Events that were dropped because their key had been seen."""
     causes: dict[str, int] = field(default_factory=dict)
     """The rejected events, by cause."""
     examples: dict[str, str] = field(default_factory=dict)
@@ -30,8 +32,9 @@ class LoadReport:
 
 def total(reports: Iterable[LoadReport]) -> LoadReport:
     stored, causes, ignored, defaulted = 0, Counter[str](), Counter[str](), Counter[str]()
-    examples: dict[str, str] = {}
+    duplicates, examples = 0, dict[str, str]()
     for report in reports:
+        duplicates += report.duplicates
         stored += report.stored
         causes.update(report.causes)
         ignored.update(report.ignored)
@@ -40,6 +43,7 @@ def total(reports: Iterable[LoadReport]) -> LoadReport:
     return LoadReport(
         stored=stored,
         rejected=causes.total(),
+        duplicates=duplicates,
         causes=dict(causes.most_common()),
         examples=examples,
         ignored=dict(ignored),

@@ -11,7 +11,7 @@ from rollhouse.errors import InputError
 
 @contextmanager
 def scratch_access(project: Path) -> Iterator[Access]:
-    if not (project / "schema").is_dir():
+    if not any((project / name).exists() for name in ("schema", "rollhouse.toml")):
         raise InputError(f"{project / 'schema'} does not exist; start a project with `rollhouse init`")
     with tempfile.TemporaryDirectory(prefix="rollhouse-") as folder:
         for name in ("schema", "datasets", "tests", "rollhouse.toml"):

@@ -91,9 +91,9 @@ class Warehouse:
         """Switch on what `pause` switched off. A view first takes in the rows that it missed."""
         self._call("switch", name, True)
 
-    def replay(self, source: str, *, progress: Progress = _silent) -> Plan:
-        """Rebuild all that a Kafka source feeds from the start of its log."""
-        return cast(Plan, self._call("replay", source, progress=progress))
+    def replay(self, source: str, *, allow_drop: bool = False, progress: Progress = _silent) -> Plan:
+        """Rebuild all that a Kafka table or an aggregate feeds from its log. `allow_drop` accepts losing other rows."""
+        return cast(Plan, self._call("replay", source, allow_drop, progress=progress))
 
     def load(
         self,

@@ -97,7 +97,7 @@ class Fills:
             else "its engine, keys, types or fixed settings changed"
         )  # fmt: skip
         is_restored = bool(added and name in self._past.leftover)
-        needs_recomputing = bool(views and (name in self._forced or above or removed or is_restored or not old))
+        needs_recomputing = name in self._forced or bool(views and (above or removed or is_restored or not old))
         if table.is_null:
             return self._recomputed(table, reason, views) if needs_recomputing or added else None
         if not (needs_recomputing or added or is_reshaped) or not table.has_parts:

@@ -12,7 +12,7 @@ from rollhouse.change.horizon import Horizon, horizons, keys_after
 from rollhouse.change.measures import comparison_for
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import Table
+from rollhouse.project.pipeline import Table, holds_keys
 from rollhouse.sql.expr import Const, Expr, Ref, columns_of, follows, substitute
 from rollhouse.sql.text import Name, literal, quote
 
@@ -52,6 +52,8 @@ class History:
     def complete(self, fill: Fill, fills: Mapping[Name, Fill]) -> None:
         """Give a recomputed table the old rows from before what its feeds still hold whole."""
         table, old = fill.table, self._found.old.tables.get(fill.table.name)
+        if holds_keys(table.name):
+            return  # Keys are not worth refusing a change for.
         feeds = [root for feed in fill.feeds for root in self._roots(feed, fills)]
         expiring = sorted({str(feed.table.name) for feed in feeds if feed.table.expiries})
         if not (old and old.has_parts and self.rows(table.name)):

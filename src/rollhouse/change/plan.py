@@ -16,7 +16,8 @@ from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.catalog import build_pipeline
-from rollhouse.project.pipeline import Pipeline, creation_order
+from rollhouse.project.pipeline import Pipeline, creation_order, holds_keys
+from rollhouse.project.unique import seen_view
 from rollhouse.reports import Plan, Step
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name, hide_secrets, quote
@@ -166,7 +167,12 @@ class _Planner:
             if name in change.fills and change.fills[name].table.has_parts:
                 self._rebuild(change.fills[name])
             elif name not in old.definitions:
-                self._step("create", name, f"new {definition.kind.value}", [Ddl(name, definition.sql)])
+                self._step(
+                    "create",
+                    name,
+                    f"new {definition.kind.value}",
+                    [Ddl(name, definition.sql), *self._forget_keys(name)],
+                )
             elif name in self._found.in_place:
                 self._alter(name, self._found.in_place[name])
             elif name in self._found.changed:
@@ -179,6 +185,18 @@ class _Planner:
                 change.marks.append(Mark("object", str(name), name))
         if change.first:
             change.first[:0] = [ddl for ddl in change.swap if not ddl.subject.table]
+
+    def _forget_keys(self, source: Name) -> list[Ddl]:
+        """A source that was dropped may get its events again, unless a table below it would count them twice."""
+        view = seen_view(self._new, source)
+        if view is None or view.destination not in self._old.tables:
+            return []
+        below = (self._old.tables.get(name) for name in self._new.below([source]) if not holds_keys(name))
+        if any(
+            table and table.has_parts and not table.is_replacing and self._history.rows(table.name) for table in below
+        ):
+            return []
+        return [Ddl(view.destination, f"TRUNCATE TABLE {view.destination.sql}")]
 
     def _looked_up(self) -> set[Name]:
         queue = [name for fill in self.change.fills.values() for view in fill.views for name in view.lookups]
@@ -280,6 +298,7 @@ class _Planner:
         rows: int = 0,
         shown: list[str] | None = None,
     ) -> None:
+        lose = None if holds_keys(name) else lose
         if lose and self._history.rows(name):
             self.change.losses += [f"{self._short(name)} would lose {loss}" for loss in lose]
         elif lose:

@@ -1,66 +1,112 @@
-"""Rebuilding what a Kafka source feeds from its log, while the live reader goes on."""
+"""Rebuilding what a source feeds from its log."""
 
 import uuid
+from collections.abc import Callable
+from pathlib import Path
 
 from rollhouse.change import apply
 from rollhouse.change.plan import WORKSHOP, Change, deployed, filled_name, plan_change
-from rollhouse.errors import ChangeRefusedError
-from rollhouse.ingest import dead_letters, kafka_log
+from rollhouse.errors import ChangeRefusedError, InputError
+from rollhouse.ingest import dead_letters, kafka_log, notifications
 from rollhouse.ingest.letters import LOG
 from rollhouse.ingest.script import Ddl
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import Pipeline
-from rollhouse.project.topics import KafkaSource
+from rollhouse.project.pipeline import SEEN_PREFIX
+from rollhouse.project.schema import Schema
 from rollhouse.reports import Plan, Progress
 from rollhouse.sql.text import Name, literal
 
 
-def replay(writer: Writer, wanted: Pipeline, source: KafkaSource, progress: Progress) -> Plan:
-    """A replay that was interrupted starts over."""
-    if plan_change(writer, wanted).steps or writer.journal.all("paused view"):
-        raise ChangeRefusedError("the warehouse differs from the files, or a view is paused; apply or resume first")
-    below = wanted.below([source.table])
-    _refuse_other_rows(writer, source.table, below)
-    change = plan_change(writer, wanted, dict.fromkeys(below[1:], f"{source.table} is replayed"), is_replay=True)
-    change.fingerprint = uuid.uuid4().hex
-    if not change.fills:
-        raise ChangeRefusedError(f"no view reads {source.table}, so there is nothing to rebuild")
-    entry, read = filled_name(source.table), kafka_log.Read()
-    label = literal(str(source.table))
+def replay(writer: Writer, folder: Path, schema: Schema, source: Name, progress: Progress, *, allow_drop: bool) -> Plan:
+    """A Kafka table's live reader goes on meanwhile, and an aggregate's waits. An interrupted replay starts over."""
+    topic, aggregate = schema.sources.get(source), writer.settings.aggregate(source)
+    if not (topic or (aggregate and aggregate.application)):
+        raise InputError(f"{source} has no log: it is no Kafka table, nor an aggregate with a topic or an application")
+    read = kafka_log.Read()
 
     def at_first_fence() -> None:
         nonlocal read
-        read = kafka_log.Read.stored(writer.journal, source.table)
-        # The replay makes the dead letters of these events anew, so they take the place of the old ones.
+        read = kafka_log.Read.stored(writer.journal, source)
+        read = kafka_log.Read(next=read.next) if allow_drop else read
+        writer.replaying |= {source} if aggregate else set()
+
+    def read_log(entry: Name) -> None:
+        if topic:
+            until = kafka_log.to_the_end(writer, topic, read) if aggregate else read
+            kafka_log.read_again(writer, topic, until, entry, progress)
+        if aggregate and aggregate.application:
+            notifications.read_again(writer, folder, aggregate, entry, progress)
+        if aggregate and not allow_drop:
+            _refuse_lost_commits(writer, source)
+
+    if plan_change(writer, schema.pipeline).steps or writer.journal.all("paused view"):
+        raise ChangeRefusedError("the warehouse differs from the files, or a view is paused; apply or resume first")
+    below = schema.pipeline.below([source])
+    rebuilt = below if aggregate else below[1:]
+    if not allow_drop:
+        _refuse_other_rows(writer, source, below, below[1:] if aggregate else below)
+    change = plan_change(writer, schema.pipeline, dict.fromkeys(rebuilt, f"{source} is replayed"), is_replay=True)
+    change.fingerprint = uuid.uuid4().hex
+    if not change.fills:
+        raise ChangeRefusedError(f"no view reads {source}, so there is nothing to rebuild")
+    try:
+        _make(writer, change, source, below, at_first_fence, read_log)
+    finally:
+        writer.replaying.discard(source)
+    return change.plan
+
+
+def _make(
+    writer: Writer,
+    change: Change,
+    source: Name,
+    below: list[Name],
+    at_first_fence: Callable[[], None],
+    read_log: Callable[[Name], None],
+) -> None:
+    entry, label = filled_name(source), literal(str(source))
+
+    def begin() -> None:
+        at_first_fence()
+        # The replay makes the dead letters of the log's events anew, so they take the place of the old ones.
         newest = writer.engine.value(f"SELECT max(id) FROM {LOG.sql}")
+        from_the_log = f"(virtual != '' OR startsWith(origin, '{notifications.ORIGIN}'))"
         for command in (
-            f"DELETE WHERE source = {label} AND id <= {newest}",
+            f"DELETE WHERE source = {label} AND id <= {newest} AND {from_the_log}",
             f"UPDATE source = {label} WHERE source = {literal(str(entry))}",
         ):
             change.swap.append(Ddl(LOG, f"ALTER TABLE {LOG.sql} {command} SETTINGS mutations_sync = 1"))
 
     def fill_all() -> None:
-        _connect_new_tables(writer, change, source.table, below)
-        writer.stand_ins[entry] = source.table
-        kafka_log.read_again(writer, source, read, entry, progress)
+        _connect_new_tables(writer, change, source, below)
+        writer.stand_ins[entry] = source
+        read_log(entry)
 
     with dead_letters.changing:
         try:
-            apply.make(writer, change, fill_all, allow_drop=True, at_first_fence=at_first_fence)
+            apply.make(writer, change, fill_all, allow_drop=True, at_first_fence=begin)
         finally:
             writer.stand_ins.pop(entry, None)
             if not writer.journal.get("script", "statements"):
                 apply.abandon(writer)
-    return change.plan
 
 
-def _refuse_other_rows(writer: Writer, source: Name, below: list[Name]) -> None:
+def _refuse_other_rows(writer: Writer, source: Name, below: list[Name], only_fed: list[Name]) -> None:
     pipeline, direct = deployed(writer), writer.journal.all("written directly")
-    for name in below:
+    for name in only_fed:
         others = [view.name for view in pipeline.views_into(name) if view.source not in below]
         if others or str(name) in direct:
             origin = others[0] if others else "a file, HTTP or an INSERT"
-            raise ChangeRefusedError(f"{name} also has rows from {origin}, which the log of {source} does not hold")
+            raise ChangeRefusedError(
+                f"{name} also has rows from {origin}, which are not in the log of {source}; --allow-drop accepts that"
+            )
+
+
+def _refuse_lost_commits(writer: Writer, source: Name) -> None:
+    seen = Name(source.database, SEEN_PREFIX + source.table)
+    query = f"SELECT count() FROM {seen.sql} WHERE __key NOT IN (SELECT __key FROM {filled_name(seen).sql})"
+    if lost := writer.engine.value(query):
+        raise ChangeRefusedError(f"{lost:,} commits of {source} are not in its log; --allow-drop accepts losing them")
 
 
 def _connect_new_tables(writer: Writer, change: Change, source: Name, below: list[Name]) -> None:

@@ -14,7 +14,8 @@ from rollhouse.errors import EngineError, InputError
 from rollhouse.ingest.faults import is_transient
 from rollhouse.ingest.stage import STILL
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import Pipeline, Table
+from rollhouse.project.pipeline import Pipeline, Table, holds_keys
+from rollhouse.project.unique import never_replaces
 from rollhouse.reports import Progress, TableVerdict
 from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name, quote_all
@@ -89,10 +90,10 @@ def check_for(pipeline: Pipeline, name: Name) -> Check:
     for feed in feeds:
         if feed.has_volatile_filter:
             raise NoStoredRowsError(f"{feed.views[-1].name} filters on the time of the insert, or at random")
-        if table.keeps_every_row and not feed.table.keeps_every_row and not feed.aggregates:
+        if table.keeps_every_row and not (_keeps_rows(pipeline, feed.table) or feed.aggregates):
             raise NoStoredRowsError(f"it keeps each row that {feed.table.name} has since merged with others")
     how = comparison_for(table, [feed.lineage for feed in feeds], aggregated=any(feed.aggregates for feed in feeds))
-    return Check(table, feeds, how, notes=_notes(how, feeds))
+    return Check(table, feeds, how, notes=_notes(pipeline, how, feeds))
 
 
 def run_check(
@@ -173,14 +174,18 @@ def limit_to_whole_range(writer: Writer, check: Check, now: int, *, despite_ttl:
 def _fed(pipeline: Pipeline, only: Sequence[Name], paused: Iterable[Name]) -> Iterable[Name]:
     fed = {*paused, *(view.destination for view in pipeline.views.values())}
     fed |= {each.destination or name for name, each in pipeline.definitions.items() if each.kind is Kind.REFRESHABLE}
-    fed -= {name for name, table in pipeline.tables.items() if table.is_null}
+    fed -= {name for name, table in pipeline.tables.items() if table.is_null or holds_keys(name)}
     for name in only:
         if name not in fed:
             raise InputError(f"no view feeds {pipeline.table(name).name}, so there is nothing to verify")
     return only or fed
 
 
-def _notes(how: Comparison, feeds: list[Feed]) -> list[str]:
+def _keeps_rows(pipeline: Pipeline, table: Table) -> bool:
+    return table.keeps_every_row or never_replaces(pipeline, table, for_good=True)
+
+
+def _notes(pipeline: Pipeline, how: Comparison, feeds: list[Feed]) -> list[str]:
     notes = []
     if loose := [f"{each.name} within {each.tolerance}" for each in how.measures if each.tolerance]:
         notes.append(", ".join(loose))
@@ -191,6 +196,6 @@ def _notes(how: Comparison, feeds: list[Feed]) -> list[str]:
     notes += [
         f"{feed.table.name} is read with FINAL; its views also saw the rows it replaced"
         for feed in feeds
-        if feed.is_final
+        if feed.is_final and not _keeps_rows(pipeline, feed.table)
     ]
     return notes

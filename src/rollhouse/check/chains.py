@@ -7,6 +7,7 @@ from itertools import combinations, islice
 from rollhouse.check.algebra import is_linear, merges_by
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.project.pipeline import Merge, Pipeline, View
+from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, parts_of, show, substitute
 from rollhouse.sql.text import Name
 
@@ -59,6 +60,8 @@ def counts_replaced_rows(link: Link) -> Faults:
     source = link.source
     if source.keeps_every_row or source.is_rollup or not source.has_parts:
         return
+    if never_replaces(link.pipeline, source, for_good=False):
+        return
     sign = columns_of(source.definition.engine_arguments[0]) if "Collapsing" in source.engine else frozenset()
     for expr in [each for each in _counting(link) if not sign & columns_of(each)][:1]:
         yield Fault(
@@ -73,19 +76,21 @@ def counts_duplicates(link: Link) -> Faults:
     counted = list(_counting(link))
     for view in link.pipeline.views_from(link.source.name) if counted else ():
         sibling = link.pipeline.tables.get(view.destination)
+        if sibling and never_replaces(link.pipeline, sibling, for_good=False):
+            continue
         if sibling and sibling.is_replacing and view.select.group_by is None and not link.source.is_replacing:
             yield Fault(
                 WARNING,
                 f"{sibling.name.table} removes repeated events, "
                 f"but {link.name} is fed beside it and counts each repeat",
-                f"compute the totals from {sibling.name.table} FINAL in a refreshable view",
+                f"set `unique` on the source, or total {sibling.name.table} FINAL in a refreshable view",
             )
             return
 
 
 def update_not_passed_on(link: Link) -> Faults:
     source, table, select = link.source, link.table, link.view.select
-    if not (source.is_replacing and table.is_replacing):
+    if not (source.is_replacing and table.is_replacing) or never_replaces(link.pipeline, source, for_good=False):
         return
     changing = {name for name, merge in source.merges.items() if merge is Merge.LATEST}
     deleted = {name for each in source.definition.engine_arguments[1:] for name in columns_of(each)}

@@ -5,6 +5,7 @@ from typing import Any
 
 from rollhouse.check import chains, merging, per_insert, tables, types
 from rollhouse.check.rule import WARNING, Fault, Faults, Link
+from rollhouse.project.files import GENERATED
 from rollhouse.project.pipeline import Pipeline, Table
 from rollhouse.project.schema import Schema
 from rollhouse.reports import Finding
@@ -69,7 +70,8 @@ PROVED = "counterexample"
 
 
 def check(schema: Schema) -> list[Finding]:
-    found = (finding(schema, name, *each) for name in schema.pipeline.definitions for each in _faults(schema, name))
+    written = (name for name in schema.pipeline.definitions if schema.places[name] is not GENERATED)
+    found = (finding(schema, name, *each) for name in written for each in _faults(schema, name))
     return sorted(dict.fromkeys(filter(None, found)), key=lambda each: (each.file, each.line))
 
 

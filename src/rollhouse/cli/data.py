@@ -49,7 +49,9 @@ def load(
     overall = total(report for _, report in reports)
     if as_json:
         each = [{"file": name, **vars(report)} for name, report in reports]
-        say_json({"stored": overall.stored, "rejected": overall.rejected, "files": each})
+        say_json(
+            {"stored": overall.stored, "rejected": overall.rejected, "duplicates": overall.duplicates, "files": each}
+        )
     raise typer.Exit(1 if overall.rejected else 0)
 
 

@@ -59,7 +59,8 @@ def say_table(columns: Sequence[str], rows: Sequence[Sequence[Any]], text_of: Ca
 def say_report(name: str, report: LoadReport) -> None:
     if report.already_loaded:
         return say(f"{name}: this content is already loaded; use --again to count it again")
-    say(f"{name}: {counted(report.stored, 'row')} stored, {report.rejected:,} rejected")
+    dropped = f", {counted(report.duplicates, 'duplicate')} dropped" if report.duplicates else ""
+    say(f"{name}: {counted(report.stored, 'row')} stored, {report.rejected:,} rejected{dropped}")
     for cause, count in list(report.causes.items())[:10]:
         say(f"  rejected {count:,}: {cause}\n    first at {report.examples[cause]}")
     for label, counts in (("fields ignored", report.ignored), ("values defaulted", report.defaulted)):

@@ -10,7 +10,7 @@ import typer
 from rollhouse.cli.app import HERE, Json, Project, app
 from rollhouse.cli.output import counted, progress_bar, say, say_json, warn
 from rollhouse.errors import ChangeRefusedError
-from rollhouse.project.template import create_project
+from rollhouse.project.template import TEMPLATES, create_project
 from rollhouse.reports import Plan
 from rollhouse.warehouse import Warehouse
 
@@ -18,9 +18,13 @@ Switched = Annotated[str, typer.Argument(help="A materialized view, or a table t
 
 
 @app.command()
-def init(directory: Annotated[Path, typer.Argument(help="Where to put it.")] = HERE, as_json: Json = False) -> None:
+def init(
+    directory: Annotated[Path, typer.Argument(help="Where to put it.")] = HERE,
+    template: Annotated[str, typer.Option(help=f"One of {', '.join(TEMPLATES)}.")] = "starter",
+    as_json: Json = False,
+) -> None:
     """Start a project, with a small schema and sample rows."""
-    files = create_project(directory, "starter")
+    files = create_project(directory, template.lower())
     if as_json:
         return say_json({"files": files})
     say(f"created {', '.join(files)}")
@@ -89,10 +93,15 @@ def resume(name: Switched, project: Project = HERE, as_json: Json = False) -> No
 
 
 @app.command()
-def replay(source: str, project: Project = HERE, as_json: Json = False) -> None:
-    """Rebuild all that a Kafka source feeds from the start of its log."""
+def replay(
+    source: str,
+    allow_drop: Annotated[bool, typer.Option("--allow-drop", help="Accept losing what the log lacks.")] = False,
+    project: Project = HERE,
+    as_json: Json = False,
+) -> None:
+    """Rebuild all that a Kafka table or an aggregate feeds from the start of its log."""
     with Warehouse(project) as house, progress_bar() as progress:
-        done = house.replay(source, progress=progress)
+        done = house.replay(source, allow_drop=allow_drop, progress=progress)
     if as_json:
         say_json(done)
     else:

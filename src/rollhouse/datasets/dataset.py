@@ -7,11 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from rollhouse.datasets.declaration import Declaration, Mask, mistake
+from rollhouse.datasets.protection import Protection
 from rollhouse.datasets.totals import conjuncts, rewrite
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, InputError
 from rollhouse.project.pipeline import Pipeline, Table, is_own
-from rollhouse.sql.expr import Call, Const, Expr, aggregates_of
+from rollhouse.sql.expr import Call, Const, Expr, aggregates_of, show
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name
@@ -54,9 +55,10 @@ class Dataset:
     measures: Mapping[str, Field]
 
 
-def bind(engine: Engine, pipeline: Pipeline, database: str, path: Path, declared: Declaration) -> Dataset:
+def bind(
+    engine: Engine, pipeline: Pipeline, name: Name, path: Path, declared: Declaration, protection: Protection
+) -> Dataset:
     """Raises SchemaError."""
-    name = Name.parse(declared.table, database)
     definition = pipeline.definitions.get(name)
     try:
         if is_own(name):
@@ -72,6 +74,10 @@ def bind(engine: Engine, pipeline: Pipeline, database: str, path: Path, declared
                 raise InputError("a measure is made of aggregates and constants, as in sum(revenue) / count()")
             if not is_measure and aggregates_of(expr):
                 raise InputError("only a measure may hold an aggregate")
+            if is_measure:
+                protection.check_measure(expr)
+            elif key.startswith("dimensions.") or key == "time":
+                mask = protection.mask_for(expr, mask)
             type = type_of(engine, table, expr)
             if type.name == "AggregateFunction":
                 raise InputError("this gives a state, not a value")
@@ -83,12 +89,20 @@ def bind(engine: Engine, pipeline: Pipeline, database: str, path: Path, declared
     time = field("time", declared.time) if declared.time else None
     if time and (not time.type.is_time or time.type.nullable):
         raise mistake(path, "time", f"it is {time.type.sql}; write a date or a time that is never NULL")
+    if time and time.mask:
+        raise mistake(path, "time", "it is a sensitive value")
+    scope = {claim: field("scope", sql) for claim, sql in declared.scope if sql is not None}
+    for claim, column in protection.scope.items():
+        if scope.setdefault(claim, field("scope", column.sql)).expr != column:
+            raise mistake(
+                path, "scope", f"the {claim} of {name.table} is {show(column)}; a dataset can only add to that"
+            )
     return Dataset(
         path.stem,
         table,
         time,
         conjuncts(field("where", declared.where).expr if declared.where else None),
-        {claim: field("scope", sql) for claim, sql in declared.scope if sql is not None},
+        scope,
         {name: field(f"dimensions.{name}", each.sql, mask=each.mask) for name, each in declared.dimensions.items()},
         {name: field(f"measures.{name}", sql, is_measure=True) for name, sql in declared.measures.items()},
     )

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field, field_validator, model_validator
 
 from rollhouse.errors import Problem, SchemaError, SettingsError, UnknownNameError
-from rollhouse.project.settings import Section, read_toml
+from rollhouse.project.toml import Section, read_toml
 
 CLAIMS = ("tenant", "owner", "space")
 TIME = "time"
@@ -35,7 +35,7 @@ class Declaration(Section):
     time: str | None = None
     where: str | None = None
     scope: Scope = Scope()
-    dimensions: dict[str, Dimension] = Field(default={})
+    dimensions: dict[str, Dimension] = {}
     measures: dict[str, str] = Field(min_length=1)
 
     @field_validator("dimensions", mode="before")

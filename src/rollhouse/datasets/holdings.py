@@ -12,7 +12,8 @@ from rollhouse.check.algebra import is_decided_by
 from rollhouse.datasets.dataset import type_of
 from rollhouse.datasets.totals import Total, conjuncts
 from rollhouse.engine import Engine
-from rollhouse.project.pipeline import Merge, Pipeline, Table, View
+from rollhouse.project.pipeline import Merge, Pipeline, Table, View, holds_keys
+from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import (
     Call,
     Const,
@@ -98,7 +99,7 @@ class Holdings:
         self._refreshed = {each.destination for each in pipeline.definitions.values() if each.kind is Kind.REFRESHABLE}
         self.own = self._itself(table)
         """The dataset's table over itself."""
-        is_plain = (table.keeps_every_row or table.is_null) and table.name not in self._refreshed
+        is_plain = keeps_rows(pipeline, table) and table.name not in self._refreshed
         for base, wanted in self._bases(table):
             self._descend(
                 base, wanted, "" if is_plain else f"it counts rows that {table.name.table} replaces or merges"
@@ -106,10 +107,6 @@ class Holdings:
         if not table.is_null:
             self.refused.pop(table.name, None)
             self.candidates[table.name] = Candidate(self.own, self.own)
-
-    def over(self, base: Name) -> Holding | None:
-        """The dataset's table over `base`, if each of its rows comes from one row there."""
-        return next((wanted for top, wanted in self._bases(self.own.table) if top.table.name == base), None)
 
     def _bases(self, table: Table) -> Iterator[tuple[Holding, Holding]]:
         path: list[View] = []
@@ -122,7 +119,7 @@ class Holdings:
             if not views or self._obstacle(views[0]) or views[0].select.group_by is not None:
                 return
             table, path = self._pipeline.tables[views[0].source], [views[0], *path]
-            if not (table.is_null or table.keeps_every_row):
+            if not keeps_rows(self._pipeline, table):
                 return
 
     def _descend(self, held: Holding, wanted: Holding, refusal: str) -> None:
@@ -135,12 +132,12 @@ class Holdings:
                 self.candidates[name] = Candidate(held, wanted)
         for view in self._pipeline.views_from(name):
             table = self._pipeline.tables.get(view.destination)
-            if table is None or table.name in self._seen:
+            if table is None or table.name in self._seen or holds_keys(table.name):
                 continue
             try:
                 if reason := refusal or self._obstacle(view):
                     raise UnusableError(reason)
-                if not (table.is_null or table.keeps_every_row or table.is_rollup):
+                if not (table.is_rollup or keeps_rows(self._pipeline, table)):
                     raise UnusableError(f"{table.name.table} replaces rows")
                 self._descend(self._through(held, view), wanted, "")
             except UnusableError as error:
@@ -190,6 +187,7 @@ class Holdings:
             column, merge = table.columns.get(name), table.merges.get(name)
             if column is None or merge is None:
                 continue
+            merge = Merge.NEVER if keeps_rows(self._pipeline, table) else merge
             is_value = not aggregates_of(expr) and columns_of(expr) <= source.values.keys()
             if is_value and (merge is Merge.NEVER or (merge in (Merge.KEY, Merge.ANY) and is_decided_by(expr, keys))):
                 value = substitute(expr, source.values)
@@ -237,6 +235,11 @@ class Holdings:
         may_be_empty = total.conditions or (view.select.group_by == () and view.select.where)
         is_kept = total.function in ("min", "max") and (combined == total.function or merge is Merge.NEVER)
         return total if is_kept and not may_be_empty and _holds_every(column.type, given) else None
+
+
+def keeps_rows(pipeline: Pipeline, table: Table) -> bool:
+    """Whether the rows that its views see are the rows that it stands for."""
+    return table.is_null or table.keeps_every_row or never_replaces(pipeline, table, for_good=True)
 
 
 def _merged(source: Holding, outer: Total) -> Total | None:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from rollhouse.errors import InputError
-from rollhouse.project.settings import Section, complaints, known_zone
+from rollhouse.project.settings import known_zone
+from rollhouse.project.toml import Names, Section, complaints
 
 MOST_VALUES = 10_000
 
@@ -34,7 +35,6 @@ def read_time(value: Any) -> datetime:
 
 _TIME = TypeAdapter(datetime)
 _Time = Annotated[datetime, BeforeValidator(read_time)]
-_Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
 class Filter(Section):
@@ -67,8 +67,8 @@ class Order(Section):
 
 
 class Request(Section):
-    measures: _Names = Field(min_length=1, max_length=200)
-    dimensions: _Names = Field(default=[], max_length=200)
+    measures: Names = Field(min_length=1, max_length=200)
+    dimensions: Names = Field(default=[], max_length=200)
     grain: Literal["minute", "hour", "day", "week", "month", "quarter", "year"] | None = None
     start: _Time | None = Field(default=None, alias="from")
     end: _Time | None = Field(default=None, alias="to")

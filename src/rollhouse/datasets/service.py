@@ -10,20 +10,24 @@ from zoneinfo import ZoneInfo
 from rollhouse import result
 from rollhouse.change.plan import deployed
 from rollhouse.datasets.clock import when
-from rollhouse.datasets.dataset import Dataset, bind
-from rollhouse.datasets.declaration import Declaration, dataset_files, find_file, read_declaration
+from rollhouse.datasets.dataset import Dataset, Field, bind
+from rollhouse.datasets.declaration import dataset_files, find_file, read_declaration
 from rollhouse.datasets.filling import filled
 from rollhouse.datasets.holdings import Holdings, Standing
+from rollhouse.datasets.protection import Protection
 from rollhouse.datasets.query import query_for
 from rollhouse.datasets.question import Caller, pose
 from rollhouse.datasets.request import Request
 from rollhouse.datasets.router import Route, Router, standing_until
 from rollhouse.errors import EngineError, ForbiddenError, InputError, UnanswerableError
 from rollhouse.ingest.writer import Writer
+from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.pipeline import Pipeline
 from rollhouse.reports import DatasetInfo
 from rollhouse.result import Answer, Explanation, Read
+from rollhouse.sql.expr import Ref
 from rollhouse.sql.text import Name, literal
+from rollhouse.sql.types import Type
 
 _MOST_ROUTES = 1000
 
@@ -38,12 +42,17 @@ class Datasets:
         self._routes: dict[tuple[object, ...], tuple[Route, str, dict[str, str]]] = {}
         self._held = lru_cache(maxsize=256)(self._hold)
 
-    def __iter__(self) -> Iterator[Dataset]:
-        return map(self.named, dataset_files(self._project))
+    def scopes(self) -> Iterator[Dataset]:
+        """Each dataset, and one for each aggregate, which has a scope even if no dataset is about it."""
+        yield from map(self.named, dataset_files(self._project))
+        for each in self._writer.settings.aggregates:
+            if table := self._writer.pipeline.tables.get(Name(self._writer.settings.database, each.base)):
+                scope = {claim: Field(Ref(f"{claim}_id"), Type("String")) for claim in map(str, each.ownership)}
+                yield Dataset(each.prefix, table, None, frozenset(), scope, {}, {})
 
     def named(self, name: str) -> Dataset:
         path = find_file(self._project, name)
-        return self._bound(self._writer.pipeline, self._writer.settings.database, path, _Same(read_declaration(path)))
+        return self._bound(self._writer.pipeline, _Same(self._writer.settings), path, _Same(read_declaration(path)))
 
     def holdings(self, dataset: Dataset) -> Holdings:
         journal = self._writer.journal
@@ -151,17 +160,19 @@ class Datasets:
     def _verdicts(self, route: Route) -> dict[str, str]:
         return {name.short(self._writer.settings.database): why for name, why in route.verdicts.items()}
 
-    def _bind(self, pipeline: Pipeline, database: str, path: Path, declared: "_Same") -> Dataset:
-        return bind(self._writer.engine, pipeline, database, path, declared.value)
+    def _bind(self, pipeline: Pipeline, settings: "_Same", path: Path, declared: "_Same") -> Dataset:
+        table = settings.value.name(declared.value.table)
+        protection = Protection.of(Aggregate.all(self._project, settings.value), table)
+        return bind(self._writer.engine, pipeline, table, path, declared.value, protection)
 
     def _hold(self, dataset: Dataset, standing: Standing) -> Holdings:
         return Holdings(self._writer.engine, deployed(self._writer), standing, dataset.table)
 
 
 class _Same:
-    """A declaration as a cache key."""
+    """A cache key for an object that is replaced whenever its file changes."""
 
-    def __init__(self, value: Declaration) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
 
     def __hash__(self) -> int:

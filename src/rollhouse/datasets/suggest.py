@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rollhouse.datasets.clock import GRAINS
 from rollhouse.datasets.dataset import Dataset, type_of
-from rollhouse.datasets.holdings import is_repeatable, plain
+from rollhouse.datasets.holdings import is_repeatable, keeps_rows, plain
 from rollhouse.datasets.totals import Total, all_of
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError, UnknownNameError
@@ -52,6 +52,7 @@ def suggest(engine: Engine, pipeline: Pipeline, database: str, dataset: Dataset,
 class _Writer:
     def __init__(self, engine: Engine, pipeline: Pipeline, database: str, dataset: Dataset) -> None:
         self._engine, self._database, self._dataset, self._table = engine, database, dataset, dataset.table
+        self._pipeline = pipeline
         self._objects = {name.table for name in pipeline.definitions if name.database == self._table.name.database}
 
     def projection(self, dimension: str) -> str:
@@ -70,7 +71,7 @@ class _Writer:
 
     def rollups(self, wish: Wish) -> Iterator[str]:
         dataset = self._dataset
-        if not (self._table.keeps_every_row or self._table.is_null):
+        if not keeps_rows(self._pipeline, self._table):
             raise InputError(
                 f"no rollup can equal {self._table.name}: a view would count rows that it later replaces, "
                 "or would not run at all; declare the dataset over a MergeTree or Null table"

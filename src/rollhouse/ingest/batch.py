@@ -67,11 +67,17 @@ class Receipt:
     """Events that had each field which no column takes."""
     defaulted: Counter[str] = field(default_factory=Counter)
     """Rows that lacked each column which has no DEFAULT."""
+    repeats: Sequence[int] = ()
+    """For each row that `unique` dropped, in order, its message."""
 
-    def tally(self, messages: range) -> tuple[int, int]:
-        """The rows stored and the events rejected, of some of the batch's messages."""
-        stored = bisect_left(self.messages, messages.stop) - bisect_left(self.messages, messages.start)
-        return stored, sum(rejection.event.message in messages for rejection in self.rejections)
+    def tally(self, messages: range) -> dict[str, int]:
+        """What became of the events of some of the batch's messages. A duplicate counts as accepted."""
+        stored, repeats = (
+            bisect_left(each, messages.stop) - bisect_left(each, messages.start)
+            for each in (self.messages, self.repeats)
+        )
+        rejected = sum(rejection.event.message in messages for rejection in self.rejections)
+        return {"accepted": stored + repeats, "rejected": rejected, "duplicates": repeats}
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,7 @@ def report_of(batch: Batch, receipt: Receipt) -> LoadReport:
     return LoadReport(
         stored=len(receipt.messages),
         rejected=len(receipt.rejections),
+        duplicates=len(receipt.repeats),
         causes=Counter(each.cause for each in receipt.rejections),
         examples=examples,
         ignored=receipt.ignored,

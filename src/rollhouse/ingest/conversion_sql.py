@@ -13,9 +13,9 @@ from rollhouse.ingest import values
 from rollhouse.ingest.batch import Layout, excerpt
 from rollhouse.ingest.fields import NO_MATCH
 from rollhouse.ingest.numbers import Marks
+from rollhouse.ingest.rules import Rules
 from rollhouse.ingest.values import Effort
 from rollhouse.project.pipeline import Table
-from rollhouse.project.settings import SourceSettings
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal, quote, quote_all
 
@@ -43,7 +43,7 @@ Paths = Mapping[str, Sequence[tuple[str, ...]]]
 @dataclass(frozen=True)
 class Conversion:
     table: Table
-    settings: SourceSettings
+    rules: Rules
     layout: Layout
     virtual: Sequence[str]
     """The virtual columns to fill, from `__k0` and on."""
@@ -54,7 +54,8 @@ class Conversion:
 
     @property
     def filled(self) -> str:
-        return quote_all([*(column.name for column in self.columns), *self.virtual])
+        stored = (column.name for column in self.columns if column.name not in self.rules.envelope)
+        return quote_all([*stored, *self.virtual])
 
     def read(self, cells: Mapping[str, str], paths: Paths, efforts: Mapping[str, Effort]) -> str:
         """The SELECT, less its FROM, that reads and checks. `cells` gives the SQL for each field."""
@@ -110,12 +111,12 @@ class Conversion:
         column = self.columns[bad - 1]
         if not text:
             return f"{column.name} is missing", "send it, or give the column a DEFAULT"
-        advice = values.advice(column.type, text, self.settings)
+        advice = values.advice(column.type, text, self.rules.settings)
         return f"{column.name} is not a valid {column.type.bare.sql}", excerpt(text) + advice
 
     def _text(self, column: Column, cells: Mapping[str, str], paths: Paths) -> str | None:
         found = [
-            values.extract(column.type, f"ifNull({cells[name]}, '')", tuple(path)) if path else cells[name]
+            values.extract(f"ifNull({cells[name]}, '')", tuple(path)) if path else cells[name]
             for name, *path in paths.get(column.name, [])
         ]
         if not found:
@@ -126,16 +127,18 @@ class Conversion:
         return f"nullIf({text}, '')" if self.layout.is_delimited and is_optional_text else text
 
     def _is_required(self, column: Column) -> bool:
-        strict = self.settings.missing_fields == "reject"
+        strict = self.rules.settings.missing_fields == "reject"
+        if column.name in self.rules.required:
+            return column.default is None
         return gets_zero(column) and (strict or not values.has_zero(column.type))
 
     def _style(self, effort: Effort) -> values.Style:
-        mark, is_delimited = self.settings.decimal_mark, self.layout.is_delimited
+        mark, is_delimited = self.rules.settings.decimal_mark, self.layout.is_delimited
         # In JSON a point is always the decimal mark, for bare numbers arrive as text too.
         group = {".": ",", ",": "." if is_delimited else ""}.get(mark, "")
         comma = mark == "," or (is_delimited and mark == "unset")
         likely = mark == "," or (is_delimited and self.layout.delimiter == ";")
-        return values.Style(Marks(comma, group, likely), self.settings.date_order, effort)
+        return values.Style(Marks(comma, group, likely), self.rules.settings.date_order, effort)
 
 
 def gets_zero(column: Column) -> bool:

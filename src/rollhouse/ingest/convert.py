@@ -5,24 +5,27 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy
 import pyarrow as pa
 
 from rollhouse.engine import Engine
-from rollhouse.errors import EngineError, InputError
+from rollhouse.errors import EngineError, InputError, WarehouseError
 from rollhouse.ingest import screen, values
 from rollhouse.ingest.batch import Batch, Rejection
 from rollhouse.ingest.conversion_sql import MISSING, UNREADABLE, VIRTUAL, Conversion, Paths, gets_zero
 from rollhouse.ingest.faults import may_be_an_event
 from rollhouse.ingest.fields import NO_MATCH, Matcher
 from rollhouse.ingest.lines import Lines, numbered
+from rollhouse.ingest.rules import Rules
 from rollhouse.ingest.screen import Events, Shape
 from rollhouse.ingest.values import Effort
 from rollhouse.project.pipeline import Pipeline
-from rollhouse.project.settings import SourceSettings
+from rollhouse.sql.expr import Const
+from rollhouse.sql.statement import Column
 from rollhouse.sql.text import Name, literal, quote
+from rollhouse.sql.types import Type
 
 # These make every cell arrive as the text that was sent.
 _PARSING = (
@@ -45,18 +48,21 @@ class Rows:
     named: str = ""
     """A WITH clause that gives each of the destination's columns its name."""
     bad: set[int] = field(default_factory=set)
+    repeated: set[int] = field(default_factory=set)
+    """Good rows that `unique` drops."""
     ignored: Counter[str] = field(default_factory=Counter)
     defaulted: Counter[str] = field(default_factory=Counter)
 
     def good(self, values: Sequence[int] | None = None) -> Sequence[int]:
-        """The numbers of the rows that are not rejected, or their entries in `values`."""
+        """The numbers of the rows that are to be stored, or their entries in `values`."""
         values = range(len(self.events.lines)) if values is None else values
-        return numpy.delete(numbered(values), list(self.bad)).tolist() if self.bad else values
+        left_out = self.bad | self.repeated
+        return numpy.delete(numbered(values), list(left_out)).tolist() if left_out else values
 
     def select(self, span: Sequence[int]) -> str:
         """The table's columns for `span`, a run of the good rows."""
         first, last = (span[0], span[-1]) if span else (1, 0)
-        rejected = [row for row in self.bad if first < row < last]
+        rejected = [row for row in self.bad | self.repeated if first <= row <= last]
         skip = f" AND __row NOT IN (SELECT arrayJoin({literal(rejected)}))" if rejected else ""
         return f"{self.query} WHERE __row BETWEEN {first} AND {last}{skip} SETTINGS max_threads = 1"
 
@@ -72,21 +78,25 @@ class Rows:
 class Converter:
     """Converts batches for one table. What it learns from one batch changes only the speed of the next."""
 
-    def __init__(self, engine: Engine, pipeline: Pipeline, table: Name, settings: SourceSettings) -> None:
+    def __init__(self, engine: Engine, pipeline: Pipeline, table: Name, rules: Rules) -> None:
         self._engine = engine
-        self._table = pipeline.table(table)
-        self._settings = settings
-        self.matcher = Matcher(self._table, settings)
+        self._stored = pipeline.table(table)
+        if lacking := sorted(rules.needs - self._stored.columns.keys()):
+            raise WarehouseError(f"{table} has no column {lacking[0]}; `rollhouse apply` restores it")
+        envelope = {name: Column(name, Type("String"), "DEFAULT", Const("''")) for name in rules.envelope}
+        self._table = replace(self._stored, columns={**self._stored.columns, **envelope})
+        self.rules = rules
+        self.matcher = Matcher(self._table, rules.settings)
         self._virtual = _virtual_columns(pipeline, table)
         self._efforts: dict[str, Effort] = {}
         self._efforts_since = time.monotonic()
         self._structure = "", ""
         self._familiar: Paths | None = None
 
-    def is_for(self, pipeline: Pipeline, settings: SourceSettings) -> bool:
+    def is_for(self, pipeline: Pipeline, rules: Rules) -> bool:
         name = self._table.name
-        same_table = pipeline.table(name).columns == self._table.columns
-        return same_table and settings == self._settings and _virtual_columns(pipeline, name) == self._virtual
+        same_table = pipeline.table(name).columns == self._stored.columns
+        return same_table and rules == self.rules and _virtual_columns(pipeline, name) == self._virtual
 
     def convert(self, batch: Batch, decode: Callable[[Events], None], scratch: str) -> Rows:
         """`decode` turns Avro into JSON. The caller drops the result's table from `scratch`."""
@@ -97,16 +107,28 @@ class Converter:
         try:
             if events.lines and not self._read_familiar(batch, rows):
                 self._screen_and_read(batch, rows)
-            if batch.layout.within and rows.query:
-                foreign = (
-                    f"SELECT DISTINCT __row FROM ({rows.evaluate(batch.layout.within)}) WHERE NOT ifNull(__value, 0)"
-                )
-                for (row,) in self._engine.rows(foreign):
-                    rows.reject(row, "the event is outside the scope of the token that sent it")
+            if rows.query:
+                self._apply_rules(batch, rows)
         except BaseException:
             self._engine.execute(f"DROP TABLE IF EXISTS {rows.table}")
             raise
         return rows
+
+    def _apply_rules(self, batch: Batch, rows: Rows) -> None:
+        faults = {"": self.rules.elsewhere} if self.rules.elsewhere and batch.virtual else {}
+        faults |= self.rules.faults
+        if batch.layout.within:
+            faults["the event is outside the scope of the token that sent it"] = f"NOT ifNull({batch.layout.within}, 0)"
+        if not faults:
+            return
+        first = f"multiIf({', '.join(f'{sql}, {n}' for n, sql in enumerate(faults.values()))}, -1)"
+        query = f"SELECT __row, min(__value) FROM ({rows.evaluate(first)}) WHERE __value >= 0 GROUP BY __row"
+        causes = list(faults)
+        for row, position in self._engine.rows(query):
+            if causes[position]:
+                rows.reject(row, causes[position])
+            else:
+                rows.bad.add(row)
 
     def _read_familiar(self, batch: Batch, rows: Rows) -> bool:
         """Flat objects with no other fields than the last batch had need no screening."""
@@ -166,7 +188,7 @@ class Converter:
 
     def _read(self, batch: Batch, rows: Rows, paths: Paths, *, only_these_fields: bool = False) -> EngineError | None:
         """Fill `rows`, or return the error if the events may be at fault."""
-        conversion = Conversion(self._table, self._settings, batch.layout, self._virtual if batch.virtual else ())
+        conversion = Conversion(self._table, self.rules, batch.layout, self._virtual if batch.virtual else ())
         if time.monotonic() - self._efforts_since > _EFFORT_SECONDS:
             self._efforts, self._efforts_since = {}, time.monotonic()
         efforts = self._efforts

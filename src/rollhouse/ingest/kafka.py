@@ -15,7 +15,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 from rollhouse.errors import WarehouseError
 from rollhouse.ingest.batch import BATCH_BYTES, Batch, Event, Rejection
 from rollhouse.ingest.kafka_config import client_config
-from rollhouse.ingest.kafka_log import BATCH_MESSAGES, POLL, Offsets, Read, batch_of, offset_marks
+from rollhouse.ingest.kafka_log import POLL, Offsets, Read, batch_of, offset_marks
 from rollhouse.ingest.warnings import Warnings
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.topics import KafkaSource
@@ -36,15 +36,16 @@ class KafkaReader:
         self.source = source
         self._writer = writer
         self._config = client_config(source, writer.settings.source(source.table))
+        self.table, self.identity = source.table, (source, self._config)
         self._stopping = threading.Event()
         self._warnings = Warnings()
         self._untold: deque[Offsets] = deque()
         self._thread = threading.Thread(target=self._work, name=f"rollhouse-{source.table}", daemon=True)
 
-    def is_like(self, other: "KafkaReader") -> bool:
-        return self.source == other.source and self._config == other._config
-
     def start(self) -> None:
+        log.info("%s: reading %s from Kafka", self.table, ", ".join(self.source.topics))
+        for note in self.source.notes:
+            log.warning("%s: %s", self.table, note)
         self._thread.start()
 
     def stop(self) -> None:
@@ -103,7 +104,7 @@ class KafkaReader:
     def _starts(self, consumer: Consumer, partitions: list[tuple[str, int]], read: Read) -> Offsets:
         """The checkpoint, else the group's offset. A partition with neither is read from its start."""
         starts = {each: read.next[each] for each in partitions if each in read.next}
-        if others := [TopicPartition(*each) for each in partitions if each not in starts]:
+        if others := [TopicPartition(*each) for each in partitions if each not in starts and not self.source.rereads]:
             for each in consumer.committed(others, _TIMEOUT):
                 if each.error:
                     raise KafkaException(each.error)
@@ -145,10 +146,10 @@ class KafkaReader:
         """A batch goes when it is full, or when the backlog has run out and the last one is not too recent."""
         messages: list[Any] = []
         size, sent, checked = 0, 0.0, time.monotonic()
-        ending = False
+        ending, most = False, self._writer.settings.source(self.table).batch_size
         while not ending:
             self._tell_group(consumer)
-            polled = consumer.consume(POLL, 0.02)
+            polled = consumer.consume(min(POLL, most - len(messages)), 0.02)
             ending = self._stopping.is_set()
             if error := next(filter(None, map(Message.error, polled)), None):
                 # An error may stand for a message that was skipped, so nothing after it is taken.
@@ -160,7 +161,7 @@ class KafkaReader:
             messages += polled
             size += sum(map(len, polled))
             now = time.monotonic()
-            is_full = size >= BATCH_BYTES or len(messages) >= BATCH_MESSAGES or now - first > _LONGEST_WAIT
+            is_full = size >= BATCH_BYTES or len(messages) >= most or now - first > _LONGEST_WAIT
             if messages and (ending or is_full or (len(polled) < POLL // 10 and now - sent >= _SHORTEST_GAP)):
                 yield batch_of(self.source, self.source.table, messages, read)
                 messages, size, sent = [], 0, now

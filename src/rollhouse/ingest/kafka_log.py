@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,6 @@ from rollhouse.sql.text import Name
 Offsets = dict[tuple[str, int], int]
 
 POLL = 10_000
-BATCH_MESSAGES = 100_000
 _PATIENCE = 30
 
 _VIRTUAL: dict[str, Callable[[Any], object]] = {
@@ -87,14 +86,14 @@ def batch_of(source: KafkaSource, table: Name, messages: list[Any], read: Read |
 
 def read_again(writer: Writer, source: KafkaSource, read: Read, table: Name, progress: Progress) -> None:
     """Write to `table` all from the start of the log to the checkpoint in `read`."""
-    count = 0
+    count, most = 0, writer.settings.source(source.table).batch_size
 
     def batches(consumer: Consumer, left: Offsets, size: int) -> Iterator[Batch | None]:
         nonlocal count
         messages: list[Any] = []
         held, heard = 0, time.monotonic()
         while left:
-            polled: list[Any] = consumer.consume(POLL, 0.1)
+            polled: list[Any] = consumer.consume(min(POLL, most - len(messages)), 0.1)
             for message in polled:
                 heard, each, error = time.monotonic(), (message.topic(), message.partition()), message.error()
                 if error and error.code() != KafkaError._PARTITION_EOF:
@@ -107,7 +106,7 @@ def read_again(writer: Writer, source: KafkaSource, read: Read, table: Name, pro
                     left.pop(each, None)
             if time.monotonic() - heard > _PATIENCE:
                 raise WarehouseError(f"the broker has sent nothing for {_PATIENCE} seconds")
-            if messages and (not left or held >= BATCH_BYTES or len(messages) >= BATCH_MESSAGES):
+            if messages and (not left or held >= BATCH_BYTES or len(messages) >= most):
                 count += len(messages)
                 yield batch_of(source, table, messages, None)
                 messages, held, heard = [], 0, time.monotonic()
@@ -124,6 +123,16 @@ def read_again(writer: Writer, source: KafkaSource, read: Read, table: Name, pro
         raise ChangeRefusedError(
             f"the log has {count:,} of the {read.messages:,} messages that {source.table} has read; is it compacted?"
         )
+
+
+def to_the_end(writer: Writer, source: KafkaSource, read: Read) -> Read:
+    """`read`, as if its source had read all that the log has now."""
+    with _consumer(writer, source) as consumer:
+        found = [
+            (topic, n) for topic in source.topics for n in consumer.list_topics(topic, 10).topics[topic].partitions
+        ]
+        ends = {each: consumer.get_watermark_offsets(TopicPartition(*each), 10)[1] for each in found}
+    return replace(read, next={each: max(end, read.next.get(each, 0)) for each, end in ends.items()})
 
 
 def _starts(consumer: Consumer, source: KafkaSource, read: Read) -> Offsets:

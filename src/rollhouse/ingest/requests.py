@@ -31,8 +31,7 @@ class Request:
     chunks: list[Chunk]
     key: str | None = None
     digest: str = ""
-    reply: Future[tuple[int, int]] = field(default_factory=Future)
-    """Rows stored and events rejected."""
+    reply: Future[dict[str, int]] = field(default_factory=Future)
 
 
 class Requests:
@@ -96,7 +95,7 @@ class Requests:
             if known and known["digest"] != request.digest:
                 request.reply.set_exception(KeyReusedError("this Idempotency-Key was used with another body"))
             elif known:
-                request.reply.set_result((known["accepted"], known["rejected"]))
+                request.reply.set_result(known["reply"])
             elif request.key and request.key in keys:
                 later.append(request)
             else:
@@ -116,9 +115,7 @@ class Requests:
         def replies(receipt: Receipt) -> Iterator[Mark]:
             for request, span in zip(fresh, spans, strict=True):
                 if request.key:
-                    accepted, rejected = receipt.tally(span)
-                    value = {"digest": request.digest, "accepted": accepted, "rejected": rejected}
-                    yield Mark("request", request.key, value)
+                    yield Mark("request", request.key, {"digest": request.digest, "reply": receipt.tally(span)})
 
         batch = Batch(table, [message for chunk in chunks for message in chunk.messages], origin, layout, (), replies)
         receipt = self._writer.write(batch)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from rollhouse.ingest import times
 from rollhouse.ingest.numbers import Marks, matches, read_number
 from rollhouse.project.settings import SourceSettings
+from rollhouse.sql import documents
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type
 
 _NULL_WORDS = ("", "\\N", "null", "NULL", "Null", "None")
 _TRUE, _FALSE = ("true", "1", "1.0", "t", "yes", "y", "on"), ("false", "0", "0.0", "f", "no", "n", "off")
-_STRING_OR_NUMBER = r'"((?:[^"\\]|\\.)*)"|(-?[0-9][0-9.eE+-]*)'
 _SINGLE_QUOTED = r"""'((?:[^'"\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\""""
 
 
@@ -71,7 +71,7 @@ def read(type: Type, text: str, style: Style, alias: str = "", depth: int = 0) -
     """Read the non-NULL `text`. `alias` may be used to name a part of the result."""
     bare = type.bare
     if bare.name in ("Array", "Map", "Tuple"):
-        document = _as_document(bare, text) if depth == 0 else text
+        document = _as_document(text) if depth == 0 else text
         container = {"Array": _array, "Map": _map, "Tuple": _tuple}[bare.name]
         return container(bare, document, style, depth + 1)
     if bare.name == "FixedString":
@@ -87,10 +87,9 @@ def read(type: Type, text: str, style: Style, alias: str = "", depth: int = 0) -
     return Reading(f"assumeNotNull({scalar})", f"isNotNull({scalar})")
 
 
-def extract(type: Type, document: str, path: tuple[str, ...]) -> str:
+def extract(document: str, path: tuple[str, ...]) -> str:
     """The text at `path` in a JSON document, or NULL. A number in the path counts array elements from 0."""
-    steps = ", ".join(str(int(step) + 1) if step.isdecimal() else literal(step) for step in path)
-    return f"JSONExtract({_exact(type, document)}, {steps}, 'Nullable(String)')"
+    return documents.text_at(document, tuple(int(step) + 1 if step.isdecimal() else step for step in path))
 
 
 def advice(type: Type, text: str, settings: SourceSettings) -> str:
@@ -128,24 +127,17 @@ def _scalar(type: Type, text: str, style: Style) -> str | None:
     return None
 
 
-def _exact(type: Type, document: str) -> str:
-    """The engine's JSON functions pass numbers through 64 bits. Quoting the long ones keeps every digit."""
-    quoted = f"replaceRegexpAll({document}, {literal(_STRING_OR_NUMBER)}, '\"\\\\1\\\\2\"')"
-    if all(leaf.name.startswith(("String", "JSON")) for leaf in type.leaves()):
-        return f"if(isValidJSON({document}), {document}, {quoted})"
-    return f"if({matches(document, '[0-9.]{16}')}, {quoted}, {document})"
-
-
-def _as_document(type: Type, text: str) -> str:
+def _as_document(text: str) -> str:
     """In a cell, ClickHouse and Python write lists with single quotes, and tuples with round brackets."""
     requoted = f"replaceRegexpAll({text}, {literal(_SINGLE_QUOTED)}, '\"\\\\1\\\\2\"')"
     requoted = f"replaceRegexpOne(replaceAll({requoted}, '\\\\\\'', '\\''), '^\\\\((.*)\\\\)$', '[\\\\1]')"
-    return _exact(type, f"if(isValidJSON({text}), {text}, {requoted})")
+    return documents.marked(f"if(isValidJSON({text}), {text}, {requoted})")
 
 
 def _element(type: Type, text: str, style: Style, depth: int, *, optional: bool = False) -> Reading:
     """Read Nullable text. An absent element is an error unless it may be NULL, or is `optional`."""
-    value, ok = read(type, f"ifNull({text}, '')", style, depth=depth)
+    whole = f"ifNull({text}, '')"
+    value, ok = read(type, whole if type.leaves() != [type.bare] else documents.unmarked(whole), style, depth=depth)
     missing = is_missing(type, text)
     if type.nullable:
         return Reading(f"if({missing}, NULL, {value})", f"({missing} OR {ok})")

@@ -13,17 +13,18 @@ from queue import Queue
 from rollhouse.engine import Engine
 from rollhouse.engine.embedded import SCRATCH_PREFIX
 from rollhouse.errors import EngineError, InputError, RollhouseError, WarehouseError
-from rollhouse.ingest import avro, dictionaries, letters
+from rollhouse.ingest import avro, dictionaries, letters, unique
 from rollhouse.ingest.batch import Batch, Receipt
 from rollhouse.ingest.commit import Committer
 from rollhouse.ingest.convert import Converter, Rows
 from rollhouse.ingest.faults import may_be_an_event
 from rollhouse.ingest.fields import Matcher
 from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.ingest.rules import rules_for
 from rollhouse.ingest.script import Ddl, finish_script, script_marks
 from rollhouse.ingest.stage import Stage
 from rollhouse.project.catalog import read_pipeline
-from rollhouse.project.pipeline import Pipeline, is_own
+from rollhouse.project.pipeline import Pipeline, holds_keys, is_own
 from rollhouse.project.settings import Settings
 from rollhouse.sql.text import Name
 
@@ -47,6 +48,10 @@ class Writer:
         self.journal = journal
         self.settings = settings
         self.registries: Callable[[Name], avro.Registry] = lambda table: avro.Registry("")
+        self.approve: Callable[[Name], Pipeline | None] = lambda table: None
+        """Called outside the fence. If it gives a Pipeline, the table takes events only while that is the live one."""
+        self.replaying: set[Name] = set()
+        """Tables that take no events for now."""
         self._lock = threading.RLock()
         self._committer = Committer(engine, journal, fsync=settings.fsync)
         self._committer.settle()
@@ -104,10 +109,12 @@ class Writer:
 
     def matcher(self, table: Name) -> Matcher:
         """Raises InputError if `table` takes no events."""
+        self.approve(table)
         return self._converter(table).matcher
 
     def get_ready(self, table: Name) -> None:
         """Do now what the first batch for `table` would have to."""
+        self.approve(table)
         self._converter(table)
         with self.fence():
             try:
@@ -159,13 +166,14 @@ class Writer:
     def _converter(self, table: Name) -> Converter:
         if is_own(table) and table not in self.stand_ins:
             raise InputError(f"{table} belongs to Rollhouse and takes no events")
-        pipeline, settings = self.pipeline, self.settings.source(self.stand_ins.get(table, table))
+        pipeline, rules = self.pipeline, rules_for(self.settings, self.stand_ins.get(table, table))
         converter = self._converters.get(table)
-        if converter is None or not converter.is_for(pipeline, settings):
-            converter = self._converters[table] = Converter(self.engine, pipeline, table, settings)
+        if converter is None or not converter.is_for(pipeline, rules):
+            converter = self._converters[table] = Converter(self.engine, pipeline, table, rules)
         return converter
 
     def _prepare(self, batch: Batch) -> _Prepared:
+        self.approve(batch.table)
         converter = self._converter(batch.table)
         try:
             rows = converter.convert(
@@ -187,7 +195,10 @@ class Writer:
         try:
             spans: list[Sequence[int]] | None = None
             while True:
+                approved = self.approve(prepared.batch.table)
                 with self.fence():
+                    if approved not in (None, self.pipeline):
+                        continue
                     if is_current := prepared.converter is self._converter(prepared.batch.table):
                         try:
                             return self._stage_and_commit(prepared, spans)
@@ -211,12 +222,18 @@ class Writer:
         batch, rows = prepared.batch, prepared.rows
         if not batch.virtual and self.journal.get("paused source", str(batch.table)):
             raise WarehouseError(f"{batch.table} is paused; `rollhouse resume` switches it on")
-        if self.pipeline.tables[batch.table].is_null and not self.pipeline.views_from(batch.table):
+        if batch.table in self.replaying:
+            raise WarehouseError(f"{batch.table} is being replayed")
+        views = self.pipeline.views_from(batch.table)
+        if self.pipeline.tables[batch.table].is_null and all(holds_keys(view.name) for view in views):
             raise WarehouseError(f"no view reads {batch.table}, so its events would vanish")
+        if prepared.converter.rules.settings.unique and rows.query:
+            rows.repeated = unique.repeated(self.engine, self.pipeline, batch.table, rows)
         for span in [rows.good()] if spans is None else spans:
             self._insert(prepared, span)
         rejections = sorted(rows.events.rejections, key=lambda each: (each.event.message, each.event.line))
-        receipt = Receipt(rows.good(rows.events.messages), rejections, rows.ignored, rows.defaulted)
+        repeats = [rows.events.messages[row] for row in sorted(rows.repeated)]
+        receipt = Receipt(rows.good(rows.events.messages), rejections, rows.ignored, rows.defaulted, repeats)
         stage = self._current_stage()
         self._letters.stage(stage, batch, rejections)
         parts = stage.parts()
@@ -256,6 +273,7 @@ class Writer:
                 return []
             return halve(span[: len(span) // 2]) + halve(span[len(span) // 2 :])
 
+        prepared.rows.repeated = set()  # If the first of two is rejected, the second is no repeat.
         spans = halve(prepared.rows.good())
         # Rows may also fail only together, as when their sum overflows.
         return spans if self._try(prepared, prepared.rows.good()) else [prepared.rows.good()]

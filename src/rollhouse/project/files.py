@@ -1,14 +1,17 @@
 """Reading `schema/` into one CREATE statement for each object."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollhouse.decoding import read_text
 from rollhouse.engine import Engine
-from rollhouse.errors import InputError, Problem, SchemaError
+from rollhouse.errors import InputError, Problem, SchemaError, SettingsError
+from rollhouse.project import unique
+from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.pipeline import FEEDER_PREFIX, OWN_PREFIX, is_own
+from rollhouse.project.settings import FILE, Settings
 from rollhouse.project.topics import KafkaSource, as_null_table
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement
@@ -29,6 +32,10 @@ class Place:
         return Problem(self.file, self.line, message)
 
 
+GENERATED = Place(FILE, 1)
+"""The place of the objects that settings declare."""
+
+
 @dataclass
 class SchemaFiles:
     """What the files say, as it will run on the embedded engine. The engine has only parsed it."""
@@ -38,10 +45,17 @@ class SchemaFiles:
     sources: dict[Name, KafkaSource] = field(default_factory=dict)
 
 
-def read_files(engine: Engine, project: Path, database: str) -> SchemaFiles:
+def read_files(engine: Engine, project: Path, settings: Settings) -> SchemaFiles:
     found = SchemaFiles()
     problems: list[Problem] = []
-    statements = list(_parse_files(engine, project, database, problems))
+    if not (project / "schema").is_dir() and not settings.aggregates:
+        raise InputError(f"{project / 'schema'} does not exist; start a project with `rollhouse init`")
+    for aggregate in Aggregate.all(project, settings):
+        declare_aggregate(engine, found, settings, aggregate)
+    for table in map(settings.name, settings.sources):
+        if not settings.aggregate(table) and (key := settings.source(table).unique):
+            _generate(engine, found, unique.statements(table, key))
+    statements = list(_parse_files(engine, project, settings.database, problems))
     for place, statement in sorted(statements, key=lambda each: each[1].kind is Kind.ALTER):
         try:
             (_alter if statement.kind is Kind.ALTER else _declare)(found, place, statement)
@@ -52,13 +66,25 @@ def read_files(engine: Engine, project: Path, database: str) -> SchemaFiles:
     return found
 
 
+def declare_aggregate(engine: Engine, found: SchemaFiles, settings: Settings, aggregate: Aggregate) -> None:
+    key = settings.source(aggregate.base).unique
+    assert key
+    _generate(engine, found, [*aggregate.statements(engine), *unique.statements(aggregate.base, key)])
+    if aggregate.topic:
+        found.sources[aggregate.base] = aggregate.topic
+
+
+def _generate(engine: Engine, found: SchemaFiles, texts: Iterable[str]) -> None:
+    for statement in (Statement.parse(engine.parser, text, "") for text in texts):
+        if statement.name in found.statements:
+            raise SettingsError(f"{FILE}: two entries declare {statement.name}")
+        found.statements[statement.name], found.places[statement.name] = statement, GENERATED
+
+
 def _parse_files(
     engine: Engine, project: Path, database: str, problems: list[Problem]
 ) -> Iterator[tuple[Place, Statement]]:
-    folder = project / "schema"
-    if not folder.is_dir():
-        raise InputError(f"{folder} does not exist; start a project with `rollhouse init`")
-    for path in sorted(folder.rglob("*")):
+    for path in sorted((project / "schema").rglob("*")):
         if path.suffix.lower() != ".sql" or path.name.startswith(".") or not path.is_file():
             continue
         file = path.relative_to(project).as_posix()

@@ -17,11 +17,18 @@ from rollhouse.sql.text import Name
 OWN_PREFIX = "rollhouse_"
 FEEDER_PREFIX = f"{OWN_PREFIX}view_"
 """A view without TO becomes a table of its name, filled by a view with this prefix."""
+SEEN_PREFIX = f"{OWN_PREFIX}seen_"
+"""The table of the keys that a source with `unique` has seen."""
 
 
 def is_own(name: Name) -> bool:
     """Whether the object is Rollhouse's, or is in one of its databases."""
     return name.database.startswith(OWN_PREFIX) or name.table.startswith(OWN_PREFIX)
+
+
+def holds_keys(name: Name) -> bool:
+    """Whether the object is a table of seen keys, or its view."""
+    return name.table.removeprefix(FEEDER_PREFIX).startswith(SEEN_PREFIX)
 
 
 class Merge(Enum):
@@ -160,7 +167,8 @@ class Pipeline:
 
     def without_own(self) -> "Pipeline":
         """Only what users declared or created."""
-        names = {name for name in self.definitions if not is_own(name) or name.table.startswith(FEEDER_PREFIX)}
+        declared = (FEEDER_PREFIX, SEEN_PREFIX)
+        names = {name for name in self.definitions if not is_own(name) or name.table.startswith(declared)}
         return Pipeline(
             {name: each for name, each in self.definitions.items() if name in names},
             {name: each for name, each in self.tables.items() if name in names},

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, Problem, SchemaError, SettingsError
+from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.catalog import build_pipeline, read_definitions
-from rollhouse.project.files import Place, SchemaFiles, read_files
+from rollhouse.project.files import Place, SchemaFiles, declare_aggregate, read_files
 from rollhouse.project.pipeline import Pipeline, creation_order
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.project.topics import KafkaSource
@@ -30,7 +31,7 @@ class Schema:
 
 def read_schema(engine: Engine, project: Path, settings: Settings) -> Schema:
     """Raises SchemaError with every mistake found. The warehouse's own objects are not touched."""
-    files = read_files(engine, project, settings.database)
+    files = read_files(engine, project, settings)
     schema = Schema(build_pipeline(_rehearse(engine, files)), files.places, files.sources)
     if problems := list(_unsafe(schema)):
         raise SchemaError(problems)
@@ -40,11 +41,22 @@ def read_schema(engine: Engine, project: Path, settings: Settings) -> Schema:
             raise SettingsError(f"{FILE}: sources.{text}: no file declares a table {settings.name(text)}")
         if unknown := [name for name in source.fields if name not in table.columns]:
             raise SettingsError(f"{FILE}: sources.{text}.fields: {table.name} has no column {unknown[0]!r}")
+        if source.unique and schema.pipeline.views_into(table.name):
+            raise SettingsError(
+                f"{FILE}: sources.{text}.unique: a view feeds {table.name}; set it on that view's source"
+            )
     for text, columns in settings.renamed.items():
         table = schema.pipeline.tables.get(settings.name(text))
         if unknown := [name for name in columns if table is None or name not in table.columns]:
             raise SettingsError(f"{FILE}: renamed.{text}: there is no column {unknown[0]!r}; write new = 'old'")
     return schema
+
+
+def rehearse_aggregate(engine: Engine, settings: Settings, aggregate: Aggregate) -> dict[Name, Statement]:
+    """One aggregate's objects in the engine's own words, whatever state the schema files are in."""
+    files = SchemaFiles()
+    declare_aggregate(engine, files, settings, aggregate)
+    return _rehearse(engine, files)
 
 
 def _rehearse(engine: Engine, files: SchemaFiles) -> dict[Name, Statement]:
@@ -101,7 +113,7 @@ def _unsafe(schema: Schema) -> Iterator[Problem]:
     pipeline = schema.pipeline
     for view in pipeline.views.values():
         place, destination = schema.places[view.name], pipeline.tables.get(view.destination)
-        if view.destination in schema.sources:
+        if view.destination in schema.sources and destination and destination.is_null:
             yield place.problem(f"{view.destination} is a Kafka table; Rollhouse reads topics and writes none")
         elif destination is None or not (destination.has_parts or destination.is_null):
             yield place.problem(

@@ -1,51 +1,28 @@
 """`rollhouse.toml`."""
 
-import difflib
 import os
 import re
-import tomllib
 import zoneinfo
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from rollhouse.decoding import read_text
 from rollhouse.errors import SettingsError
+from rollhouse.project.toml import Names, Seconds, Section, read_toml
 from rollhouse.sql.text import Name
 
 FILE = "rollhouse.toml"
 
-_Model = TypeVar("_Model", bound=BaseModel)
 _SHORTENING = re.compile(
     r"\w*overflow_mode\w*|limit|offset|skip_unavailable\w*|partial_result\w*|additional_\w+_filters?"
 )
 
 
-class Section(BaseModel):
-    """Its names may be in any letter case, and have hyphens."""
-
-    model_config = ConfigDict(frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_people_type_it(cls, values: Any) -> Any:
-        fields = {field.alias or name: field for name, field in cls.model_fields.items()}
-        if not isinstance(values, dict):
-            raise ValueError(f"should be a table with {', '.join(fields)}")
-        settings = {}
-        for typed, value in values.items():
-            key = str(typed)[:100].lower().replace("-", "_")
-            if key not in fields:
-                near = difflib.get_close_matches(key, fields, 1)
-                hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(fields)}"
-                raise ValueError(f"there is no setting {typed!r:.100}; {hint}")
-            if key in settings:
-                raise ValueError(f"{key} is set twice")
-            is_choice = getattr(fields[key].annotation, "__origin__", None) is Literal
-            settings[key] = value.lower() if is_choice and isinstance(value, str) else value
-        return settings
+class Unique(Section):
+    key: Names = Field(min_length=1)
+    within: Seconds | None = None
 
 
 class SourceSettings(Section):
@@ -58,6 +35,44 @@ class SourceSettings(Section):
     unknown_fields: Literal["ignore", "reject"] = "ignore"
     on_log_reset: Literal["stop", "earliest"] = "stop"
     kafka: dict[str, str | int | bool] = Field(default={}, repr=False)
+    batch_size: int = Field(default=100_000, gt=0)
+    unique: Unique | None = None
+
+
+class AggregateSettings(Section):
+    """An event-sourced aggregate."""
+
+    context: str = Field(pattern=r"^[A-Za-z][\w.-]*$")
+    name: str = Field(pattern=r"^[A-Za-z][\w.-]*$")
+    service: str | None = None
+    state_schema: str | None = None
+    ownership: list[Literal["tenant", "owner", "space"]] = ["tenant"]
+    sensitive: list[Annotated[str, Field(pattern=r"^(state|body|headers)\..")]] = []
+    events: dict[str, int] = {}
+    history: bool = True
+    history_ttl: Seconds | None = None
+    deduplication_window: Seconds | None = None
+    batch_size: int = Field(default=10_000, gt=0)
+    ddl: Literal["auto", "validate", "none"] = "auto"
+    topic: str | None = None
+    brokers: str = "127.0.0.1:9092"
+    group: str | None = None
+    application: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
+
+    @model_validator(mode="after")
+    def _has_what_expires(self) -> "AggregateSettings":
+        if self.history_ttl and not self.history:
+            raise ValueError("history_ttl has no effect with history = false")
+        return self
+
+    @property
+    def prefix(self) -> str:
+        return re.sub(r"\W", "_", f"{self.context}_{self.name}").lower()
+
+    @property
+    def base(self) -> str:
+        """The table that commits are written to."""
+        return f"{self.prefix}_{'state_events' if self.history else 'state'}"
 
 
 class HttpSettings(Section):
@@ -103,6 +118,12 @@ class Settings(Section):
     http: HttpSettings = HttpSettings()
     queries: QuerySettings = QuerySettings()
     sources: dict[str, SourceSettings] = {}
+    aggregates: list[AggregateSettings] = []
+
+    @field_validator("aggregates", mode="before")
+    @classmethod
+    def _one_or_several(cls, aggregates: Any) -> Any:
+        return [aggregates] if isinstance(aggregates, dict) else aggregates
 
     @field_validator("timezone")
     @classmethod
@@ -142,7 +163,16 @@ class Settings(Section):
         return Name.parse(text, self.database)
 
     def source(self, table: Name) -> SourceSettings:
-        return next((v for k, v in self.sources.items() if self.name(k) == table), SourceSettings())
+        source = next((v for k, v in self.sources.items() if self.name(k) == table), _DEFAULT_SOURCE)
+        if aggregate := self.aggregate(table):
+            key = ["tenant_id", "aggregate_id", "version"]
+            unique = Unique.model_construct(key=key, within=aggregate.deduplication_window)
+            return source.model_copy(update={"unique": unique, "batch_size": aggregate.batch_size})
+        return source
+
+    def aggregate(self, table: Name) -> AggregateSettings | None:
+        """The one whose commits `table` takes."""
+        return next((each for each in self.aggregates if Name(self.database, each.base) == table), None)
 
 
 def read_settings(project: Path) -> Settings:
@@ -151,25 +181,6 @@ def read_settings(project: Path) -> Settings:
             raise SettingsError(f"{variable} is set, but this version runs only on the embedded engine")
     path = project / FILE
     return _read(path, path.read_bytes()) if path.exists() else _DEFAULTS
-
-
-def read_toml(model: type[_Model], path: Path, label: str) -> _Model:
-    """Each line of the SettingsError starts with `label`."""
-    try:
-        return model.model_validate(tomllib.loads(read_text(path)))
-    except tomllib.TOMLDecodeError as error:
-        hint = "; use straight quotes" if re.search("[\u2018\u2019\u201c\u201d]", read_text(path)) else ""
-        hint = hint or ("; it has a no-break space" if "\u00a0" in read_text(path) else "")
-        raise SettingsError(f"{label}{error}{hint}") from None
-    except ValidationError as error:
-        raise SettingsError("\n".join(label + each for each in complaints(error))) from None
-
-
-def complaints(error: ValidationError) -> list[str]:
-    return [
-        ": ".join(filter(None, [".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, ")]))
-        for each in error.errors()
-    ]
 
 
 def known_zone(zone: str) -> str:
@@ -192,3 +203,4 @@ def _read(path: Path, content: bytes) -> Settings:
 
 
 _DEFAULTS = Settings()
+_DEFAULT_SOURCE = SourceSettings()

@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, UnknownNameError
 
-_TEMPLATES = Path(__file__).parent.parent / "templates"
+_FOLDER = Path(__file__).parent.parent / "templates"
+TEMPLATES = sorted(path.name for path in _FOLDER.iterdir())
 
 
 def create_project(directory: Path, template: str) -> list[str]:
     """Returns the files written. Nothing is overwritten."""
-    root = _TEMPLATES / template
+    if template not in TEMPLATES:
+        raise UnknownNameError.among("template", template, TEMPLATES, "")
+    root = _FOLDER / template
     files = [path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file()]
     if taken := [name for name in ("schema", *map(str, files)) if (directory / name).exists()]:
         raise InputError(f"{directory / taken[0]} exists already; choose an empty folder")

@@ -63,6 +63,8 @@ class KafkaSource:
     """librdkafka properties."""
     notes: tuple[str, ...] = ()
     """One sentence for each setting that has no effect."""
+    rereads: bool = False
+    """Without a checkpoint, it starts at the earliest offset whatever the group's is."""
 
     @classmethod
     def of(cls, table: Statement) -> "KafkaSource":

@@ -1,4 +1,4 @@
-"""`POST /v1/tables/{table}/rows`."""
+"""The routes that take events."""
 
 import asyncio
 import gzip
@@ -19,9 +19,10 @@ from pydantic import BaseModel
 from rollhouse.datasets.fence import writable_rows
 from rollhouse.datasets.question import Caller
 from rollhouse.datasets.service import Datasets
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, UnknownNameError
 from rollhouse.ingest import requests, text
 from rollhouse.ingest.writer import Writer
+from rollhouse.sql.text import Name
 from rollhouse.web.guard import Guard
 
 _LONGEST_KEY = 255
@@ -30,6 +31,7 @@ _LONGEST_KEY = 255
 class Stored(BaseModel):
     accepted: int
     rejected: int
+    duplicates: int = 0
 
 
 class _Room:
@@ -87,8 +89,7 @@ def router(writer: Writer, intake: requests.Requests, datasets: Datasets) -> API
             grow_to(len(body))
         return body
 
-    def frame(table: str, body: bytes, content_type: str, key: str | None, caller: Caller) -> requests.Request:
-        name = writer.settings.name(table)
+    def frame(name: Name, body: bytes, content_type: str, key: str | None, caller: Caller) -> requests.Request:
         try:
             matcher = writer.matcher(name)
         except InputError as error:
@@ -98,18 +99,14 @@ def router(writer: Writer, intake: requests.Requests, datasets: Datasets) -> API
         kind = header.get_content_subtype()
         format = "json" if "json" in kind else {"csv": "csv", "tab-separated-values": "tsv"}.get(kind)
         chunks = text.read_body(body, matcher, format=format, encoding=header.get_content_charset())
-        if within := writable_rows(writer.pipeline, datasets, name, caller):
+        if within := writable_rows(writer.pipeline, datasets.scopes(), name, caller):
             chunks = [replace(chunk, layout=replace(chunk.layout, within=within)) for chunk in chunks]
         if key is None:
             return requests.Request(name, chunks)
         key = json.dumps([str(name), caller.claims, key])
         return requests.Request(name, chunks, key, hashlib.sha256(body).hexdigest())
 
-    @routes.post("/v1/tables/{table}/rows")
-    async def insert_rows(
-        table: str, request: Request, caller: Annotated[Caller, Depends(Guard("write", writer))]
-    ) -> Stored:
-        """Store JSON lines, a JSON array or CSV. The answer comes after the commit. Honours `Idempotency-Key`."""
+    async def store(table: Name, request: Request, caller: Caller) -> Stored:
         key = request.headers.get("idempotency-key")
         if key is not None and not 0 < len(key) <= _LONGEST_KEY:
             raise HTTPException(400, f"an Idempotency-Key has 1 to {_LONGEST_KEY} characters")
@@ -117,7 +114,21 @@ def router(writer: Writer, intake: requests.Requests, datasets: Datasets) -> API
             body = await read(request, grow_to)
             waiting = await run_in_threadpool(frame, table, body, request.headers.get("content-type", ""), key, caller)
             intake.submit(waiting)
-            accepted, rejected = await asyncio.wrap_future(waiting.reply)
-        return Stored(accepted=accepted, rejected=rejected)
+            return Stored(**await asyncio.wrap_future(waiting.reply))
+
+    sender = Depends(Guard("write", writer))
+
+    @routes.post("/v1/tables/{table}/rows", response_model_exclude_defaults=True)
+    async def insert_rows(table: str, request: Request, caller: Annotated[Caller, sender]) -> Stored:
+        """Store JSON lines, a JSON array or CSV. The answer comes after the commit. Honours `Idempotency-Key`."""
+        return await store(writer.settings.name(table), request, caller)
+
+    @routes.post("/v1/aggregates/{context}/{name}/commits", response_model_exclude_defaults=True)
+    async def insert_commits(context: str, name: str, request: Request, caller: Annotated[Caller, sender]) -> Stored:
+        """Store an aggregate's state events, as JSON lines or an array. One that is already stored is dropped."""
+        declared = {f"{each.context}/{each.name}".lower(): each for each in writer.settings.aggregates}
+        if (path := f"{context}/{name}".lower()) not in declared:
+            raise HTTPException(404, str(UnknownNameError.among("aggregate", path, declared, "none is declared")))
+        return await store(Name(writer.settings.database, declared[path].base), request, caller)
 
     return routes

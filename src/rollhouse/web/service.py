@@ -37,6 +37,7 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
             return
         owner.refresh()
         listener = stack.enter_context(_listen(host, port))
+        owner.sink.prepare_all()
         owner.sources.start()
         stack.callback(owner.sources.stop)
         intake = Requests(owner.writer)
