@@ -16,6 +16,7 @@ from rollhouse.ingest.numbers import Marks
 from rollhouse.ingest.rules import Rules
 from rollhouse.ingest.values import Effort
 from rollhouse.project.pipeline import Table
+from rollhouse.sql import documents
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal, quote, quote_all
 
@@ -57,17 +58,22 @@ class Conversion:
         stored = (column.name for column in self.columns if column.name not in self.rules.envelope)
         return quote_all([*stored, *self.virtual])
 
-    def read(self, cells: Mapping[str, str], paths: Paths, efforts: Mapping[str, Effort]) -> str:
-        """The SELECT, less its FROM, that reads and checks. `cells` gives the SQL for each field."""
-        select, texts, present = ["rowNumberInAllBlocks() AS __row"], [], []
+    def read(self, cells: Mapping[str, str], paths: Paths, efforts: Mapping[str, Effort]) -> tuple[str, str]:
+        """The query that reads and checks, before and after its table. `cells` gives the SQL for each field."""
+        select, texts, inner, present = ["rowNumberInAllBlocks() AS __row"], [], [], []
         checks: dict[int, str] = {}
+        nested = documents.Paths()
         for n, column in enumerate(self.columns):
             absent = REQUIRED if self._is_required(column) else MISSING
-            if text := self._text(column, cells, paths):
+            if text := self._text(column, cells, paths, nested):
                 style = self._style(efforts.get(column.name, Effort.PLAIN))
                 value, ok = values.read(column.type, f"__t{n}", style, f"__n{n}")
+                inner.append(f"{text} AS __c{n}")
+                if document := values.as_document(column.type, f"assumeNotNull(__c{n})"):
+                    value, ok = values.read(column.type, f"__d{n}", style, depth=1)
+                    inner.append(f"{document} AS __d{n}")
                 state = f"multiIf({values.is_missing(column.type, f'__c{n}')}, {absent}, {ok}, {READ}, {UNREADABLE})"
-                texts.append(f"{text} AS __c{n}, assumeNotNull(__c{n}) AS __t{n}")
+                texts.append(f"assumeNotNull(__c{n}) AS __t{n}")
                 present.append(f"isNotNull(__c{n})")
                 if absent == REQUIRED or ok != "1":
                     checks[n] = f"if(__s{n} = {UNREADABLE}, __t{n}, '')"
@@ -76,14 +82,19 @@ class Conversion:
                 checks |= {n: "''"} if absent == REQUIRED else {}
             select.append(f"{value} AS __v{n}, {state} AS __s{n}")
         first_bad = [f"__s{n} > {MISSING}, {n + 1}" for n in checks]
-        if any(len(path) > 1 for found in paths.values() for path in found):
+        if is_nested := any(len(path) > 1 for found in paths.values() for path in found):
             # An envelope such as {"after": null} has the field, and nothing at the paths inside it.
             first_bad.insert(0, f"NOT ({' OR '.join(present)}), {_HOLLOW}")
         bad_text = ["__bad = 0, ''", *(f"__bad = {n + 1}, {text}" for n, text in checks.items())]
         select.append(f"multiIf({', '.join(first_bad)}, 0) AS __bad" if first_bad else "0 AS __bad")
         select.append(f"multiIf({', '.join(bad_text)}, '') AS __text")
-        select += [f"__k{n}" for n in range(len(self.virtual))]
-        return f"WITH {', '.join(texts)} SELECT {', '.join(select)}"
+        virtual = [f"__k{n}" for n in range(len(self.virtual))]
+        outer = f"SELECT {', '.join(select + virtual)} FROM"
+        if not is_nested and len(inner) == len(texts):
+            return f"WITH {', '.join(inner + texts)} {outer}", ""
+        # The engine plans an alias anew for each use, and a subquery's column once.
+        before, after = nested.around()
+        return f"WITH {', '.join(texts)} {outer} (SELECT {', '.join(inner + virtual)} FROM {before}", f"{after})"
 
     def can_read(self, column: Column, effort: Effort) -> str:
         """Whether `__text` is a value of `column`."""
@@ -114,10 +125,9 @@ class Conversion:
         advice = values.advice(column.type, text, self.rules.settings)
         return f"{column.name} is not a valid {column.type.bare.sql}", excerpt(text) + advice
 
-    def _text(self, column: Column, cells: Mapping[str, str], paths: Paths) -> str | None:
+    def _text(self, column: Column, cells: Mapping[str, str], paths: Paths, nested: documents.Paths) -> str | None:
         found = [
-            values.extract(f"ifNull({cells[name]}, '')", tuple(path)) if path else cells[name]
-            for name, *path in paths.get(column.name, [])
+            nested.text_at(cells[name], path) if path else cells[name] for name, *path in paths.get(column.name, [])
         ]
         if not found:
             return None

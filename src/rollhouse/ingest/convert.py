@@ -201,11 +201,8 @@ class Converter:
         try:
             with self._source(batch, rows.events, paths, conversion.virtual) as (source, cells):
                 while True:
-                    self._fill(
-                        rows.table,
-                        conversion.read(cells, paths, efforts),
-                        f"FROM {source} SETTINGS {settings}",
-                    )
+                    head, tail = conversion.read(cells, paths, efforts)
+                    self._fill(rows.table, head, f"{source}{tail} SETTINGS {settings}")
                     count, bad, missing, unreadable = self._engine.rows(
                         f"SELECT count(), countIf(__bad != 0), "
                         f"[{', '.join(f'countIf(__s{n} = {MISSING} AND __bad = 0)' for n in numbers)}], "

@@ -68,10 +68,10 @@ def is_missing(type: Type, text: str) -> str:
 
 
 def read(type: Type, text: str, style: Style, alias: str = "", depth: int = 0) -> Reading:
-    """Read the non-NULL `text`. `alias` may be used to name a part of the result."""
+    """Read the non-NULL `text`. `alias` may be used to name a part of the result. Past depth 0 it is JSON."""
     bare = type.bare
     if bare.name in ("Array", "Map", "Tuple"):
-        document = _as_document(text) if depth == 0 else text
+        document = as_document(bare, text) if depth == 0 else text
         container = {"Array": _array, "Map": _map, "Tuple": _tuple}[bare.name]
         return container(bare, document, style, depth + 1)
     if bare.name == "FixedString":
@@ -85,11 +85,6 @@ def read(type: Type, text: str, style: Style, alias: str = "", depth: int = 0) -
     if alias:
         return Reading(f"assumeNotNull({scalar} AS {alias})", f"isNotNull({alias})")
     return Reading(f"assumeNotNull({scalar})", f"isNotNull({scalar})")
-
-
-def extract(document: str, path: tuple[str, ...]) -> str:
-    """The text at `path` in a JSON document, or NULL. A number in the path counts array elements from 0."""
-    return documents.text_at(document, tuple(int(step) + 1 if step.isdecimal() else step for step in path))
 
 
 def advice(type: Type, text: str, settings: SourceSettings) -> str:
@@ -127,8 +122,13 @@ def _scalar(type: Type, text: str, style: Style) -> str | None:
     return None
 
 
-def _as_document(text: str) -> str:
-    """In a cell, ClickHouse and Python write lists with single quotes, and tuples with round brackets."""
+def as_document(type: Type, text: str) -> str:
+    """The JSON of a container, or '' for any other type.
+
+    In a cell, ClickHouse and Python write lists with single quotes, and tuples with round brackets.
+    """
+    if type.leaves() == [type.bare]:
+        return ""
     requoted = f"replaceRegexpAll({text}, {literal(_SINGLE_QUOTED)}, '\"\\\\1\\\\2\"')"
     requoted = f"replaceRegexpOne(replaceAll({requoted}, '\\\\\\'', '\\''), '^\\\\((.*)\\\\)$', '[\\\\1]')"
     return documents.marked(f"if(isValidJSON({text}), {text}, {requoted})")

@@ -189,7 +189,7 @@ def _value(scalar: Scalar) -> str:
     name, nullable = literal(scalar.name), literal(f"Nullable({scalar.type})")
     value = f"JSONExtract(state, {name}, {nullable})"
     if scalar.scale is not None:
-        digits = f"toDecimal256OrNull({documents.text_at('state', (scalar.name,))}, {scalar.scale + 1})"
+        digits = f"toDecimal256OrNull({documents.text_at('state', scalar.name)}, {scalar.scale + 1})"
         value = f"toDecimal128OrNull(toString(round({digits}, {scalar.scale})), {scalar.scale})"
     if scalar.default is not None:
         default = f"accurateCastOrNull({literal(str(scalar.default))}, {literal(scalar.type)})"

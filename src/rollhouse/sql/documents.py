@@ -3,6 +3,9 @@
 A long number is made a marked string before they see it, and loses its marks afterwards.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from rollhouse.sql.text import literal
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Noncharacters, which Unicode keeps for a program's own use.
@@ -20,6 +23,31 @@ def unmarked(text: str) -> str:
     return f"""replaceRegexpAll({text}, '"?{_OPEN}|{_CLOSE}"?', '')"""
 
 
-def text_at(document: str, path: tuple[str | int, ...]) -> str:
-    """The text at `path`, or NULL."""
-    return unmarked(f"JSONExtract({marked(document)}, {', '.join(map(literal, path))}, 'Nullable(String)')")
+def text_at(document: str, name: str) -> str:
+    """The text of a member, or NULL."""
+    return unmarked(f"JSONExtract({marked(document)}, {literal(name)}, 'Nullable(String)')")
+
+
+class Paths:
+    """Reads many paths inside the same documents, so that each object is parsed, and planned, once."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._layers: defaultdict[int, list[str]] = defaultdict(list)
+
+    def text_at(self, document: str, path: Sequence[str]) -> str:
+        """The text at `path`, or NULL, over `around`. A number in the path counts array elements from 0."""
+        text = marked(document)
+        for depth, step in enumerate(path):
+            type = "Array(Nullable(String))" if step.isdecimal() else "Map(String, Nullable(String))"
+            container = f"JSONExtract(ifNull({text}, ''), '{type}')"
+            if container not in self._names:
+                self._names[container] = f"__p{len(self._names)}"
+                self._layers[depth].append(f"{container} AS {self._names[container]}")
+            text = f"{self._names[container]}[{int(step) + 1 if step.isdecimal() else literal(step)}]"
+        return unmarked(text)
+
+    def around(self) -> tuple[str, str]:
+        """What goes before and after a table to give it the columns that the texts need."""
+        layers = (f"(SELECT *, {', '.join(self._layers[depth])} FROM " for depth in sorted(self._layers, reverse=True))
+        return "".join(layers), ")" * len(self._layers)
