@@ -2,15 +2,9 @@ import argparse
 import os
 import platform
 
-from benchmarks import backfill, check, datasets, drain, load
+from benchmarks import backfill, check, datasets, drain, load, unique
 
-BENCHMARKS = {
-    "drain": drain.run,
-    "load": load.run,
-    "backfill": backfill.run,
-    "check": check.run,
-    "datasets": datasets.run,
-}
+BENCHMARKS = {each.__name__.partition(".")[2]: each.run for each in (drain, load, backfill, check, datasets, unique)}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")

@@ -132,7 +132,9 @@ def test_a_column_is_renamed_by_a_hint(live, old, new, action):
     it = live(RAW + BY_SPORT)
     sql = (RAW + BY_SPORT).replace(old, new)
     write_project(it.folder, sql)
-    assert it.house.plan().losses == (f"bets would lose the column {old}",)
+    assert it.house.plan().losses == (
+        f"bets would lose the column {old}; if it is renamed, say so under [renamed.bets] in rollhouse.toml",
+    )
     before = it.house.sql(f"SELECT sum({old}) FROM bets").rows
     write_project(it.folder, sql, f"[renamed.bets]\n{new} = '{old}'\n[sources.bets]\nfields = {{ {new} = '{old}' }}")
     assert {step.name: step.action for step in it.house.apply().steps if "view" not in step.name} == {"bets": action}
@@ -146,7 +148,7 @@ def test_a_column_is_renamed_by_a_hint(live, old, new, action):
     ("before", "after", "loss"),
     [
         ("id UInt64", "id Int8", None),
-        ("Decimal(12, 2)", "Decimal(12, 0)", "values of amount, which Decimal(12, 0) cannot hold"),
+        ("Decimal(12, 2)", "Decimal(12, 0)", "of the values of amount, which Decimal(12, 0) cannot hold"),
         ("MergeTree ORDER BY id", "ReplacingMergeTree ORDER BY sport", "the detail of 116 rows"),
         (", amount Decimal(12, 2)", "", "the column amount"),
         ("ENGINE = MergeTree ORDER BY id", "ENGINE = Null", "all of its rows"),
@@ -316,7 +318,7 @@ def test_a_projection_is_materialized_and_cuts_a_lookup_eightfold(deploy, tmp_pa
 def test_repair_rebuilds_what_differs_and_feeds_nothing_twice(live):
     it = live(BETS + BY_SPORT.replace("FROM bets", "FROM bets WHERE id >= 10"))
     it.house.sql("DELETE FROM archive WHERE id < 10")
-    assert "rebuilt daily, hourly\n" in cli(it.folder, "verify", "--repair").stdout
+    assert "rebuilt daily, hourly;" in cli(it.folder, "verify", "--repair").stdout
     it.send()
     assert_bets_exact(it.house, it.bets[10:])
     it.assert_by_sport(it.bets[10:])

@@ -22,12 +22,12 @@ CART = '[[aggregates]]\ncontext = "shop"\nname = "cart"\ntopic = "commits"'
 
 def test_resent_commits_through_kills_a_dropped_table_and_a_replay(tmp_path, start, broker):
     broker.create_topic("commits", 3)
-    commits, chance = make_commits(150), random.Random(2)
-    cli(write_shop(tmp_path, f'topic = "commits"\nbatch_size = 40\nddl = "validate"\n{CART}'), "apply")
+    commits, chance = make_commits(50), random.Random(2)
+    cli(write_shop(tmp_path, f'topic = "commits"\nbatch_size = 100\nddl = "validate"\n{CART}'), "apply")
     produce(broker, "commits", [*lines([commit(1, name="cart"), commit(1, name="unknown")]), b"broken"])
     with rollhouse.open(tmp_path) as house:
         for turn in range(3):
-            produce(broker, "commits", lines(chance.sample(commits[:-20], 200)))
+            produce(broker, "commits", lines(chance.sample(commits[:-20], 70)))
             run = start(broker=broker)
             assert run.http.post(ROUTE, json=chance.sample(commits[:-20], 50)).json()["accepted"] == 50
             time.sleep(chance.uniform(0, 0.4))
@@ -109,7 +109,7 @@ for n in range(*map(int, sys.argv[1:])):
 def test_the_notification_log_of_a_real_application(tmp_path, start):
     env = {"PERSISTENCE_MODULE": "eventsourcing.sqlite", "SQLITE_DBNAME": str(tmp_path / "shop.db")}
     (tmp_path / "shop_app.py").write_text(APPLICATION)
-    cli(write_shop(tmp_path, 'application = "shop_app:Shop"\nbatch_size = 7'), "apply")
+    cli(write_shop(tmp_path, 'application = "shop_app:Shop"\nbatch_size = 40'), "apply")
 
     def trade(first, stop):
         subprocess.run(

@@ -124,3 +124,62 @@ def test_history_that_cannot_be_carried_is_a_loss_only_once_rows_have_expired(
     age(house)
     write_project(tmp_path, (TIERS + OVERALL).replace(before, after))
     assert [each.startswith(loss) for each in house.plan().losses] == [True] * (span > 7)
+
+
+DAILY = """; CREATE MATERIALIZED VIEW daily ENGINE = SummingMergeTree ORDER BY day AS
+    SELECT toDate(at) AS day, sum(v) AS total FROM ev GROUP BY day"""
+NULL = "CREATE TABLE ev (at DateTime, v UInt32) ENGINE = Null"
+STORED = NULL.replace("Null", "MergeTree ORDER BY at")
+FORTNIGHT = [{"at": f"2026-01-{day:02} 10:00:00", "v": 10} for day in range(10, 25)]
+
+
+@pytest.mark.parametrize(
+    "keeping", [NULL + "; CREATE MATERIALIZED VIEW ar ENGINE = MergeTree ORDER BY at AS SELECT * FROM ev", STORED]
+)
+def test_raw_rows_that_are_kept_only_from_now_on_take_no_history_away(deploy, tmp_path, keeping):
+    house = deploy(NULL + DAILY)
+    house.insert("ev", FORTNIGHT)
+    write_project(tmp_path, keeping + DAILY)
+    house.apply()
+    house.insert("ev", {"at": "2026-01-01 10:00:00", "v": 1})
+    assert house.verify(repair=True).repaired == ()
+    write_project(tmp_path, keeping + DAILY.replace("sum(v)", "sum(v + 0)"))
+    house.apply()
+    assert house.sql("SELECT sum(total) FROM daily").rows == [(151,)]
+
+
+@pytest.mark.parametrize("view", [DAILY, DAILY.replace("toDate(at)", "1")])
+def test_what_was_deleted_by_hand_and_cannot_be_carried_is_a_loss(deploy, tmp_path, view):
+    house = deploy(STORED + view)
+    house.insert("ev", FORTNIGHT)
+    house.sql("DELETE FROM ev WHERE at < '2026-01-20'")
+    house.insert("ev", {"at": "2026-01-01 10:00:00", "v": 1})
+    write_project(tmp_path, STORED + view.replace("sum(v)", "sum(v + 0)"))
+    assert ["rows that were deleted from default.ev" in loss for loss in house.plan().losses] == [True]
+
+
+def test_a_new_type_keeps_each_value_or_counts_it_as_a_loss(deploy, tmp_path):
+    columns = [
+        ("Enum('active', 'closed')", "'active'", "Enum('new', 'active', 'closed')", "active", False),
+        ("Array(Enum('a', 'b'))", "['b']", "Array(Enum('b', 'a'))", "['b']", False),
+        ("Float64", "19.99", "Decimal(18, 2)", "19.99", False),
+        ("String", "'19.90'", "Decimal(9, 2)", "19.9", False),
+        ("Float32", "0.5", "Float64", "0.5", False),
+        ("Nullable(Int32)", "7", "Int32", "7", False),
+        ("Nullable(String)", "NULL", "String", "", True),
+        ("Int32", "-5", "UInt32", "0", True),
+        ("UInt32", "3000000000", "Nullable(Int32)", None, True),
+        ("Decimal(9, 3)", "1.155", "Decimal(9, 2)", "1.16", True),
+        ("Float64", "19.99", "UInt8", "20", True),
+        ("Array(Int8)", "[-1]", "Array(UInt8)", "[255]", True),
+    ]
+
+    def table(position):
+        return f"CREATE TABLE t ({', '.join(f'c{n} {each[position]}' for n, each in enumerate(columns))}) ENGINE = MergeTree ORDER BY tuple()"
+
+    house = deploy(table(0))
+    house.sql(f"INSERT INTO t VALUES ({', '.join(each[1] for each in columns)})")
+    write_project(tmp_path, table(2))
+    losses = " ".join(house.apply(allow_drop=True).losses)
+    [row] = house.sql("SELECT * APPLY toString FROM t")
+    assert [(value, f"of c{n}," in losses) for n, value in enumerate(row)] == [each[3:] for each in columns]

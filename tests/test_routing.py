@@ -209,3 +209,64 @@ def test_a_time_that_is_a_date_and_a_column_that_is_computed(project):
     assert filled.rows[1:] == [(datetime(2026, 3, 1, tzinfo=UTC), 0, Decimal("0.00"))]
     with pytest.raises(rollhouse.InputError, match="finest grain is day"):
         house.query("bets", grain="hour")
+
+
+def test_a_time_with_its_own_zone_above_buckets_in_the_projects(project):
+    house = project(RAW.replace("DateTime", "DateTime('Asia/Tokyo')") + """;
+        CREATE TABLE hourly (hour DateTime, n UInt64) ENGINE = SummingMergeTree ORDER BY hour;
+        CREATE MATERIALIZED VIEW hourly_view TO hourly AS SELECT toStartOfHour(at) AS hour, count() AS n FROM bets GROUP BY hour;
+        CREATE MATERIALIZED VIEW daily ENGINE = SummingMergeTree ORDER BY day AS SELECT toYYYYMMDD(hour) AS day, sum(n) AS n FROM hourly GROUP BY day""",
+        DATASET.replace('id = "id"', 'hour = "toHour(at)"'))  # fmt: skip
+    house.insert("bets", [{"at": f"2026-03-02T{hour}:00:00+09:00"} for hour in ("01", "12")])
+    for request, rows, table in [
+        ({"grain": "day", "timezone": "Asia/Tokyo"}, [2], "hourly"),
+        ({"grain": "day"}, [1, 1], "daily"),
+        ({"filters": [("hour", "=", 12)]}, [1], "hourly"),
+    ]:
+        answer = house.query("bets", ["n"], **request)
+        assert ([row[-1] for row in answer], tables(answer)) == (rows, [table])
+
+
+def test_a_sum_that_may_have_overflowed_is_not_used(project):
+    house = project(RAW.replace("Decimal(12, 2)", "UInt32") + """; CREATE MATERIALIZED VIEW narrow ENGINE = SummingMergeTree ORDER BY sport AS SELECT sport, amount FROM bets;
+        CREATE MATERIALIZED VIEW wide ENGINE = SummingMergeTree ORDER BY (sport, id) AS SELECT sport, id, toUInt64(amount) AS total FROM bets""")  # fmt: skip
+    house.insert("bets", [{"at": "2026-01-01", "amount": 3_000_000_000}] * 2)
+    answer = house.query("bets", ["total"], filters=[("total", "in", [6_000_000_000]), ("sport", "<", 0.5)])
+    assert (answer.rows, tables(answer)) == ([(6_000_000_000,)], ["wide"])
+
+
+def test_measures_that_different_rollups_hold(project):
+    lows = """; CREATE MATERIALIZED VIEW lows ENGINE = AggregatingMergeTree ORDER BY (month, sport) AS
+        SELECT toStartOfMonth(at) AS month, sport, minState(amount) AS low FROM bets GROUP BY month, sport"""
+    house = project(RAW.replace("MergeTree ORDER BY id", "Null") + rollup() + lows)
+    house.insert("bets", bets := make_bets(50))
+    answer = house.query("bets", ["n", "total", "low"], dimensions=["sport"], filters=[("total", "not in", ["0.5", 7])])
+    lowest = {sport: min(Decimal(str(bet["amount"])) for bet in bets if bet["sport"] == sport) for sport in range(4)}
+    assert answer.rows == [(*row, lowest[row[0]]) for row in add_up(bets, lambda bet: bet["sport"])]
+    assert tables(answer) == ["daily", "lows"]
+
+
+@pytest.mark.parametrize("table", ["bets", "recent"])
+def test_a_ttl_on_a_date_that_a_view_derives_also_through_a_plain_view(project, table):
+    queue = RAW.replace("bets", "queue").replace("MergeTree ORDER BY id", "Null")
+    house = project(queue + """; CREATE MATERIALIZED VIEW bets ENGINE = MergeTree ORDER BY id TTL day_of + INTERVAL 7 DAY AS
+        SELECT *, toDate(at) AS day_of FROM queue; CREATE VIEW recent AS SELECT * FROM bets""" + rollup(), DATASET.replace('"bets"', f'"{table}"'))  # fmt: skip
+    house.insert("queue", bets := make_bets(60, start=TODAY - timedelta(30), days=30))
+    house.sql("OPTIMIZE TABLE bets FINAL")
+    assert by_day(house, from_=TODAY - timedelta(40)) == (days(bets), ["daily"])
+    house.pause("daily")
+    for request in ({}, {"to": TODAY - timedelta(50)}):
+        with pytest.raises(rollhouse.UnanswerableError, match="is paused"):
+            house.query("bets", ["n"], **request)
+
+
+def test_a_total_for_all_time_shows_that_raw_rows_have_gone(project):
+    house = project(
+        f"{RAW} TTL at + INTERVAL 7 DAY; CREATE MATERIALIZED VIEW ever ENGINE = SummingMergeTree ORDER BY tuple() AS SELECT count() AS n FROM bets"
+    )
+    house.insert("bets", make_bets(5, start=TODAY - timedelta(2), days=1))
+    assert house.query("bets", ["n"], dimensions=["id"]).rows == [(id, 1) for id in range(5)]
+    house.insert("bets", make_bets(5, 5, start=TODAY - timedelta(30), days=1))
+    assert house.query("bets", ["n"]).rows == [(10,)]
+    with pytest.raises(rollhouse.UnanswerableError):
+        house.query("bets", ["n"], dimensions=["id"])

@@ -239,7 +239,17 @@ def test_a_tenant_cannot_write_anothers_rows(serve, tmp_path):
     assert run.post("queue", body, **bearer("write", tenant=44)).json() == {"accepted": 2, "rejected": 5}
     assert run.post("by_shop", b'{"shop": 44, "hour": 1772359200}', **bearer("write", tenant=44)).status_code == 403
     assert run.post("orders", b"at,shop\n1772359200,1", **bearer("write", tenant=44)).json()["accepted"] == 0
+    assert run.post("queue", body, **bearer("write", owner="a")).status_code == 403
+    write_dataset(tmp_path, "broken", 'table = "nope"\nmeasures.n = "count()"')
+    house.sql(
+        "CREATE TABLE t (id UUID) ENGINE = MergeTree ORDER BY id; CREATE VIEW v AS SELECT * FROM t; CREATE VIEW w AS SELECT * FROM v"
+    )
+    write_dataset(tmp_path, "other", 'table = "w"\nscope.tenant = "id"\nmeasures.n = "count()"')
+    mine, theirs = (f"0000000{n}-0000-0000-0000-000000000000" for n in (1, 2))
+    assert run.post("t", f"id\n{theirs}", **bearer("write", tenant=mine)).json() == {"accepted": 0, "rejected": 1}
+    assert run.post("orders", b"", **bearer("write", tenant=44)).status_code == 200
+    assert len(run.http.get("/v1/datasets", headers=bearer("admin")).json()["datasets"]) == 2
     (tmp_path / "rollhouse.toml").write_text('sources.queue.date_order = "dmy"')
-    assert house.retry_dead_letters().causes == {"the event is outside the scope of the token that sent it": 6}
+    assert house.retry_dead_letters().causes == {"the event is outside the scope of the token that sent it": 7}
     assert house.sql("SELECT shop, count() FROM orders GROUP BY shop").rows == [(44, 2)]
     assert run.post("queue", body, **bearer("write")).json() == {"accepted": 7, "rejected": 0}

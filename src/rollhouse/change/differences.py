@@ -8,7 +8,7 @@ from rollhouse.engine import Engine
 from rollhouse.errors import EngineError
 from rollhouse.project.catalog import read_definitions
 from rollhouse.project.pipeline import Pipeline, Table, View
-from rollhouse.project.settings import Settings
+from rollhouse.project.settings import FILE, Settings
 from rollhouse.sql.alter import alter_commands
 from rollhouse.sql.expr import Expr, Ref, substitute
 from rollhouse.sql.statement import Kind, Statement
@@ -53,6 +53,11 @@ class Differences:
     def dropped_columns(self, table: Name) -> list[str]:
         kept = {b for a, b in self.origins(table).items() if self.new.tables[table].columns[a].stored}
         return [column.name for column in self.old.tables[table].stored if column.name not in kept]
+
+    def describe_dropped(self, table: Name) -> str:
+        gains = self.new.tables[table].columns.keys() - self.origins(table).keys()
+        hint = f"; if it is renamed, say so under [renamed.{table.short('default')}] in {FILE}" if gains else ""
+        return f"the column {', '.join(self.dropped_columns(table))}{hint}"
 
     def rewritten(self, table: Name) -> set[str]:
         """The columns whose stored values change: by a new type, or a new MATERIALIZED expression."""

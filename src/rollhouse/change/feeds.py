@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 
+from rollhouse.change.retyping import retyped
 from rollhouse.engine import Engine
 from rollhouse.project.pipeline import Pipeline, Table, View
 from rollhouse.sql.expr import Expr, Opaque, Ref, is_volatile, substitute
@@ -87,7 +88,12 @@ def feeds_of(pipeline: Pipeline, view: View, avoiding: frozenset[Name]) -> Itera
 
 def feed_query(engine: Engine, pipeline: Pipeline, scratch: str, feed: Feed, rows: str) -> str:
     """The last view's SELECT over `rows`, a table expression that stands for the feed's table."""
-    kept = ", ".join(f"{quote(stored)} AS __{n}" for n, stored in enumerate(feed.columns.values())) or "1"
+    source = pipeline.tables[feed.views[0].source].columns
+    values = (
+        retyped(quote(stored), feed.table.columns[stored].type, source[name].type) if name in source else quote(stored)
+        for name, stored in feed.columns.items()
+    )
+    kept = ", ".join(f"{value} AS __{n}" for n, value in enumerate(values)) or "1"
     query, given = f"SELECT {kept} FROM {rows}", list(feed.columns)
     for position, view in enumerate(feed.views):
         query = as_stored(pipeline.tables[view.source], given, query, numbered=position == 0)
@@ -103,10 +109,10 @@ def as_stored(
 ) -> str:
     """All the columns of `table`, as an insert of the `given` columns of `query` would fill them.
 
-    If `numbered`, the query calls them `__0`, `__1` and so on.
+    If `numbered`, the query calls them `__0`, `__1` and so on. Unlike CAST, `_CAST` keeps no time zone.
     """
     values = [
-        f"CAST({f'__{given.index(name)}' if name in given else column.default_or_zero.sql}, "
+        f"_CAST({f'__{given.index(name)}' if name in given else column.default_or_zero.sql}, "
         f"{literal(types.get(name, column.type.sql))}) AS {quote(name)}"
         for name, column in table.columns.items()
     ]

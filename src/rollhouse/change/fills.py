@@ -6,20 +6,37 @@ from graphlib import TopologicalSorter
 
 from rollhouse.change.differences import Differences
 from rollhouse.change.feeds import Feed, NoStoredRowsError
+from rollhouse.change.retyping import misfit, retyped
 from rollhouse.project.pipeline import Table, View
 from rollhouse.sql.expr import Expr, Opaque, Ref, columns_of, parts_of, substitute
-from rollhouse.sql.text import Name
+from rollhouse.sql.text import Name, quote
+from rollhouse.sql.types import Type
 
 
 @dataclass(frozen=True)
 class Kept:
     """The rows that are taken over from the table as it was."""
 
+    old: Table
     columns: Mapping[str, Expr]
     """Each column's value, over the old columns. Any other gets its default."""
     old_where: str = "1"
     where: str = "1"
     """Conditions on the old columns, and on the new ones."""
+
+    def values(self, new: Table) -> dict[str, str]:
+        """SQL for `columns`, in the types of `new`."""
+        converted = {name: retyped(*each) for name, each in self._retyping(new).items()}
+        return {name: converted.get(name, expr.sql) for name, expr in self.columns.items()}
+
+    def misfits(self, new: Table) -> dict[str, str]:
+        """For each column whose type changes, the condition that a value does not survive that."""
+        return {name: misfit(*each) for name, each in self._retyping(new).items()}
+
+    def _retyping(self, new: Table) -> dict[str, tuple[str, Type, Type]]:
+        copied = {name: self.old.columns[expr.name] for name, expr in self.columns.items() if isinstance(expr, Ref)}
+        types = {name: (quote(before.name), before.type, new.columns[name].type) for name, before in copied.items()}
+        return {name: each for name, each in types.items() if each[1] != each[2]}
 
 
 @dataclass
@@ -149,7 +166,7 @@ class Fills:
             if table.columns[name].stored and old[before].kind != "EPHEMERAL"
             if not (name in rewritten and table.columns[name].kind == "MATERIALIZED")
         }
-        fill = Fill(table, reason, added, kept=Kept(columns), is_copy=True)
+        fill = Fill(table, reason, added, kept=Kept(self._old.tables[table.name], columns), is_copy=True)
         self._add_feeds(fill, fill.notes)
         return fill
 
@@ -191,16 +208,17 @@ class Fills:
             name: expr for name, expr in fill.kept.columns.items() if name in new.select.outputs or name not in before
         }
         columns |= {name: substitute(expr, inputs) for name, expr in changed.items()}
-        fill.kept = Kept(columns, old_where=substitute(where, inputs).sql if where else "1")
+        fill.kept = Kept(had, columns, old_where=substitute(where, inputs).sql if where else "1")
         return fill
 
     def _add_feeds(self, fill: Fill, complaints: list[str]) -> None:
+        preface = "" if complaints is fill.losses else "it lacks "
         for view in fill.views:
             try:
                 fill.feeds += list(self._feeds(view, fill.table.name))
             except NoStoredRowsError as reason:
                 fill.lacks_past = True
-                complaints.append(f"the events that came before now are not in it: {reason}")
+                complaints.append(f"{preface}the events that came before now: {reason}")
 
     def _feeds(self, view: View, destination: Name) -> Iterator[Feed]:
         """Like `feeds_of`, but for a new view over the tables that will be there: filled, or as they are now."""

@@ -1,5 +1,6 @@
 """A rollup often outlives its raw rows. This finds the part that cannot be recomputed, and carries it over."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from rollhouse.change import verify
 from rollhouse.change.differences import Differences
 from rollhouse.change.feeds import Feed, as_stored
 from rollhouse.change.fills import Fill, Kept
-from rollhouse.change.horizon import Horizon, horizons, keys_after
+from rollhouse.change.horizon import Horizon, horizons, keys_after, late_starts
 from rollhouse.change.measures import comparison_for
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest.writer import Writer
@@ -19,21 +20,11 @@ from rollhouse.sql.text import Name, literal, quote
 
 def kept_query(table: Table, kept: Kept, rows: str, types: Mapping[str, str] = {}) -> str:
     """All the columns of `table`, from `rows`, a table expression for its old rows."""
-    values = ", ".join(f"{expr.sql} AS __{n}" for n, expr in enumerate(kept.columns.values())) or "1"
+    values = ", ".join(f"{sql} AS __{n}" for n, sql in enumerate(kept.values(table).values())) or "1"
     query = as_stored(
         table, list(kept.columns), f"SELECT {values} FROM {rows} WHERE {kept.old_where}", types, numbered=True
     )
     return f"SELECT * FROM ({query}) WHERE {kept.where}"
-
-
-def misfits(old: Table, new: Table, kept: Kept) -> dict[str, str]:
-    """For each column whose type changes, the condition that a value does not survive that."""
-    found = {}
-    for name, expr in kept.columns.items():
-        if isinstance(expr, Ref) and (before := old.columns[expr.name].type) != new.columns[name].type:
-            back = f"CAST(CAST({expr.sql}, {literal(new.columns[name].type.sql)}), {literal(before.sql)})"
-            found[name] = f"toString(tuple({back})) != toString(tuple({expr.sql}))"
-    return found
 
 
 class History:
@@ -59,20 +50,22 @@ class History:
         if not (old and old.has_parts and self.rows(table.name)):
             fill.notes += [f"it starts with what the TTL of {name} has left" for name in expiring]
             return
+        self._check_removed(fill, feeds)
         columns = self._carried_columns(fill, old)
         how = comparison_for(table, [feed.lineage for feed in fill.feeds], aggregated=any(f.aggregates for f in feeds))
         keys = [*how.keys, *([table.version] if table.version else [])]
 
         def count(where: str) -> int:
             return int(
-                self._value(f"SELECT count() FROM ({kept_query(table, Kept(columns, where=where), old.name.sql)})")
+                self._value(f"SELECT count() FROM ({kept_query(table, Kept(old, columns, where=where), old.name.sql)})")
             )
 
         usable = [key for key in keys if columns_of(key) <= columns.keys()]
         edges: dict[str, Horizon] = {}
         has_older = is_blind = False
         for feed in feeds:
-            for horizon, is_ttl in self._horizons(feed):
+            late = late_starts(self._writer.engine, self._writer.journal, feed, table.name)
+            for horizon, is_ttl in [*self._horizons(feed), *((each, True) for each in late)]:
                 after = horizon and keys_after(horizon, table, usable, feed.lineage)
                 if horizon and after:
                     is_older = count(keys_after(horizon, table, usable, feed.lineage, "<") or "0") > 0
@@ -90,11 +83,12 @@ class History:
             fill.losses.append(f"what it counts of rows that are no longer in {above}: no time key can carry that over")
             return
         fill.where = " AND ".join(edges)
-        fill.kept = Kept(columns, where=f"NOT ({fill.where})")
+        fill.kept = Kept(old, columns, where=f"NOT ({fill.where})")
         edge = max(edges.values(), key=lambda each: each.text)
         fill.kept_until = edge.first_whole_second(self._writer.engine)
         if carried := count(fill.kept.where):
             fill.notes.append(f"{carried:,} rows, up to the bucket of {edge.text}, are carried over as they are")
+            self._check_types(fill, fill.kept)
             used = {name for expr in columns.values() for name in columns_of(expr)}
             if lost := [column.name for column in old.stored if column.name not in used and column.insertable]:
                 fill.losses.append(f"{', '.join(lost)} in the {carried:,} rows that are carried over")
@@ -104,17 +98,11 @@ class History:
         assert fill.kept
         name = fill.table.name
         old = self._found.old.tables[name]
-        for column, condition in misfits(old, fill.table, fill.kept).items():
-            type = fill.table.columns[column].type.sql
-            try:
-                if changed := self.rows(name, condition):
-                    fill.losses.append(f"{changed:,} values of {column}, which {type} cannot hold")
-            except EngineError as error:
-                raise ChangeRefusedError(f"{name}: the values of {column} cannot become {type}: {error}") from None
+        self._check_types(fill, fill.kept)
         if fill.kept.old_where != "1" and (filtered := self.rows(name, f"NOT ifNull({fill.kept.old_where}, 0)")):
             fill.losses.append(f"{filtered:,} rows that the new WHERE leaves out")
-        if dropped := self._found.dropped_columns(name):
-            fill.losses.append(f"the column {', '.join(dropped)}")
+        if self._found.dropped_columns(name):
+            fill.losses.append(self._found.describe_dropped(name))
         if not fill.table.keeps_every_row and (old.engine, old.key) != (fill.table.engine, fill.table.key):
             keys = {self._found.translate(name, key) for key in old.key}
             if old.keeps_every_row or old.engine != fill.table.engine or not keys <= set(fill.table.key):
@@ -124,6 +112,32 @@ class History:
                     fill.losses.append(
                         f"the detail of {merged:,} rows that share a key with another, and will be merged"
                     )
+
+    def _check_types(self, fill: Fill, kept: Kept) -> None:
+        name = fill.table.name
+        for column, condition in kept.misfits(fill.table).items():
+            type = fill.table.columns[column].type.sql
+            try:
+                if changed := self.rows(name, condition):
+                    fate = "each is rounded, or else left empty"
+                    fill.losses.append(f"{changed:,} of the values of {column}, which {type} cannot hold: {fate}")
+            except EngineError as error:
+                reason = re.split(r": [Ww]hile ", str(error))[0]
+                raise ChangeRefusedError(f"{name}: the values of {column} cannot become {type}: {reason}") from None
+
+    def _check_removed(self, fill: Fill, feeds: list[Feed]) -> None:
+        """Rows that were deleted by hand, other than the oldest, would go from the recomputed buckets too."""
+        name, removed = fill.table.name, self._writer.journal.all("rows removed")
+        if self._is_repair or not (tables := [feed for feed in feeds if str(feed.table.name) in removed]):
+            return
+        oldest = {
+            feed.table.name: each for feed in tables for each, is_ttl in self._horizons(feed) if each and not is_ttl
+        }
+        if self._ask(f"differs {name}", lambda: verify.differs(self._writer, name, oldest)):
+            fill.losses.append(
+                f"what it counts of rows that were deleted from {tables[0].table.name}; "
+                "if that is meant, `verify --repair` removes it"
+            )
 
     def _roots(self, feed: Feed, fills: Mapping[Name, Fill]) -> Iterator[Feed]:
         """`feed`, and for a table that is being filled, the tables that limit how far back it will reach."""

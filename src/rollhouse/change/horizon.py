@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from rollhouse.change.feeds import Feed
 from rollhouse.engine import Engine
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.project.pipeline import Table
 from rollhouse.sql.expr import Const, Expr, columns_of, follows, substitute
 from rollhouse.sql.statement import Column
-from rollhouse.sql.text import literal
+from rollhouse.sql.text import Name, literal
+
+WHOLE_FROM = "whole from"
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,25 @@ def horizons(engine: Engine, journal: Journal, table: Table, columns: Iterable[s
     """One for each TTL that `table` has, and for each that it had: a longer TTL brings no row back."""
     present = (find_horizon(engine, table, limit, now) for limit in time_limits(table, columns))
     return [*present, *former_horizons(journal, table)]
+
+
+def whole_from(journal: Journal, table: Name, columns: Iterable[str] = ()) -> int:
+    """The second from which `table` has every event, going by what it was filled from. 0 if it lacks none."""
+    starts = journal.get(WHOLE_FROM, str(table), {})
+    return int(max(starts.get(name, 0) for name in ("", *columns)))
+
+
+def late_starts(engine: Engine, journal: Journal, feed: Feed, destination: Name) -> list[Horizon | None]:
+    """A horizon if the feed's table began later than the destination did, as an archive that was added does."""
+    second = whole_from(journal, feed.table.name)
+    if feed.is_filled or second <= whole_from(journal, destination):
+        return []
+    times = (column for column in feed.table.stored if column.type.is_time)
+    column = next((each for each in times if any(follows(expr, each.name) for expr in feed.lineage.values())), None)
+    if column is None:
+        return [None]
+    value = _moment(column, str(second))
+    return [Horizon(column.name, Const(value), str(engine.value(f"SELECT toString({value})")))]
 
 
 def former_horizons(journal: Journal, table: Table) -> list[Horizon]:

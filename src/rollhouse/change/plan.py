@@ -171,7 +171,7 @@ class _Planner:
                     "create",
                     name,
                     f"new {definition.kind.value}",
-                    [Ddl(name, definition.sql), *self._forget_keys(name)],
+                    self._create(definition),
                 )
             elif name in self._found.in_place:
                 self._alter(name, self._found.in_place[name])
@@ -186,17 +186,20 @@ class _Planner:
         if change.first:
             change.first[:0] = [ddl for ddl in change.swap if not ddl.subject.table]
 
-    def _forget_keys(self, source: Name) -> list[Ddl]:
-        """A source that was dropped may get its events again, unless a table below it would count them twice."""
-        view = seen_view(self._new, source)
-        if view is None or view.destination not in self._old.tables:
-            return []
-        below = (self._old.tables.get(name) for name in self._new.below([source]) if not holds_keys(name))
-        if any(
-            table and table.has_parts and not table.is_replacing and self._history.rows(table.name) for table in below
+    def _create(self, definition: Statement) -> list[Ddl]:
+        """A table that starts empty above filled ones lacks their past. If there are none, its seen keys go."""
+        name, script = definition.name, [Ddl(definition.name, definition.sql)]
+        below = (self._old.tables.get(each) for each in self._new.below([name])[1:] if not holds_keys(each))
+        counting = [table.name for table in below if table and table.has_parts and not table.is_replacing]
+        if name in self._new.tables and any(map(self._history.rows, counting)):
+            self.change.marks += [wholeness.lacking_before(name, self._history.now)] * self._new.tables[name].has_parts
+        elif (
+            (view := seen_view(self._new, name))
+            and view.destination in self._old.tables
+            and name not in self._old.tables
         ):
-            return []
-        return [Ddl(view.destination, f"TRUNCATE TABLE {view.destination.sql}")]
+            script.append(Ddl(view.destination, f"TRUNCATE TABLE {view.destination.sql}"))
+        return script
 
     def _looked_up(self) -> set[Name]:
         queue = [name for fill in self.change.fills.values() for view in fill.views for name in view.lookups]
@@ -255,7 +258,7 @@ class _Planner:
             script[:0] = [_CREATE_REPLACED, Ddl(place, f"CREATE TABLE {place.sql} CLONE AS {name.sql}")]
         chores = [f"ALTER TABLE {name.sql} {chore}" for chore in chores]
         self.change.marks += [Mark("chore", sql, name) for sql in chores]
-        losses = [f"the column {', '.join(dropped)}"] if dropped else []
+        losses = [self._found.describe_dropped(name)] if dropped else []
         rows = self._history.rows(name) if chores else 0
         self._step("alter", name, reason, script, lose=losses, rows=rows, shown=[*(ddl.sql for ddl in script), *chores])
 
@@ -264,7 +267,7 @@ class _Planner:
         if old.kind is definition.kind and old.kind in (Kind.PLAIN_VIEW, Kind.DICTIONARY):
             script = [Ddl(name, f"{definition.sql.replace('CREATE', 'CREATE OR REPLACE', 1)}")]
         else:
-            script = [*self._remove(name), Ddl(name, definition.sql)]
+            script = [*self._remove(name), *self._create(definition)]
         self._step("replace", name, "its definition changed", script, lose=self._whole_loss(name))
 
     def _remove(self, name: Name) -> list[Ddl]:

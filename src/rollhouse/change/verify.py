@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from rollhouse.change.compare import compare
 from rollhouse.change.feeds import Feed, NoStoredRowsError, as_stored, feed_query, feeds_into
-from rollhouse.change.horizon import horizons, keys_after
+from rollhouse.change.horizon import Horizon, horizons, keys_after, late_starts
 from rollhouse.change.measures import Comparison, comparison_for
 from rollhouse.change.pause import paused_views
 from rollhouse.engine import Engine
@@ -36,9 +36,17 @@ class Check:
 
 
 def verify(
-    writer: Writer, only: Sequence[Name], progress: Progress, *, despite_ttl: bool = False
+    writer: Writer,
+    only: Sequence[Name],
+    progress: Progress,
+    *,
+    despite_ttl: bool = False,
+    after: Mapping[Name, Horizon] = {},
 ) -> dict[Name, TableVerdict]:
-    """With `despite_ttl`, rows are compared even where those above them may have expired."""
+    """With `despite_ttl`, rows are compared even where those above them may have expired.
+
+    `after` leaves out the keys that a table's rows up to a horizon feed, as far as a key tells.
+    """
     engine, database = writer.engine, writer.settings.database
     verdicts: dict[Name, TableVerdict] = {}
     with engine.scratch() as scratch:
@@ -60,6 +68,9 @@ def verify(
         for done, check in enumerate(checks):
             progress("verifying", done, len(checks))
             limit_to_whole_range(writer, check, now, despite_ttl=despite_ttl)
+            for feed in (feed for feed in check.feeds if feed.table.name in after):
+                later = keys_after(after[feed.table.name], check.table, check.how.keys, feed.lineage)
+                check.conditions += [later] if later else []
             verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, scratch, database)
     return dict(sorted(verdicts.items()))
 
@@ -68,6 +79,11 @@ def is_wholly_exact(writer: Writer, table: Name) -> bool:
     if not writer.pipeline.without_own().views_into(table):
         return False
     return verify(writer, [table], lambda *_: None, despite_ttl=True)[table].status == "exact"
+
+
+def differs(writer: Writer, table: Name, after: Mapping[Name, Horizon]) -> bool:
+    is_fed = bool(writer.pipeline.without_own().views_into(table))
+    return is_fed and verify(writer, [table], lambda *_: None, after=after)[table].status == "differing"
 
 
 def snapshot(engine: Engine, table: Table, name: Name) -> Name:
@@ -115,7 +131,7 @@ def run_check(
     if outcome.differing and outcome.differing == outcome.by_chance:
         doubts = [*doubts, "only sampled quantiles differ, which may be chance"]
     if check.conditions and not outcome.keys and engine.value(f"SELECT count() FROM {frozen[check.table.name].sql}"):
-        doubts = ["all of its rows are older than what TTL has left whole"]
+        doubts = ["all of its rows are older than what the tables above it hold whole"]
     return TableVerdict(
         table=name,
         status="not checkable" if doubts else "differing" if outcome.differing else "exact",
@@ -157,12 +173,16 @@ def limit_to_whole_range(writer: Writer, check: Check, now: int, *, despite_ttl:
         keys = [*keys, table.version]
     for feed in check.feeds:
         found = horizons(writer.engine, writer.journal, feed.table, feed.stored_columns_read, now)
-        for horizon in () if despite_ttl else found:
+        reasons = [(each, f"the TTL of {feed.table.name}") for each in found]
+        late = late_starts(writer.engine, writer.journal, feed, table.name)
+        reasons += [(each, f"{feed.table.name} began then") for each in late]
+        for horizon, reason in () if despite_ttl else reasons:
             if horizon and (condition := keys_after(horizon, table, keys, feed.lineage)):
                 check.conditions.append(condition)
-                check.notes.append(f"only keys wholly after {horizon.text}: the TTL of {feed.table.name}")
+                check.notes.append(f"only keys wholly after {horizon.text}: {reason}")
             else:
-                check.doubts.append(f"rows expire from {feed.table.name}, and no key here tells which")
+                verb = "came before" if reason.endswith("then") else "expire from"
+                check.doubts.append(f"rows {verb} {feed.table.name}, and no key here tells which")
     for expiry in table.expiries:
         if replace(check.how, keys=keys).decides(expiry.at):
             check.conditions.append(f"toDateTime({expiry.at.sql}) > {now}")

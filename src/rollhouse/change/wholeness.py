@@ -8,26 +8,20 @@ from collections.abc import Callable, Iterable, Mapping
 from rollhouse.change.differences import Differences
 from rollhouse.change.feeds import Feed
 from rollhouse.change.fills import Fill
-from rollhouse.change.horizon import horizons
-from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.change.horizon import WHOLE_FROM, horizons
+from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer
 from rollhouse.sql.expr import columns_of, follows
 from rollhouse.sql.text import Name
 
-_KIND = "whole from"
 _ALL = ""
 
 Starts = dict[str, int]
 """Seconds since 1970, for some columns or for all."""
 
 
-def whole_from(journal: Journal, table: Name, columns: Iterable[str]) -> int:
-    """0 if the table has every event that it was ever sent."""
-    return _latest(journal.get(_KIND, str(table), {}), columns)
-
-
 def mark(table: Name, starts: Starts) -> Mark:
-    return Mark(_KIND, str(table), {name: second for name, second in starts.items() if second} or None)
+    return Mark(WHOLE_FROM, str(table), {name: second for name, second in starts.items() if second} or None)
 
 
 def lacking_before(table: Name, now: int) -> Mark:
@@ -50,7 +44,7 @@ class Wholeness:
 
     def _before(self, table: Name) -> Starts:
         """Under the columns' new names."""
-        starts: Starts = self._writer.journal.get(_KIND, str(table), {}) if table in self._found.old.tables else {}
+        starts: Starts = self._writer.journal.get(WHOLE_FROM, str(table), {}) if table in self._found.old.tables else {}
         names = {before: after for after, before in self._found.renamed.get(table, {}).items()}
         return {names.get(name, name): second for name, second in starts.items()}
 
@@ -59,7 +53,7 @@ class Wholeness:
         fed: Starts = {_ALL: self._now if fill.lacks_past and self._has_had_events(fill) else 0}
         for feed in fill.feeds:
             above = self._starts.get(feed.table.name) if feed.is_filled else None
-            above = self._writer.journal.get(_KIND, str(feed.table.name), {}) if above is None else above
+            above = self._writer.journal.get(WHOLE_FROM, str(feed.table.name), {}) if above is None else above
             where = feed.views[0].select.where
             filtered = [feed.columns[name] for name in (columns_of(where) if where else ()) if name in feed.columns]
             expired = before.get(_ALL, 0) if fill.was_whole else self._expired(feed, fill)

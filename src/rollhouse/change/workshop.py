@@ -7,14 +7,13 @@ snapshots. At the second fence the late rows join them, after the older ones, an
 
 from collections.abc import Iterator
 
-from rollhouse.change.fills import Fill
-from rollhouse.change.history import misfits
+from rollhouse.change.fills import Fill, Kept
 from rollhouse.change.plan import WORKSHOP, Change, filled_name
 from rollhouse.change.verify import snapshot
 from rollhouse.engine import Engine
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.letters import LOG
-from rollhouse.sql.expr import Expr, Ref
+from rollhouse.sql.expr import Ref
 from rollhouse.sql.text import Name, quote
 
 
@@ -79,10 +78,11 @@ def _views(change: Change) -> Iterator[str]:
     for name in adapted:
         new, old = found.new.tables[name].columns, found.old.tables[name].columns
         origins = found.origins(name).items()
-        yield _mirror(name, {a: Ref(b) for a, b in origins if new[a].stored and old[b].stored}, "1")
+        kept = Kept(found.old.tables[name], {a: Ref(b) for a, b in origins if new[a].stored and old[b].stored})
+        yield _mirror(name, kept.values(found.new.tables[name]), "1")
     for name, fill in change.fills.items():
         if fill.is_copy and fill.kept:
-            yield _mirror(name, dict(fill.kept.columns), _guarded(fill, change))
+            yield _mirror(name, fill.kept.values(fill.table), _guarded(fill))
         for view in fill.views:
             source = late_name(view.source) if view.source in {*adapted, *change.fills} else view.source
             copy = view.definition.view_copy(
@@ -91,18 +91,18 @@ def _views(change: Change) -> Iterator[str]:
             yield copy.sql
 
 
-def _guarded(fill: Fill, change: Change) -> str:
+def _guarded(fill: Fill) -> str:
     """An event that the new types cannot hold becomes a dead letter, as it will after the change."""
     assert fill.kept
-    checks = misfits(change.differences.old.tables[fill.table.name], fill.table, fill.kept).values()
+    checks = fill.kept.misfits(fill.table).values()
     guards = (
         f"NOT throwIf({check}, 'the value does not fit the type that its column is changing to')" for check in checks
     )
     return " AND ".join([fill.kept.old_where, *guards])
 
 
-def _mirror(table: Name, columns: dict[str, Expr], where: str) -> str:
-    values = ", ".join(f"{expr.sql} AS __{n}" for n, expr in enumerate(columns.values()))
+def _mirror(table: Name, columns: dict[str, str], where: str) -> str:
+    values = ", ".join(f"{sql} AS __{n}" for n, sql in enumerate(columns.values()))
     named = ", ".join(f"__{n} AS {quote(name)}" for n, name in enumerate(columns))
     return (
         f"CREATE MATERIALIZED VIEW {Name(WORKSHOP, f'mirror {table}').sql} TO {late_name(table).sql} "

@@ -76,7 +76,9 @@ def merges_by(expr: Expr, function: str) -> bool:
         wanted = {function, *_FEEDS.get(function, ())}
         return expr.aggregate.base in wanted and "Distinct" not in expr.aggregate.combinators
     varying = [arg for arg in expr.args if aggregates_of(arg)]
-    keeps_order = follows(Call(expr.name, (Ref("x"),)), "x") or _CAST.fullmatch(expr.name) or expr.name == "plus"
+    keeps_order = (
+        follows(Call(expr.name, (Ref("x"), Const("NULL"))), "x") or _CAST.fullmatch(expr.name) or expr.name == "plus"
+    )
     return bool(keeps_order) and len(varying) == 1 and merges_by(varying[0], function)
 
 

@@ -5,6 +5,7 @@ from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.project.pipeline import Merge
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, is_volatile, show
 from rollhouse.sql.select import Feature
+from rollhouse.sql.types import Type
 
 
 def key_misses_group(link: Link) -> Faults:
@@ -43,7 +44,11 @@ def aggregate_in_key(link: Link) -> Faults:
 
 
 def not_additive(link: Link) -> Faults:
+    given = {column.name: column.type for column in link.view.definition.columns}
     for column, _, expr in link.outputs(aggregated=True):
+        match expr, given.get(column.name):
+            case Call("round", (amount, Const(digits))), Type(is_decimal=True, scale=scale) if digits == str(scale):
+                expr = amount  # There is nothing to round.
         if link.adds_up(column) and not is_additive(expr):
             yield Fault(
                 ERROR,

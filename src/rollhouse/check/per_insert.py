@@ -1,9 +1,11 @@
 """Rules about logic that needs all rows, and gets one insert."""
 
+import re
+
 from rollhouse.check.algebra import is_additive, merges_by
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.project.pipeline import Merge
-from rollhouse.sql.expr import Call, Const, aggregates_of, is_volatile, show
+from rollhouse.sql.expr import Call, Const, aggregates_of, is_volatile, parts_of, show
 from rollhouse.sql.select import Feature
 
 
@@ -31,7 +33,12 @@ def distinct_per_insert(link: Link) -> Faults:
 
 
 def window_per_insert(link: Link) -> Faults:
-    if Feature.WINDOW in link.view.select.features:
+    calls = (
+        part.name for expr in link.view.select.outputs.values() for part in parts_of(expr) if isinstance(part, Call)
+    )
+    if Feature.WINDOW in link.view.select.features or any(
+        re.match("rowNumber|running|neighbor", each) for each in calls
+    ):
         yield Fault(ERROR, "a window function starts anew in every insert, and never sees the rows before it")
 
 

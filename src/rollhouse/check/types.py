@@ -21,9 +21,11 @@ def narrowing_type(link: Link) -> Faults:
 
 
 def sum_overflows(link: Link) -> Faults:
-    for column, _, _ in link.outputs():
-        type = column.type.bare
-        is_small = (type.is_integer and _bits(type) <= 32) or (type.is_decimal and _whole_digits(type) < 10)
+    given = {column.name: column.type for column in link.view.definition.columns}
+    for column, _, expr in link.outputs():
+        type, computed = column.type.bare, given.get(column.name, column.type)
+        type = computed.bare if aggregates_of(expr) and computed.is_integer and computed.bits < 32 else type
+        is_small = (type.is_integer and type.bits <= 32) or (type.is_decimal and type.whole_digits < 10)
         if link.adds_up(column) and (is_small or type.name == "Float32"):
             wide = f"Decimal(38, {type.parameters[1]})" if type.is_decimal else re.sub(r"\d+", "64", type.name)
             fate = "loses precision" if type.is_float else "overflows"
@@ -55,24 +57,16 @@ def _loss(given: Type, stored: Type) -> str | None:
         return _loss(a.inner[0], b.inner[0])
     if a.is_float and (b.is_decimal or b.is_integer):
         return "each value is cut, not rounded"
-    if a.is_decimal and (b.is_integer or (b.is_decimal and int(str(b.parameters[1])) < int(str(a.parameters[1])))):
+    if a.is_decimal and (b.is_integer or (b.is_decimal and b.scale < a.scale)):
         return "the last digits of each value are cut"
-    if (a.is_decimal and b.is_float) or (a.is_number and b.name == "Float32" != a.name and _bits(a) > 16):
+    if (a.is_decimal and b.is_float) or (a.is_number and b.name == "Float32" != a.name and a.bits > 16):
         return "it is no longer exact"
     if a.is_integer and b.is_integer and a.name.startswith("Int") and b.name.startswith("UInt"):
         return "a negative value wraps around"
-    if a.is_integer and b.is_integer and _bits(b) < _bits(a):
+    if a.is_integer and b.is_integer and b.bits < a.bits:
         return "a large value wraps around"
     if a.name in ("DateTime64", "Date32") and b.name in ("DateTime", "Date"):
         return "fractions of a second, or dates outside the type's range, are lost"
     if a.name == "DateTime" and b.name in ("Date", "Date32"):
         return "the time of day is lost"
     return None
-
-
-def _bits(type: Type) -> int:
-    return int(re.sub(r"\D", "", type.name) or 128)
-
-
-def _whole_digits(type: Type) -> int:
-    return int(str(type.parameters[0])) - int(str(type.parameters[1]))

@@ -91,7 +91,7 @@ def say_verification(verification: Verification) -> None:
         return "nothing" if values is None else ", ".join(f"{k}={v}" for k, v in values.items()) or "a row"
 
     if verification.repaired:
-        say(f"rebuilt {', '.join(verification.repaired)}")
+        say(f"rebuilt {', '.join(verification.repaired)}; the old tables are kept in rollhouse_replaced")
     for table in verification.tables:
         against = f"{counted(table.keys, 'key')} against {', '.join(table.compared_with)}"
         detail = {"exact": f", {against}", "differing": f" in {table.differing_keys:,} of {against}"}

@@ -86,5 +86,7 @@ def progress_bar() -> Iterator[Progress]:
     ]
     terminal = console.Console(stderr=True)
     with progress.Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda name, done, size: bar.update(task, description=plain(name), completed=done, total=size)
+        task = bar.add_task("", total=None, visible=False)
+        yield lambda name, done, size: bar.update(
+            task, description=plain(name), completed=done, total=size, visible=True
+        )

@@ -148,8 +148,7 @@ class Clock:
     def _value(self, second: str) -> str:
         if self.has_dates:
             return f"CAST(toDate(toDateTime({second}, {literal(self.zone)})), {literal(self.type.sql)})"
-        zone = [part for part in self.type.parameters if isinstance(part, str)]
-        moment = f"toDateTime({', '.join([second, *map(literal, zone)])})"
+        moment = f"toDateTime({second}, {literal(self.type.zone)})" if self.type.zone else f"toDateTime({second})"
         return moment if self.type.name == "DateTime" else f"CAST({moment}, {literal(self.type.sql)})"
 
     def _edges_from(self, bucket: Expr, moment: int, direction: int) -> Iterator[int]:

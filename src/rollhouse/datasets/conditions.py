@@ -37,20 +37,26 @@ class Condition:
             raise ValueError(f"{op} takes one value; use `in` for a list")
         if len(values) > MOST_VALUES:
             raise ValueError(f"a list has at most {MOST_VALUES:,} values")
-        if op in ("contains", "starts_with"):
+        if op in ("contains", "starts_with") or field.type.bare.name == "FixedString":
             field = Field(Call("toString", (field.expr,)), Type("String"))
-        type = _bound_type(field.type.bare)
-        return cls(_FUNCTIONS[op], field, tuple(_read(each, field.type.bare, zone) for each in values), type)
+        is_between = field.type.is_integer and op[0] in "<>" and "." in str(value)
+        type = Type("Decimal") if is_between else field.type.bare
+        return cls(_FUNCTIONS[op], field, tuple(_read(each, type, zone) for each in values), _bound_type(type))
 
     @property
     def takes_a_list(self) -> bool:
         return self.function in ("in", "notIn")
 
     @property
+    def listed(self) -> str:
+        """The values as the engine reads an array."""
+        return f"[{', '.join(map(str if self.type.startswith('Decimal') else literal, self.values))}]"
+
+    @property
     def parameter(self) -> str:
         """The value as the engine reads a parameter."""
         if self.takes_a_list:
-            return literal(list(self.values))
+            return self.listed
         return literal(self.values[0])[1:-1] if isinstance(self.values[0], str) else literal(self.values[0])
 
     def bound(self, subject: Expr, name: str) -> Expr:

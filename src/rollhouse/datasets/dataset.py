@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from rollhouse.datasets.totals import conjuncts, rewrite
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, InputError
 from rollhouse.project.pipeline import Pipeline, Table, is_own
-from rollhouse.sql.expr import Call, Const, Expr, aggregates_of, show
+from rollhouse.sql.expr import Call, Const, Expr, Opaque, aggregates_of, parts_of, show, substitute
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name
@@ -97,7 +97,7 @@ def bind(
             raise mistake(
                 path, "scope", f"the {claim} of {name.table} is {show(column)}; a dataset can only add to that"
             )
-    return Dataset(
+    dataset = Dataset(
         path.stem,
         table,
         time,
@@ -105,6 +105,34 @@ def bind(
         scope,
         {name: field(f"dimensions.{name}", each.sql, mask=each.mask) for name, each in declared.dimensions.items()},
         {name: field(f"measures.{name}", sql, is_measure=True) for name, sql in declared.measures.items()},
+    )
+    return _through_view(pipeline, dataset)
+
+
+def _through_view(pipeline: Pipeline, dataset: Dataset) -> Dataset:
+    """A plain view that only picks rows and columns stands for its table, whose rollups and TTL then count."""
+    if dataset.table.name in pipeline.tables:
+        return dataset
+    select = dataset.table.definition.select(pipeline.starred)
+    table = pipeline.tables.get(select.source) if select.source else None
+    fields = [*dataset.scope.values(), *dataset.dimensions.values(), *dataset.measures.values()]
+    exprs = [*(each.expr for each in fields), *dataset.where, *select.outputs.values()]
+    has_subquery = any(isinstance(part, Opaque) for expr in exprs for part in parts_of(expr))
+    if not (table and table.keeps_every_row) or select.features or select.group_by is not None or has_subquery:
+        return dataset
+
+    def moved(field: Field) -> Field:
+        return replace(field, expr=substitute(field.expr, select.outputs))
+
+    return Dataset(
+        dataset.name,
+        table,
+        dataset.time and moved(dataset.time),
+        conjuncts(select.where) | {substitute(each, select.outputs) for each in dataset.where},
+        *(
+            {name: moved(each) for name, each in group.items()}
+            for group in (dataset.scope, dataset.dimensions, dataset.measures)
+        ),
     )
 
 

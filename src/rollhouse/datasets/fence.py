@@ -9,6 +9,7 @@ from rollhouse.errors import ForbiddenError
 from rollhouse.project.pipeline import Pipeline
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of
 from rollhouse.sql.select import Feature
+from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name, literal
 
 
@@ -16,10 +17,11 @@ def writable_rows(pipeline: Pipeline, datasets: Iterable[Dataset], table: Name, 
     """A condition on the columns of `table`, or '' for any row. Raises ForbiddenError if there can be none."""
     conditions: set[Expr] = set()
     for dataset in datasets if caller.claims else ():
-        own = Caller(caller.claims).within(dataset)
-        tops = [name for name in pipeline.tables if _reads(pipeline, dataset) & set(pipeline.below([name]))]
-        if not own or table not in pipeline.below(tops):
+        if not (dataset.scope and table in pipeline.below(_inputs(pipeline, dataset.table.name))):
             continue
+        # A tenant may write for all of its owners, but an owner is one only inside a tenant.
+        needs_claims = caller.needs_claims and "tenant" in dataset.scope.keys() - caller.claims.keys()
+        own = Caller(caller.claims, needs_claims).within(dataset)
         for each in own:
             found = list(_origins(pipeline, dataset.table.name, each.field.expr, table))
             if not found or None in found:
@@ -29,9 +31,18 @@ def writable_rows(pipeline: Pipeline, datasets: Iterable[Dataset], table: Name, 
     return all_of(conditions).sql if conditions else ""
 
 
-def _reads(pipeline: Pipeline, dataset: Dataset) -> frozenset[Name]:
-    name = dataset.table.name
-    return frozenset([name]) if name in pipeline.tables else dataset.table.definition.reads
+def _inputs(pipeline: Pipeline, table: Name) -> set[Name]:
+    """Every table whose rows can show in `table`. One such as a Merge table may read any."""
+    found, queue = set(), [table]
+    while queue:
+        if (name := queue.pop()) in found or name not in pipeline.definitions:
+            continue
+        found.add(name)
+        if name in pipeline.tables and pipeline.tables[name].engine in ("Merge", "Distributed", "Buffer"):
+            return set(pipeline.tables)
+        queue += pipeline.definitions[name].reads
+        queue += (view for view, each in pipeline.definitions.items() if each.destination == name)
+    return found
 
 
 def _origins(pipeline: Pipeline, table: Name, expr: Expr | None, top: Name) -> Iterator[Expr | None]:
@@ -40,8 +51,9 @@ def _origins(pipeline: Pipeline, table: Name, expr: Expr | None, top: Name) -> I
         yield expr
         return
     selects = [view.select for view in pipeline.views_into(table)]
-    if table not in pipeline.tables and table in pipeline.definitions:
-        selects = [pipeline.definitions[table].select(pipeline.starred)]
+    for name, each in pipeline.definitions.items():
+        if each.kind in (Kind.PLAIN_VIEW, Kind.REFRESHABLE) and table in (name, each.destination):
+            selects.append(each.select(pipeline.starred))
     for select in selects:
         outputs: dict[Expr, Expr] = {
             Ref(name): each for name, each in select.outputs.items() if not aggregates_of(each)

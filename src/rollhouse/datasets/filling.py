@@ -51,7 +51,14 @@ def _ordered(question: Question, rows: list[Row]) -> list[Row]:
     for name, direction in reversed(order):
         position = names.index(name)
         known = [row for row in rows if row[position] is not None]
-        known.sort(key=lambda row: _comparable(row[position]), reverse=direction == "desc")
+        type = question.groups[name].type.bare if name in question.groups else None
+        numbers: Any = (
+            dict(zip(type.labels, type.parameters, strict=True)) if type and type.name.startswith("Enum") else {}
+        )
+        known.sort(
+            key=lambda row: numbers.get(row[position]) if numbers else _comparable(row[position]),
+            reverse=direction == "desc",
+        )
         rows = known + [row for row in rows if row[position] is None]
     return rows
 

@@ -54,7 +54,8 @@ class Holding:
     table: Table
     values: Mapping[str, Expr]
     """For each column that is the same in all the base rows of a stored row, its value there."""
-    never_null: frozenset[Expr]
+    types: Mapping[Expr, Type]
+    """Of the base's columns."""
     totals: Mapping[str, Total] | None = None
     """What the other columns add up. None if the table has a row for each base row."""
     where: frozenset[Expr] = frozenset()
@@ -94,13 +95,16 @@ class Holdings:
     def __init__(self, engine: Engine, pipeline: Pipeline, standing: Standing, table: Table) -> None:
         self._engine, self._pipeline, self._standing = engine, pipeline, standing
         self.candidates: dict[Name, Candidate] = {}
+        self.tables = pipeline.tables
         self.refused: dict[Name, str] = {}
         self._seen: set[Name] = set()
         self._refreshed = {each.destination for each in pipeline.definitions.values() if each.kind is Kind.REFRESHABLE}
         self.own = self._itself(table)
         """The dataset's table over itself."""
         is_plain = keeps_rows(pipeline, table) and table.name not in self._refreshed
+        self.own_by_base: list[Holding] = []
         for base, wanted in self._bases(table):
+            self.own_by_base.append(wanted)
             self._descend(
                 base, wanted, "" if is_plain else f"it counts rows that {table.name.table} replaces or merges"
             )
@@ -160,8 +164,8 @@ class Holdings:
 
     def _itself(self, table: Table) -> Holding:
         given = {name: Ref(name) for name, column in table.columns.items() if not _is_computed(column)}
-        never_null = frozenset(Ref(name) for name, column in table.columns.items() if not column.type.nullable)
-        return Holding(table, self._with_computed(table, given, table.columns.keys() - given.keys()), never_null)
+        types = column_types(table)
+        return Holding(table, self._with_computed(table, given, table.columns.keys() - given.keys()), types)
 
     def _with_computed(self, table: Table, values: Mapping[str, Expr], computed: Set[str]) -> dict[str, Expr]:
         """`values`, and those of the `computed` columns whose expressions need only them."""
@@ -192,7 +196,7 @@ class Holdings:
             if is_value and (merge is Merge.NEVER or (merge in (Merge.KEY, Merge.ANY) and is_decided_by(expr, keys))):
                 value = substitute(expr, source.values)
                 values[name] = _stored(table, column, value, given[name])
-                if values[name] != value and is_repeatable(value) and _holds_every(column.type, given[name]):
+                if values[name] != value and is_repeatable(value) and column.type.holds_every(given[name]):
                     originals[value] = Call("CAST", (Ref(name), Const(literal(given[name].sql))))
             elif total := self._total(source, view, column, expr, given[name]):
                 totals[name] = total
@@ -202,7 +206,7 @@ class Holdings:
         return Holding(
             table,
             self._with_computed(table, values, computed),
-            source.never_null,
+            source.types,
             None if is_row_wise else totals,
             source.where | {each if is_repeatable(each) else Opaque(f"the filter of {view.name}") for each in where},
             originals,
@@ -216,25 +220,33 @@ class Holdings:
         inner = expr.args[0] if isinstance(expr, Call) and _WIDENING.fullmatch(expr.name) else expr
         total = None
         if isinstance(inner, Call) and inner.aggregate:
-            total = Total.of(inner).over(source.values, source.never_null)
+            total = Total.of(inner).over(source.values, source.types)
             total = total if source.totals is None else _merged(source, Total.of(inner))
-            if inner is not expr and not _keeps_totals(given, type_of(self._engine, source.table, inner)):
+            if (
+                total
+                and inner is not expr
+                and not _keeps_totals(given, type_of(self._engine, source.table, inner), total)
+            ):
                 return None
         elif view.select.group_by is None and source.totals is not None:
             total = source.totals.get(expr.name) if isinstance(expr, Ref) else None
         elif view.select.group_by is None and combined in ("sum", "min", "max"):
-            total = Total(combined, (expr,)).over(source.values, source.never_null)
+            total = Total(combined, (expr,)).over(source.values, source.types)
         if total is None or not is_repeatable(total.call()):
             return None
         if column.type.name == "AggregateFunction":
             return total if merge in (Merge.FUNCTION, Merge.NEVER) else None
         if total.is_additive:
             is_added = (combined == "sum" or merge is Merge.NEVER) and not (merge is Merge.SUM and given.nullable)
-            return total if is_added and _keeps_totals(column.type, given) else None
+            return total if is_added and _keeps_totals(column.type, given, total) else None
         # Over no rows, a plain min or max is 0, which would then count as a value.
         may_be_empty = total.conditions or (view.select.group_by == () and view.select.where)
         is_kept = total.function in ("min", "max") and (combined == total.function or merge is Merge.NEVER)
-        return total if is_kept and not may_be_empty and _holds_every(column.type, given) else None
+        return total if is_kept and not may_be_empty and column.type.holds_every(given) else None
+
+
+def column_types(table: Table) -> dict[Expr, Type]:
+    return {Ref(name): column.type for name, column in table.columns.items()}
 
 
 def keeps_rows(pipeline: Pipeline, table: Table) -> bool:
@@ -252,7 +264,7 @@ def _merged(source: Holding, outer: Total) -> Total | None:
     is_state = source.table.columns[column.name].type.name == "AggregateFunction"
     if not (outer.function.endswith("Merge") if is_state else outer.function == inner.function.replace("count", "sum")):
         return None
-    return replace(inner, conditions=inner.conditions | outer.over(source.values, ()).conditions)
+    return replace(inner, conditions=inner.conditions | outer.over(source.values, {}).conditions)
 
 
 def _is_computed(column: Column) -> bool:
@@ -272,44 +284,18 @@ def _stored(table: Table, column: Column, value: Expr, given: Type) -> Expr:
         return Opaque(f"{table.name}.{column.name}", (value,))
     if (given.bare, given.nullable) == (column.type.bare, column.type.nullable):
         return value
-    return Call("CAST", (value, Const(literal(plain(column.type).sql))))
+    return Call("_CAST", (value, Const(literal(column.type.plain.sql))))  # CAST would keep the value's time zone.
 
 
-def plain(type: Type) -> Type:
-    """Without LowCardinality or SimpleAggregateFunction."""
-    return Type("Nullable", (type.bare,)) if type.nullable else type.bare
-
-
-def _holds_every(stored: Type, given: Type) -> bool:
-    a, b = given.bare, stored.bare
-    if a.is_integer and b.is_integer:
-        fits = _range(b).start <= _range(a).start and _range(a).stop <= _range(b).stop
-    elif a.is_decimal and b.is_decimal:
-        fits = _scale(a) <= _scale(b) and _digits(a) <= _digits(b)
-    else:
-        is_text = b.name == "String" and a.name.startswith(("Enum", "UUID"))
-        fits = a == b or is_text or (a.name, b.name) in (("Float32", "Float64"), ("Date", "Date32"))
-    return fits and stored.nullable >= given.nullable
-
-
-def _keeps_totals(stored: Type, given: Type) -> bool:
-    """Whether each partial sum is stored as it is. `check` warns of one that may overflow."""
-    a, b = given.bare, stored.bare
-    if b.is_integer:
-        return a.is_integer and _range(b).stop >= 2**31 and (_range(b).start < 0 or _range(a).start == 0)
-    if b.is_decimal:
-        return a.is_integer or (a.is_decimal and _scale(a) <= _scale(b))
-    return a.is_float and b.name == "Float64"
-
-
-def _range(type: Type) -> range:
-    bits = int(type.name.lstrip("UInt"))
-    return range(2**bits) if type.name.startswith("U") else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
-
-
-def _scale(type: Type) -> int:
-    return int(str(type.parameters[1]))
-
-
-def _digits(type: Type) -> int:
-    return int(str(type.parameters[0])) - _scale(type)
+def _keeps_totals(stored: Type, given: Type, total: Total) -> bool:
+    """Whether each partial sum is stored as it is, with room to grow."""
+    if stored.is_integer:
+        is_wide = stored.bits >= (32 if total.function == "count" else 64)
+        return given.is_integer and is_wide and stored.is_unsigned <= given.is_unsigned
+    if stored.is_decimal:
+        return (
+            stored.whole_digits + stored.scale > 9
+            and (given.is_integer or given.is_decimal)
+            and given.scale <= stored.scale
+        )
+    return given.is_float and stored.bare.name == "Float64"

@@ -1,14 +1,14 @@
 """How one table would answer a question, or why it cannot."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from rollhouse.datasets.clock import BEGINNING, END, MOMENT, Clock, Span
 from rollhouse.datasets.conditions import Condition
 from rollhouse.datasets.dataset import Field, type_of
-from rollhouse.datasets.holdings import Candidate, Holding, UnusableError, plain
+from rollhouse.datasets.holdings import Candidate, Holding, UnusableError
 from rollhouse.datasets.question import Question
 from rollhouse.datasets.totals import Total, all_of, conjuncts, rewrite
 from rollhouse.engine import Engine
@@ -45,6 +45,7 @@ class Reading:
     value: Expr
     share: Expr
     """What can be merged with other tables' shares: a number if the total is additive, and a state if not."""
+    is_own: bool = True
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Option:
     groups: tuple[Expr, ...]
     conditions: tuple[Expr, ...]
     readings: tuple[Reading, ...]
+    """One for each of the question's totals."""
     time: TimeKey | None
     fits_from: int
     """The moment from which its buckets fit into the question's."""
@@ -92,9 +94,14 @@ def option_for(engine: Engine, question: Question, candidate: Candidate) -> Opti
     return _Matcher(engine, question, candidate).option()
 
 
+def no_share(engine: Engine, question: Question, total: Total) -> Reading:
+    empty = Call("defaultValueOfTypeName", (Const(literal(state_type(engine, question.dataset.table, total).sql)),))
+    return Reading(empty, empty, is_own=False)
+
+
 def state_type(engine: Engine, table: Table, total: Total) -> Type:
     """The type in which tables' shares of `total` meet."""
-    return plain(type_of(engine, table, total.call() if total.is_additive else total.call("State")))
+    return type_of(engine, table, total.call() if total.is_additive else total.call("State")).plain
 
 
 class _Matcher:
@@ -135,8 +142,8 @@ class _Matcher:
 
     def _group(self, name: str, group: Field) -> Expr:
         found = self._needed(self._over_base(group.expr), f"the {'grain' if name == 'time' else f'dimension {name}'}")
-        is_alike = plain(type_of(self._engine, self._held.table, found)).name == plain(group.type).name
-        return found if is_alike else Call("CAST", (found, Const(literal(plain(group.type).sql))))
+        is_alike = type_of(self._engine, self._held.table, found).plain.name == group.type.plain.name
+        return found if is_alike else Call("CAST", (found, Const(literal(group.type.plain.sql))))
 
     def _filters(self, subject: Callable[[Condition], Expr | None]) -> Iterator[Expr]:
         for n, each in enumerate(self._question.conditions):
@@ -175,7 +182,7 @@ class _Matcher:
         name = self._wanted.readers.get(expr)
         if not isinstance(name, Ref):
             return None
-        return Call("CAST", (value, Const(literal(plain(self._wanted.table.columns[name.name].type).sql))))
+        return Call("CAST", (value, Const(literal(self._wanted.table.columns[name.name].type.plain.sql))))
 
     def _from_bucket(self, expr: Call) -> Expr | None:
         """A calendar function of the time is that of the bucket, as long as the two agree."""
@@ -185,15 +192,16 @@ class _Matcher:
         wanted = rewrite(expr, {self._over_base(time.expr): MOMENT}.get)
         if wanted is None or not isinstance(wanted, Call) or wanted.args[0] != MOMENT:
             return None
-        type = self._held.table.columns[key.stored.name].type.bare
-        if type.name in ("Date", "Date32"):
-            args = (
-                key.stored,
-                *(arg for arg in wanted.args[1:] if not arg.sql.startswith("'")),
-            )  # A date takes no zone.
-            found: Expr = key.stored if wanted.name == "to" + type.name else Call(wanted.name, args)
+        stored, type = key.stored, self._held.table.columns[key.stored.name].type.bare
+        if isinstance(key.bucket, Call) and key.bucket.name in ("toYYYYMMDD", "toYYYYMM"):
+            first = Call("plus", (Call("multiply", (stored, Const("100"))), Const("1")))
+            day = Call("YYYYMMDDToDate", (first if key.bucket.name == "toYYYYMM" else stored,))
+            found = _of_date(wanted, day, "Date")
+        elif type.name in ("Date", "Date32"):
+            found = _of_date(wanted, stored, type.name)
         else:
-            found = Call(wanted.name, (key.stored if type.is_time else _cast(key.stored, clock.type), *wanted.args[1:]))
+            moment = stored if type.is_time and type.zone == clock.type.zone else _cast(stored, clock.type)
+            found = Call(wanted.name, (moment, *wanted.args[1:]))
         fits_from = clock.agree_from(wanted, substitute(found, {key.stored.name: key.bucket}), self._question.span)
         if fits_from >= self._question.span.end:
             raise UnusableError(
@@ -203,7 +211,7 @@ class _Matcher:
         return found
 
     def _reading(self, total: Total) -> Reading:
-        held, wanted = self._held, total.over(self._wanted.values, self._held.never_null)
+        held, wanted = self._held, total.over(self._wanted.values, self._held.types)
         for each in held.where - self._given:
             if each in wanted.conditions:
                 self._caveat = f"it has no rows for the groups in which no event meets {show(each)}"
@@ -211,7 +219,10 @@ class _Matcher:
                 raise UnusableError(f"it has only the events that meet {show(each)}")
         conditions = wanted.conditions - held.where
         share = state_type(self._engine, self._question.dataset.table, total)
-        if held.totals is None:
+        is_of_keys = re.fullmatch(r"min|max|uniq(?!.*(Array|If)).*", wanted.function) and not held.may_drop_keys
+        if held.totals is None or (
+            is_of_keys and all(rewrite(each, self._known) for each in (*wanted.args, *conditions))
+        ):
             args = tuple(self._needed(arg, str(total)) for arg in wanted.args)
             conditions = frozenset(self._needed(each, str(total)) for each in conditions)
             return self._cast(self._from_rows(replace(wanted, args=args, conditions=conditions)), total, share)
@@ -224,17 +235,17 @@ class _Matcher:
             ):
                 reading = _from_totals(held, name, wanted, [*filter(None, rest)], share)
                 return self._cast(reading, total, share)
-        raise UnusableError(f"it lacks {total}")
+        raise UnusableError(f"it lacks {total}" + ", in a type that is exact and wide enough" * total.is_additive)
 
     def _from_rows(self, total: Total) -> Reading:
         return Reading(total.call(), total.call() if total.is_additive else total.call("State"))
 
     def _cast(self, reading: Reading, total: Total, share: Type) -> Reading:
         """Both forms get the types that the dataset's own table would give."""
-        result = plain(type_of(self._engine, self._question.dataset.table, total.call()))
+        result = type_of(self._engine, self._question.dataset.table, total.call()).plain
         try:
             value, state = (
-                expr if plain(type_of(self._engine, self._held.table, expr)) == type else _cast(expr, type)
+                expr if type_of(self._engine, self._held.table, expr).plain == type else _cast(expr, type)
                 for expr, type in ((reading.value, result), (reading.share, share))
             )
             type_of(self._engine, self._held.table, state)
@@ -247,8 +258,14 @@ class _Matcher:
         for each in self._question.conditions:
             subject = {self._over_base(each.field.expr): Ref("value")}
             if each.function in ("equals", "in") and (test := rewrite(condition, subject.get)) and columns_of(test):
-                return _holds_for(self._engine, test, each.values, each.type, plain(each.field.type))
+                return _holds_for(self._engine, test, each.listed, each.type, each.field.type.plain)
         return False
+
+
+def _of_date(function: Call, date: Expr, type: str) -> Expr:
+    """A date takes no zone."""
+    others = (arg for arg in function.args[1:] if not arg.sql.startswith("'"))
+    return date if function.name == f"to{type}" else Call(function.name, (date, *others))
 
 
 def _from_totals(held: Holding, name: str, wanted: Total, conditions: list[Expr], share: Type) -> Reading:
@@ -257,7 +274,7 @@ def _from_totals(held: Holding, name: str, wanted: Total, conditions: list[Expr]
     where = "If" * bool(conditions)
     if type.name != "AggregateFunction":
         if wanted.is_additive:
-            return Reading(*[Call(f"sum{where}", args)] * 2)
+            return Reading(Call(f"sum{where}", args), Call(f"sum{where}", args))
         args = (_cast(args[0], share.inner[1]), *args[1:])
         return Reading(Call(wanted.function + where, args), Call(f"{wanted.function}{where}State", args))
     assert type.merged_by
@@ -269,17 +286,16 @@ def _from_totals(held: Holding, name: str, wanted: Total, conditions: list[Expr]
 
 
 def _cast(expr: Expr, type: Type) -> Expr:
-    return Call("CAST", (expr, Const(literal(type.sql))))
+    return Call("_CAST" if type.is_time else "CAST", (expr, Const(literal(type.sql))))
 
 
 @lru_cache(maxsize=1024)
-def _holds_for(engine: Engine, test: Expr, values: tuple[object, ...], bound: str, type: Type) -> bool:
-    parameters: Mapping[str, str] = {"values": literal(list(values))}
+def _holds_for(engine: Engine, test: Expr, values: str, bound: str, type: Type) -> bool:
     query = (
         f"SELECT countIf(NOT ifNull({test.sql}, 0)) FROM "
         f"(SELECT CAST(arrayJoin({{values:Array({bound})}}), {literal(type.sql)}) AS value)"
     )
     try:
-        return engine.output(query, "TSV", parameters) == b"0\n"
+        return engine.output(query, "TSV", {"values": values}) == b"0\n"
     except EngineError:
         return False

@@ -52,6 +52,8 @@ class Question:
     measures: Mapping[str, Expr]
     """Those that are asked for, filtered on or ordered by."""
     having: tuple[tuple[str, Condition], ...]
+    only: tuple[Total, ...] = ()
+    """The totals to route, if not all."""
 
     @property
     def columns(self) -> list[str]:
@@ -59,7 +61,8 @@ class Question:
 
     @cached_property
     def totals(self) -> list[Total]:
-        return list(dict.fromkeys(Total.of(call) for expr in self.measures.values() for call in aggregates_of(expr)))
+        needed = (Total.of(call) for expr in self.measures.values() for call in aggregates_of(expr))
+        return list(self.only or dict.fromkeys(needed))
 
     def without_averages(self) -> "Question":
         """The same question, with each average as a sum over a count."""

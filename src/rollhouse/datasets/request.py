@@ -22,6 +22,8 @@ def read_time(value: Any) -> datetime:
     """ISO 8601, or seconds or milliseconds since 1970."""
     if isinstance(value, date) and not isinstance(value, datetime):
         value = value.isoformat()
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{9,13}", value):
+        value = int(value)
     try:
         found = (
             datetime.fromisoformat(value.strip().upper()) if isinstance(value, str) else _TIME.validate_python(value)

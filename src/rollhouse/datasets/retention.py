@@ -2,13 +2,12 @@
 
 from collections.abc import Collection
 
-from rollhouse.change.horizon import former_horizons, time_limits
-from rollhouse.change.wholeness import whole_from
+from rollhouse.change.horizon import former_horizons, time_limits, whole_from
 from rollhouse.datasets.clock import BEGINNING, MOMENT, SECOND, Clock
 from rollhouse.datasets.holdings import Holding, UnusableError
 from rollhouse.datasets.totals import rewrite
 from rollhouse.ingest.journal import Journal
-from rollhouse.sql.expr import Call, Const, Expr, Ref, is_volatile
+from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of
 from rollhouse.sql.text import literal
 
 
@@ -28,16 +27,20 @@ def unexpired_from(
         column, value = table.columns[expr.name], held.values.get(expr.name)
         if value and (found := rewrite(value, lambda part: MOMENT if part == time else None)):
             return found
-        if any(is_volatile(each) for each in (value, column.default) if each) and column.type.is_time:
-            # The time of arrival. An event is taken to arrive no earlier than it happens.
-            return Call("CAST", (MOMENT, Const(literal(column.type.bare.sql))))
-        return column.default and rewrite(column.default, known)
+        if column.default and (found := rewrite(column.default, known)) and columns_of(found):
+            return found
+        # Another time, such as that of arrival, is taken to be no earlier than the dataset's.
+        is_early = clock and clock.has_dates and column.type.bare.name.startswith("DateTime")
+        moment = Call("minus", (MOMENT, Const("1"))) if is_early else MOMENT
+        return Call("CAST", (moment, Const(literal(column.type.bare.sql)))) if column.type.is_time else None
 
     start = BEGINNING
     for condition in conditions:
-        if clock is None or (expired := rewrite(condition, known)) is None:
+        expired = rewrite(condition, known)
+        if clock and expired:
+            start = max(start, clock.after(expired, now))
+        if not (clock and expired) or start > now * SECOND:
             raise UnusableError(f"rows expire from {table.name.table} by something other than the dataset's time")
-        start = max(start, clock.after(expired, now))
     return start
 
 

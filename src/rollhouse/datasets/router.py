@@ -1,19 +1,21 @@
 """Choosing the tables that answer a question, and which span each one takes."""
 
 import time
-from dataclasses import dataclass, field
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
-from rollhouse.datasets.clock import BEGINNING, END, MOMENT, SECOND, Clock, Span, when, without
+from rollhouse.datasets.clock import BEGINNING, MOMENT, SECOND, Span, when, without
+from rollhouse.datasets.evidence import Evidence
 from rollhouse.datasets.holdings import Candidate, Holdings, UnusableError
-from rollhouse.datasets.options import Option, TimeKey, option_for, time_key
+from rollhouse.datasets.options import Option, TimeKey, no_share, option_for, time_key
 from rollhouse.datasets.question import Question
 from rollhouse.datasets.retention import filled_from, unexpired_from
-from rollhouse.datasets.totals import all_of
 from rollhouse.engine import Engine
 from rollhouse.errors import UnanswerableError
 from rollhouse.ingest.journal import Journal
-from rollhouse.sql.expr import Call, Expr, substitute
+from rollhouse.sql.expr import substitute
 from rollhouse.sql.text import Name
 
 _MARGIN = 60
@@ -26,6 +28,8 @@ class Route:
     pieces: list[tuple[Option, list[Span]]] = field(default_factory=list)
     """The cheapest table first."""
     gaps: list[Span] = field(default_factory=list)
+    is_served: bool = True
+    """Whether some table has each of the totals."""
     verdicts: dict[Name, str] = field(default_factory=dict)
     """For each table, why it is used or not."""
 
@@ -47,10 +51,12 @@ class Router:
         questions = [self._question]
         if any(total.function == "avg" for total in self._question.totals):
             questions.append(self._question.without_averages())
-        route = min(map(self._route, questions), key=lambda each: (bool(each.gaps), self._cost_of(each)))
+        route = min(map(self._route, questions), key=self._rank)
+        if any(self._rank(route)[:3]) and len(questions[-1].totals) > 1:
+            route = min([route, *map(self._divided, questions)], key=self._rank)
         if gaps := [rest for gap in route.gaps for rest in self._with_events(gap)]:
             raise UnanswerableError(self._complaint(route, gaps[-1]))
-        if not route.pieces:
+        if not route.is_served:
             raise UnanswerableError(self._complaint(route, Span()))
         return route
 
@@ -80,9 +86,30 @@ class Router:
             route = other if route.gaps and not (skipped and other.gaps) else route
         if ranked and not route.pieces:
             route.pieces.append((ranked[0][0], []))
-        for option, spans in route.pieces:
+        route.is_served = bool(ranked)
+        for option, spans in (each for each in route.pieces if each[1]):
             verdicts[option.table.name] = "used" + "".join(f" {self._text(span)}" for span in spans if span != Span())
         route.verdicts = {name: verdicts[name] or "other tables answer for less" for name in sorted(verdicts)}
+        return route
+
+    def _divided(self, question: Question) -> Route:
+        """Each total from the tables that are best for it. A table's share of any other total is empty."""
+        by_tables = defaultdict(list)
+        for total in question.totals:
+            alone = self._route(replace(question, only=(total,)))
+            by_tables[tuple(option.table for option, _ in alone.pieces)].append(total)
+        route = Route(question)
+        for totals in by_tables.values():
+            part = self._route(replace(question, only=tuple(totals)))
+            for option, spans in part.pieces:
+                own = dict(zip(totals, option.readings, strict=True))
+                readings = tuple(own.get(each) or no_share(self._engine, question, each) for each in question.totals)
+                route.pieces.append((replace(option, readings=readings), spans))
+            route.gaps += part.gaps if part.pieces else [Span()]
+            route.is_served &= bool(part.pieces)
+            route.verdicts = part.verdicts | {
+                name: why for name, why in route.verdicts.items() if why.startswith("used")
+            }
         return route
 
     def _offer(self, question: Question, candidate: Candidate) -> tuple[Option, Span]:
@@ -113,8 +140,12 @@ class Router:
         return ""
 
     def _unexpired_from(self, candidate: Candidate, columns: frozenset[str]) -> int:
-        moment = substitute(self._dataset.time.expr, candidate.wanted.values) if self._dataset.time else None
-        return unexpired_from(self._journal, candidate.held, moment, self._clock, columns, self._now)
+        time = self._dataset.time
+        # Only a table above may show that a column of the dataset's own follows the time.
+        is_own = candidate.held is self._holdings.own
+        held = self._holdings.own_by_base[-1] if is_own and self._holdings.own.table.keeps_every_row else candidate.held
+        moment = substitute(time.expr, (held if is_own else candidate.wanted).values) if time else None
+        return unexpired_from(self._journal, held, moment, self._clock, columns, self._now)
 
     def _whole_from(self, candidate: Candidate, columns: frozenset[str]) -> int:
         filled = filled_from(self._journal, candidate.held, columns)
@@ -132,44 +163,34 @@ class Router:
         width = self._clock.width(key.bucket) if self._clock and key else float("inf")
         return False, _density(self._engine, candidate, key, width, self._now), -width
 
-    def _cost_of(self, route: Route) -> tuple[bool, float, float]:
-        return self._cost(route.pieces[0][0].candidate) if route.pieces else (True, 2, 0)
+    def _rank(self, route: Route) -> tuple[bool, bool, bool, float]:
+        """Whole before holed, and then by the dearest table that takes the bulk of some total."""
+        firsts = {
+            n: option for option, _ in reversed(route.pieces) for n, each in enumerate(option.readings) if each.is_own
+        }
+        has_rows, density, _ = max((self._cost(option.candidate) for option in firsts.values()), default=(True, 0, 0))
+        return not route.is_served, bool(route.gaps), has_rows, density
 
     def _with_events(self, gap: Span) -> list[Span]:
-        """What may have events of a span that no usable table holds, going by the tables that are of no use.
+        """What may have events of a span that no usable table holds.
 
-        Without a `from`, the past counts only where some table shows an event.
+        Without a `from`, the past before a part that is held counts only where some table shows an event.
         """
         if self._clock is None:
             return [gap]
-        gaps, witnesses = [gap], []
+        evidence, gaps = Evidence(self._engine, self._holdings, self._dataset, self._clock), [gap]
+        unexpired = {}
         for candidate in self._holdings.candidates.values():
-            try:
-                unexpired = Span(self._unexpired_from(candidate, frozenset()))
-            except UnusableError:
-                continue
-            if key := time_key(candidate, self._dataset.time, self._clock):
-                witnesses.append((candidate, key, unexpired))
-                whole = Span(self._whole_from(candidate, frozenset()))
-                if candidate.held.where <= candidate.wanted.where and not candidate.held.may_drop_keys:
-                    for span in (each & whole for each in gaps):
-                        if span and not self._has_rows(candidate, key, self._clock, span):
-                            gaps = without(gaps, span)
-        clock = self._clock
+            with suppress(UnusableError):
+                unexpired[candidate] = Span(self._unexpired_from(candidate, frozenset()))
+                for span in [each & Span(self._whole_from(candidate, frozenset())) for each in gaps]:
+                    gaps = without(gaps, span) if evidence.shows_none(candidate, span) else gaps
+        is_open = not self._question.request.start
         return [
             each
             for each in gaps
-            if (self._question.request.start or each.end == END)
-            or any(self._has_rows(candidate, key, clock, each & held) for candidate, key, held in witnesses)
+            if not is_open or each.end >= self._question.span.end or evidence.shows_any(unexpired, each)
         ]
-
-    def _has_rows(self, candidate: Candidate, key: TimeKey, clock: Clock, span: Span) -> bool:
-        """In any bucket that `span` touches."""
-        conditions: list[Expr] = key.within(clock, Span(span.start))
-        if span.end != END:
-            conditions.append(Call("lessOrEquals", (key.stored, clock.at(key.bucket, span.end - 1))))
-        query = f"SELECT 1 FROM {candidate.held.table.name.sql} WHERE {all_of(conditions).sql} LIMIT 1"
-        return bool(span and self._engine.rows(query))
 
     def _limits(self, option: Option, held: Span) -> str:
         span = self._question.span

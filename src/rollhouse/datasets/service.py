@@ -1,5 +1,6 @@
 """A project's datasets, as their files and the warehouse are now."""
 
+import logging
 from collections.abc import Iterator
 from datetime import date, datetime, time
 from functools import lru_cache
@@ -11,7 +12,7 @@ from rollhouse import result
 from rollhouse.change.plan import deployed
 from rollhouse.datasets.clock import when
 from rollhouse.datasets.dataset import Dataset, Field, bind
-from rollhouse.datasets.declaration import dataset_files, find_file, read_declaration
+from rollhouse.datasets.declaration import Scope, dataset_files, find_file, read_declaration
 from rollhouse.datasets.filling import filled
 from rollhouse.datasets.holdings import Holdings, Standing
 from rollhouse.datasets.protection import Protection
@@ -19,7 +20,7 @@ from rollhouse.datasets.query import query_for
 from rollhouse.datasets.question import Caller, pose
 from rollhouse.datasets.request import Request
 from rollhouse.datasets.router import Route, Router, standing_until
-from rollhouse.errors import EngineError, ForbiddenError, InputError, UnanswerableError
+from rollhouse.errors import EngineError, ForbiddenError, InputError, SchemaError, UnanswerableError
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.pipeline import Pipeline
@@ -28,6 +29,8 @@ from rollhouse.result import Answer, Explanation, Read
 from rollhouse.sql.expr import Ref
 from rollhouse.sql.text import Name, literal
 from rollhouse.sql.types import Type
+
+log = logging.getLogger("rollhouse")
 
 _MOST_ROUTES = 1000
 
@@ -43,10 +46,13 @@ class Datasets:
         self._held = lru_cache(maxsize=256)(self._hold)
 
     def scopes(self) -> Iterator[Dataset]:
-        """Each dataset, and one for each aggregate, which has a scope even if no dataset is about it."""
-        yield from map(self.named, dataset_files(self._project))
-        for each in self._writer.settings.aggregates:
-            if table := self._writer.pipeline.tables.get(Name(self._writer.settings.database, each.base)):
+        """Each dataset with a scope, and one for each aggregate, which has a scope even if no dataset is about it."""
+        settings = self._writer.settings
+        for name, path in dataset_files(self._project).items():
+            if read_declaration(path).scope != Scope():
+                yield self.named(name)
+        for each in settings.aggregates:
+            if table := self._writer.pipeline.tables.get(Name(settings.database, each.base)):
                 scope = {claim: Field(Ref(f"{claim}_id"), Type("String")) for claim in map(str, each.ownership)}
                 yield Dataset(each.prefix, table, None, frozenset(), scope, {}, {})
 
@@ -83,6 +89,8 @@ class Datasets:
                 found.append(self.describe(name, caller))
             except ForbiddenError:
                 continue
+            except SchemaError as error:
+                log.warning("the dataset %s is left out: %s", name, error)
         return found
 
     def answer(self, name: str, request: Request, caller: Caller) -> Answer:
@@ -151,7 +159,7 @@ class Datasets:
 
     def _reads(self, route: Route) -> tuple[Read, ...]:
         database, zone = self._writer.settings.database, route.question.zone
-        spans = sorted((span, option.table.name) for option, spans in route.pieces for span in spans)
+        spans = sorted({(span, option.table.name) for option, spans in route.pieces for span in spans})
         return tuple(
             Read(table=name.short(database), from_=when(span.start, zone), to=when(span.end, zone))
             for span, name in spans

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from rollhouse.datasets.clock import GRAINS
 from rollhouse.datasets.dataset import Dataset, type_of
-from rollhouse.datasets.holdings import is_repeatable, keeps_rows, plain
+from rollhouse.datasets.holdings import column_types, is_repeatable, keeps_rows
 from rollhouse.datasets.totals import Total, all_of
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError, UnknownNameError
 from rollhouse.project.pipeline import Pipeline
-from rollhouse.sql.expr import Call, Expr, Opaque, Ref, aggregates_of, columns_of, parts_of, show
-from rollhouse.sql.text import Name, quote
+from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of, columns_of, parts_of, show, substitute
+from rollhouse.sql.text import Name, literal, quote
 from rollhouse.sql.types import Type
 
 _UNITS = {"h": "HOUR", "d": "DAY", "w": "WEEK", "mo": "MONTH", "y": "YEAR"}
@@ -59,6 +59,11 @@ class _Writer:
         if not self._table.keeps_every_row:
             raise InputError(f"a projection needs a plain MergeTree table, which {self._table.name} is not")
         key = self._pick("dimension", [dimension], self._dataset.dimensions)[dimension]
+        key = substitute(
+            key, {name: c.default for name, c in self._table.columns.items() if c.default and not c.stored}
+        )
+        if not _can_be_stored(key):
+            raise InputError(f"rows cannot be kept in the order of {show(key)}")
         name = _fresh(f"by_{dimension}", {name for _, name in self._table.definition.outline.extras})
         why = (
             f"A filter on one {dimension} needs its raw rows, which no rollup has. "
@@ -114,8 +119,7 @@ class _Writer:
         return sorted(found.items(), key=lambda each: GRAINS[each[0]][1])
 
     def _totals(self, measure: Expr) -> Iterator[Total]:
-        never_null = [Ref(name) for name, column in self._table.columns.items() if not column.type.nullable]
-        for total in (Total.of(call).over({}, never_null) for call in aggregates_of(measure)):
+        for total in (Total.of(call).over({}, column_types(self._table)) for call in aggregates_of(measure)):
             if not _can_be_stored(total.call()):
                 raise InputError(f"{total} may change after the insert, so no rollup can hold it")
             yield total
@@ -131,7 +135,7 @@ class _Writer:
                     yield _Column(column, self._type(expr).sql, expr, Ref(column))
 
     def _value(self, total: Total, measure: str, taken: set[str]) -> _Column:
-        name, type = _fresh(measure, taken, total.function), plain(self._type(total.call()))
+        name, type = _fresh(measure, taken, total.function), self._type(total.call()).plain
         if total.is_additive:
             return _Column(name, f"SimpleAggregateFunction(sum, {type.sql})", total.call(), Call("sum", (Ref(name),)))
         again = Call(total.call("MergeState").name, (Ref(name),), total.parameters)
@@ -142,7 +146,7 @@ class _Writer:
         self, name: str, grain: str, keep: str, keys: list[_Column], values: list[_Column], is_summing: bool
     ) -> str:
         time = self._dataset.time
-        columns = [(grain, self._type(_bucket(grain, time.expr)).sql)] if grain and time else []
+        columns = [(grain, self._type(self._bucket(grain, time.expr)).sql)] if grain and time else []
         columns += [(each.name, each.type) for each in keys]
         for each in values:
             columns.append((each.name, each.type.partition(", ")[2][:-1] if is_summing else each.type))
@@ -168,7 +172,7 @@ class _Writer:
             f")\nENGINE = {'Summing' if is_summing else 'Aggregating'}MergeTree",
             f"PARTITION BY {_PARTITIONS[grain]}({grain})" if grain in _PARTITIONS else "",
             f"ORDER BY ({', '.join(map(_name, order))})" if order else "ORDER BY tuple()",
-            f"TTL {grain} + INTERVAL {keep}" if keep else "",
+            f"TTL {grain} + INTERVAL 1 {grain.upper()} + INTERVAL {keep}" if keep else "",
             f"SETTINGS {', '.join(settings)}" if settings else "",
         ]
         return "\n".join(filter(None, lines)) + ";"
@@ -179,7 +183,7 @@ class _Writer:
         time, where = self._dataset.time, [each for each in self._dataset.where if not source]
         if not all(map(_can_be_stored, where)):
             raise InputError("the dataset's `where` may change after the insert, so no rollup can follow it")
-        outputs = {grain: _bucket(grain, Ref(finer) if source else time.expr)} if grain and time else {}
+        outputs = {grain: self._bucket(grain, Ref(finer) if source else time.expr)} if grain and time else {}
         outputs |= {each.name: each.again if source else each.first for each in (*keys, *values)}
         groups = [*filter(None, [grain]), *(each.name for each in keys)]
         lines = [
@@ -201,6 +205,11 @@ class _Writer:
             raise UnknownNameError.among(kind, unknown[0], fields, f"{self._dataset.name} declares none")
         return {name: known[name].expr for name in names}
 
+    def _bucket(self, grain: str, time: Expr) -> Expr:
+        """In the project's zone, which requests have by default."""
+        is_zoned = self._dataset.time and time == self._dataset.time.expr and self._dataset.time.type.zone
+        return Call(GRAINS[grain][0], (time, Const(literal(self._engine.timezone))) if is_zoned else (time,))
+
     def _type(self, expr: Expr) -> Type:
         return type_of(self._engine, self._table, expr)
 
@@ -209,12 +218,10 @@ class _Writer:
         return ".".join(map(_name, name[name.database == self._database :]))
 
 
-def _bucket(grain: str, time: Expr) -> Expr:
-    return Call(GRAINS[grain][0], (time,))
-
-
 def _can_be_stored(expr: Expr) -> bool:
-    return is_repeatable(expr) and not any(isinstance(part, Opaque) for part in parts_of(expr))
+    parts = list(parts_of(expr))
+    multiplies = any(isinstance(part, Call) and part.name == "arrayJoin" for part in parts)
+    return is_repeatable(expr) and not multiplies and not any(isinstance(part, Opaque) for part in parts)
 
 
 def _fresh(name: str, taken: set[str], suffix: str = "") -> str:

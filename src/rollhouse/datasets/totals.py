@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, columns_of, show, substitute
+from rollhouse.sql.types import Type
 
 _ONE = (Const("1"), Call("toUInt64", (Const("1"),)), Call("toInt64", (Const("1"),)))
 _QUANTILE = re.compile(r"quantiles?(?!s?GK)")
@@ -28,6 +29,7 @@ class Total:
             if combinators.pop() == "If":
                 args, conditions = args[:-1], conditions | conjuncts(args[-1])
         function = call.aggregate.base + "".join(combinators)
+        function = re.sub("^median", "quantile", function)
         return cls("uniqExact" if function == "countDistinct" else function, args, call.parameters, conditions)
 
     @property
@@ -41,16 +43,22 @@ class Total:
             return "quantile", self.function[found.end() :], self.args
         return self.function, self.parameters, self.args
 
-    def over(self, values: Mapping[str, Expr], never_null: Collection[Expr]) -> "Total":
-        """The same total with its columns replaced, in its plainest form."""
+    def over(self, values: Mapping[str, Expr], types: Mapping[Expr, Type]) -> "Total":
+        """The same total with its columns replaced, in its plainest form. `types` are those of the new columns."""
         args = tuple(substitute(arg, values) for arg in self.args)
         conditions = frozenset(part for each in self.conditions for part in conjuncts(substitute(each, values)))
+
+        def is_never_null(expr: Expr) -> bool:
+            return expr in _ONE or (expr in types and not types[expr].nullable)
+
         match self.function, args:
-            case "sum", (Call("if", (condition, amount, Const("0"))),) if amount in (*_ONE, *never_null):
-                return Total("sum", (amount,), (), conditions | conjuncts(condition)).over({}, never_null)
+            case "sum", (Call("if" | "multiIf", (condition, amount, Const("0"))),) if is_never_null(amount):
+                return Total("sum", (amount,), (), conditions | conjuncts(condition)).over({}, types)
             case "sum", (amount,) if amount in _ONE:
                 return Total("count", (), (), conditions)
-            case "count", (counted,) if counted in (*_ONE, *never_null):
+            case "sum", (Call(cast, (amount, *rest)),) if amount in types and _widens(cast, rest, types[amount]):
+                return Total("sum", (amount,), (), conditions)
+            case "count", (counted,) if is_never_null(counted):
                 return Total("count", (), (), conditions)
         return replace(self, args=args, conditions=conditions)
 
@@ -61,6 +69,12 @@ class Total:
 
     def __str__(self) -> str:
         return show(self.call())
+
+
+def _widens(function: str, rest: list[Expr], type: Type) -> bool:
+    if function == "toDecimal128":
+        return type.is_decimal and rest == [Const(str(type.scale))]
+    return function in ("toUInt64", "toInt64", "toFloat64") and Type(function[2:]).holds_every(type.bare)
 
 
 def conjuncts(condition: Expr | None) -> frozenset[Expr]:

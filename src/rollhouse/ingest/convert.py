@@ -86,7 +86,7 @@ class Converter:
         envelope = {name: Column(name, Type("String"), "DEFAULT", Const("''")) for name in rules.envelope}
         self._table = replace(self._stored, columns={**self._stored.columns, **envelope})
         self.rules = rules
-        self.matcher = Matcher(self._table, rules.settings)
+        self.matcher = Matcher(replace(self._table, name=rules.table), rules.settings)
         self._virtual = _virtual_columns(pipeline, table)
         self._efforts: dict[str, Effort] = {}
         self._efforts_since = time.monotonic()

@@ -18,6 +18,7 @@ _ENVELOPE = {
 
 @dataclass(frozen=True)
 class Rules:
+    table: Name
     settings: SourceSettings
     required: frozenset[str] = frozenset()
     """Columns that an event has to give, unless they have a DEFAULT."""
@@ -36,9 +37,9 @@ def rules_for(settings: Settings, table: Name) -> Rules:
     if aggregate := settings.aggregate(table):
         return _for_commits(settings, aggregate, source)
     if source.unique is None:
-        return Rules(source)
+        return Rules(table, source)
     is_empty = " AND ".join(f"ifNull(toString({quote(name)}), '') = ''" for name in source.unique.key)
-    return Rules(source, frozenset(source.unique.key), faults={"the key of `unique` is empty": is_empty})
+    return Rules(table, source, frozenset(source.unique.key), faults={"the key of `unique` is empty": is_empty})
 
 
 def _for_commits(settings: Settings, aggregate: AggregateSettings, source: SourceSettings) -> Rules:
@@ -48,6 +49,7 @@ def _for_commits(settings: Settings, aggregate: AggregateSettings, source: Sourc
     fields = {name: path for name, (_, path) in aggregates.COLUMNS.items()}
     others = [each for each in settings.aggregates if each is not aggregate and each.topic == aggregate.topic]
     return Rules(
+        Name(settings.database, aggregate.base),
         source.model_copy(
             update={"fields": fields | _ENVELOPE, "unknown_fields": "ignore", "missing_fields": "default"}
         ),

@@ -91,7 +91,7 @@ def advice(type: Type, text: str, settings: SourceSettings) -> str:
     """What would make `text` readable, if a setting would."""
     if type.is_time and settings.date_order == "unset" and re.match(times.AMBIGUOUS, text):
         return "; if its day and month could be either way round, set date_order to 'dmy' or 'mdy'"
-    if type.is_number and settings.decimal_mark == "unset" and re.fullmatch(r"\s*-?\d+(,\d+|\.\d{3})\s*", text):
+    if type.is_number and settings.decimal_mark == "unset" and re.fullmatch(r"\s*-?(\d+,\d+|\d{1,3}\.\d{3})\s*", text):
         return "; if it has a decimal comma or a thousands separator, set decimal_mark to ',' or '.'"
     return ""
 

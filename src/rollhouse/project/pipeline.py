@@ -188,8 +188,9 @@ class Pipeline:
 
     def starred(self, table: Name) -> dict[str, bool]:
         """A table's columns, each with whether `*` includes it."""
-        columns = self.tables[table].columns.values() if table in self.tables else ()
-        return {column.name: column.kind in ("", "DEFAULT") for column in columns}
+        if table not in self.tables:
+            return dict.fromkeys(self.definitions[table].column_names if table in self.definitions else (), True)
+        return {column.name: column.kind in ("", "DEFAULT") for column in self.tables[table].columns.values()}
 
     def views_from(self, table: Name) -> list[View]:
         return self._edges[0].get(table, [])

@@ -8,7 +8,7 @@ from rollhouse.sql.text import quote
 
 _NEVER_DECREASING = re.compile(
     r"toStartOf\w+|toDate(32|Time|Time64)?|toMonday|toYear|toYYYYMM\w*|toRelative\w+Num|toLastDayOf\w+|timeSlot"
-    r"|date_?[tT]runc|DATE_TRUNC|toUnixTimestamp\w*|toTime[zZ]one|toU?Int(32|64)|CAST|assumeNotNull|DATE|tumbleStart"
+    r"|date_?[tT]runc|DATE_TRUNC|toUnixTimestamp\w*|toTime[zZ]one|toU?Int(32|64)|_?CAST|assumeNotNull|DATE|tumbleStart"
 )
 _OPERATORS = {
     **{"plus": "+", "minus": "-", "multiply": "*", "divide": "/", "modulo": "%", "and": "AND", "or": "OR", "in": "IN"},
@@ -128,5 +128,7 @@ def follows(expr: Expr, column: str) -> bool:
     """Whether `expr` is a function of `column` alone that never decreases."""
     if not isinstance(expr, Call):
         return expr == Ref(column)
+    if expr.name in ("intDiv", "multiply") and expr.args[1].sql.isdecimal():
+        return follows(expr.args[0], column)
     varying = [arg for arg in expr.args if columns_of(arg)]
     return bool(_NEVER_DECREASING.fullmatch(expr.name)) and len(varying) == 1 and follows(varying[0], column)

@@ -92,8 +92,9 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
     filters = [scope.resolve(query[clause]) for clause in ("prewhere", "where") if clause in query]
     shadowed = inner.shadowed | scope.shadowed
     if having := query.get("having") and scope.resolve(query["having"]):
-        features |= {Feature.HAVING} if aggregates_of(having) else set()
-        filters += [] if aggregates_of(having) else [having]
+        parts = having.args if isinstance(having, Call) and having.name == "and" else (having,)
+        features |= {Feature.HAVING for part in parts if aggregates_of(part) and not _holds_for_any_group(part)}
+        filters += [part for part in parts if not aggregates_of(part)]
     filters += [inner.where] if inner.where else []
     calls = (node for node in _own_nodes([query["select"], query.get("with")]) if node["type"] == "Function")
     aggregates = any(parser.aggregate(call["name"]) and not call.get("is_window_function") for call in calls)
@@ -133,6 +134,15 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
             *_other_reads([joined, {k: v for k, v in query.items() if k not in ("tables", "with")}], shared),
         ),
     )
+
+
+def _holds_for_any_group(condition: Expr) -> bool:
+    match condition:
+        case Call("greater", (Call("count", ()), Const("0"))) | Call(
+            "greaterOrEquals", (Call("count", ()), Const("1"))
+        ):
+            return True
+    return False
 
 
 def _read_from(parser: Parser, table: Node, columns: Columns, shared: list[Node]) -> tuple[Select, list[str]]:

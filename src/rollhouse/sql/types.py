@@ -1,5 +1,6 @@
 """Column types."""
 
+import re
 from dataclasses import dataclass
 
 from rollhouse.sql.text import literal, quote
@@ -75,6 +76,45 @@ class Type:
     @property
     def is_time(self) -> bool:
         return self.bare.name in ("Date", "Date32", "DateTime", "DateTime64")
+
+    @property
+    def plain(self) -> "Type":
+        """Without LowCardinality or SimpleAggregateFunction."""
+        return Type("Nullable", (self.bare,)) if self.nullable else self.bare
+
+    @property
+    def zone(self) -> str | None:
+        return next((part for part in self.bare.parameters if isinstance(part, str) and self.is_time), None)
+
+    @property
+    def bits(self) -> int:
+        """Of a number that is no Decimal."""
+        return int(re.sub(r"\D", "", self.bare.name) or 128)
+
+    @property
+    def scale(self) -> int:
+        return int(str(self.bare.parameters[1])) if self.is_decimal else 0
+
+    @property
+    def whole_digits(self) -> int:
+        """Of a Decimal."""
+        return int(str(self.bare.parameters[0])) - self.scale
+
+    @property
+    def is_unsigned(self) -> bool:
+        return self.bare.name.startswith("UInt")
+
+    def holds_every(self, other: "Type") -> bool:
+        """Whether each value of `other` is the same in this type."""
+        a, b = other.bare, self.bare
+        if a.is_integer and b.is_integer:
+            fits = a.bits <= b.bits if a.is_unsigned == b.is_unsigned else a.is_unsigned and a.bits < b.bits
+        elif a.is_decimal and b.is_decimal:
+            fits = a.scale <= b.scale and a.whole_digits <= b.whole_digits
+        else:
+            is_text = b.name == "String" and a.name.startswith(("Enum", "UUID"))
+            fits = a == b or is_text or (a.name, b.name) in (("Float32", "Float64"), ("Date", "Date32"))
+        return fits and self.nullable >= other.nullable
 
     def leaves(self) -> list["Type"]:
         """The scalar types inside any arrays, maps and tuples."""

@@ -40,7 +40,9 @@ def router(writer: Writer, datasets: Datasets) -> APIRouter:
         except EngineError as error:
             # The engine's message may quote other tenants' values, or masked ones.
             log.error("a query of the dataset %s failed: %s", name, error)
-            if error.kind in ("TIMEOUT_EXCEEDED", "TOO_SLOW") or error.kind.startswith("TOO_MANY_"):
+            if error.kind in ("TIMEOUT_EXCEEDED", "TOO_SLOW", "MEMORY_LIMIT_EXCEEDED") or error.kind.startswith(
+                "TOO_MANY_"
+            ):
                 raise UnanswerableError(f"the query went past a limit ({error.kind}); narrow it") from None
             raise WarehouseError(f"the query failed with {error.kind}; the log has the details") from None
         headers = {"Rollhouse-Truncated": str(found.truncated).lower(), "X-Content-Type-Options": "nosniff"}
