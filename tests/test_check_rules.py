@@ -57,7 +57,7 @@ CASES = [
     ("not-additive", by_shop("<max(qty)|countIf(qty = 1) + 2 * sum(qty)> AS x")),
     ("not-additive", by_shop("<count() + 1|ifNull(sumOrNull(qty), 0)> AS x")),
     ("not-additive", into("x SimpleAggregateFunction(sum, UInt64)", "count(<DISTINCT |>buyer) AS x", AGGREGATING)),
-    ("not-additive", by_shop("count() AS n, round(sum(price), <1|2>) AS x")),
+    ("not-additive", by_shop("count() AS n, round(sum(toDecimal64(price, 2)), <1|2>) AS x")),
     ("sum-overflows", into("n UInt64", "toUInt<8|64>(count()) AS n")),
     ("having-per-insert", by_shop("count() AS n", rest="FROM sales GROUP BY shop HAVING shop != '' AND n > <1|0>")),
     ("window-per-insert", view("shop, <rowNumberInAllBlocks()|qty> AS n FROM sales", "MergeTree ORDER BY shop")),
