@@ -9,16 +9,15 @@ import time
 from contextlib import closing
 from datetime import datetime
 from functools import partial
-from multiprocessing import get_context
 from sqlite3 import connect
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
 import rollhouse
-from benchmarks import front
 from benchmarks.harness import apart, deploy, race
 from benchmarks.workload import COLUMNS, TABLES, TOTALS, make_events
 from rollhouse.demo.broker import Broker
+from tests.front import Front
 
 _EVENTS_PER_PARTITION = 15_625  # The test broker keeps about 5 MB a partition.
 
@@ -63,15 +62,9 @@ def with_rollhouse(brokers, count, folder):
 
 
 def own_consumer(brokers, partitions, count, folder):
-    context = get_context("spawn")
-    ports = context.Queue()
-    server = context.Process(target=front.serve, args=[folder, TABLES, ports], daemon=True)
-    server.start()
-    try:
-        return apart(_consume, brokers, partitions, count, ports.get(timeout=60), folder.name)
-    finally:
-        server.kill()
-        server.join()
+    with closing(Front(folder)) as front:
+        front.sql(TABLES)
+        return apart(_consume, brokers, partitions, count, int(front.url.rpartition(":")[2]), folder.name)
 
 
 def _consume(brokers, partitions, count, port, group):

@@ -1,7 +1,10 @@
 import os
 from contextlib import ExitStack, closing
+from urllib.parse import urlsplit
 
+import httpx
 import pytest
+from front import Front
 from hypothesis import HealthCheck, settings
 
 import rollhouse
@@ -13,12 +16,78 @@ from support import Run, write_project  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
-for variable in [name for name in os.environ if name.startswith("ROLLHOUSE_")]:
+for variable in [
+    name for name in os.environ if name.startswith("ROLLHOUSE_") and not name.startswith("ROLLHOUSE_TEST_")
+]:
     del os.environ[variable]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--server", action="store_true", help="Run each test that deploys a project on a server, and no other."
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "both: also run on a server by default")
+    config.addinivalue_line("markers", "embedded: about the embedded engine alone")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both") and not metafunc.config.getoption("server"):
+        metafunc.parametrize("target", ["embedded", "server"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("server"):
+        items[:] = [item for item in items if "target" in item.fixturenames and not item.get_closest_marker("embedded")]
+
+
+@pytest.fixture(scope="session")
+def front_process(tmp_path_factory):
+    with closing(Front(tmp_path_factory.mktemp("front"))) as front:
+        yield front
+
+
+def emptied(url, monkeypatch):
+    monkeypatch.setenv("ROLLHOUSE_URL", url)
+    address = urlsplit(url)
+    login = address.username or "default", os.environ.get("ROLLHOUSE_TEST_PASSWORD", address.password or "")
+    monkeypatch.setenv("ROLLHOUSE_PASSWORD", login[1])
+    with httpx.Client(
+        base_url=f"{address.scheme}://{address.netloc.rpartition('@')[2]}", auth=login, trust_env=False, timeout=60
+    ) as http:
+        names = http.post(
+            "/", content="SELECT name FROM system.databases WHERE lower(name) NOT IN ('system', 'information_schema')"
+        )
+        for sql in [
+            *(f"DROP DATABASE `{name}` SYNC SETTINGS check_table_dependencies = 0" for name in names.text.split()),
+            "CREATE DATABASE default",
+        ]:
+            http.post("/", content=sql).raise_for_status()
+
+
 @pytest.fixture
-def deploy(tmp_path):
+def front(front_process, monkeypatch):
+    """An empty server that takes orders for faults, as the target of all that the test starts."""
+    front_process.control()
+    emptied(front_process.url, monkeypatch)
+    return front_process
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """ROLLHOUSE_TEST_URL names a real server, all of whose databases are dropped."""
+    if getattr(request, "param", "server" if request.config.getoption("server") else "embedded") == "embedded":
+        return
+    if url := os.environ.get("ROLLHOUSE_TEST_URL"):
+        emptied(url, monkeypatch)
+    else:
+        request.getfixturevalue("front")
+
+
+@pytest.fixture
+def deploy(tmp_path, target):
     """Writes a project into `tmp_path`, applies it, and gives its open Warehouse."""
     with ExitStack() as stack:
 

@@ -11,6 +11,8 @@ from support import assert_bets_exact, bets_schema, cli, count, lines, make_bets
 
 import rollhouse
 
+pytestmark = pytest.mark.embedded
+
 
 def test_commands_work_while_run_is_running(serve, tmp_path):
     run, house = serve(bets_schema())

@@ -7,7 +7,7 @@ import pytest
 from support import write_project
 
 from rollhouse.check.findings import RULES, check
-from rollhouse.engine import Engine
+from rollhouse.engine import Embedded as Engine
 from rollhouse.project.schema import read_schema
 from rollhouse.project.settings import Settings
 

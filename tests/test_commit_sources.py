@@ -86,7 +86,7 @@ class Order(Aggregate):
 
     @event("Paid")
     def pay(self, cents):
-        self.status = "paid"
+        self.status, self.tenant_id = "paid", "moved"
 
 class Customer(Aggregate):
     pass
@@ -138,4 +138,4 @@ def test_the_notification_log_of_a_real_application(tmp_path, start):
         assert_exact()
         run.stop()
     run = start()
-    wait_for(lambda: "is it the same database?" in run.log, True)
+    wait_for(lambda: "set PERSISTENCE_MODULE" in run.log, True)

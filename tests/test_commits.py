@@ -11,6 +11,7 @@ from commits import ROLLUPS, STATE, assert_as_one_clean_pass, commit, make_commi
 from support import count, write_dataset
 
 import rollhouse
+from rollhouse.project.state_schema import read_state_schema
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_duplicated_and_reordered_commits_give_one_clean_pass(shop):
 def test_each_field_of_the_wire_form_and_what_is_no_commit(shop):
     house = shop(sql="")
     whole = commit(
-        1, 2, {"status": "x"}, commandId="c", requestId="r", commandType="Pay", deleted=True, headers={"ip": "::1", "n": 7},
+        1, 2, {"status": "x"}, commandId="c", requestId="r", commandType="Pay", deleted=True, headers={"ip": "::1", "n": 7, "none": None},
         scope={"ownerId": "ow", "spaceId": "sp"}, causation={"correlationId": "co", "causationId": "ca"},
         operator={"id": "op", "tenantId": "ot"}, events=[{"name": "E", "revision": 3, "body": {"a": ["é"]}, "new": 1}], new=1,
     )  # fmt: skip
@@ -58,7 +59,7 @@ def test_each_field_of_the_wire_form_and_what_is_no_commit(shop):
     assert (report.stored, report.rejected) == (2, 6)
     assert house.sql("SELECT * FROM shop_order_state_events ORDER BY id").rows == [
         ("o1@2", "a", "o1", 2, datetime(2026, 2, 1, 19, 6, 40, tzinfo=UTC), "ow", "sp", True, "c", "r", "Pay", "co", "ca", "op", "ot",
-         '{"status":"x"}', "f", {"ip": "::1", "n": "7"}, [{"name": "E", "revision": 3, "body": '{"a":["é"]}'}]),
+         '{"status":"x"}', "f", {"ip": "::1", "n": "7", "none": ""}, [{"name": "E", "revision": 3, "body": '{"a":["é"]}'}]),
         ("o2@1", "a", "o2", 1, datetime(2026, 1, 31, 19, 6, 40, tzinfo=UTC), "", "", False, *[""] * 9, {}, []),
     ]  # fmt: skip
 
@@ -99,13 +100,13 @@ def test_a_pydantic_model_as_the_schema(shop, tmp_path):
     house = shop(sql="", apply=False)
     (tmp_path / "order_model.py").write_text(
         "import decimal, enum, pydantic\nclass Status(enum.Enum):\n    paid = 'paid'\n"
-        "class Order(pydantic.BaseModel):\n    status: Status\n    total: decimal.Decimal = pydantic.Field(decimal_places=2)\n"
+        "class Order(pydantic.BaseModel):\n    status: Status\n    total: decimal.Decimal = pydantic.Field(decimal_places=2, alias='sum')\n"
         "    rate: decimal.Decimal | None = None\n"
     )
     (tmp_path / "rollhouse.toml").write_text(
         (tmp_path / "rollhouse.toml").read_text().replace("order.json", "order_model:Order")
     )
-    house.insert("shop_order", commit(1, 1, {"status": "paid", "total": "19.90"}))
+    house.insert("shop_order", commit(1, 1, {"status": "paid", "sum": "19.90"}))
     assert house.sql("SELECT status, total, toTypeName(total), toTypeName(rate) FROM shop_order_state_flat").rows == [
         ("paid", Decimal("19.90"), "Decimal(38, 2)", "Nullable(Decimal(38, 18))")
     ]
@@ -123,6 +124,41 @@ def test_without_history_and_with_a_ttl(shop, tmp_path):
         house.sql("OPTIMIZE TABLE shop_order_state_events FINAL; OPTIMIZE TABLE shop_order_events FINAL")
         assert [count(house, f"shop_order_{role}") for role in ("state_events", "events", "state_flat")] == [0, 0, 10]
         assert house.insert("shop_order", commits).stored == 0
+        house.sql("DROP VIEW rollhouse_view_shop_order_state")
+        assert (house.insert("shop_order", commit(99)).stored, count(house, "shop_order_state_flat")) == (1, 11)
+        house.sql("DROP TABLE shop_order_state")
+        with pytest.raises(rollhouse.WarehouseError, match="history has expired"):
+            house.insert("shop_order", commits)
+
+
+def test_a_window_that_is_lifted_and_starting_over_without_a_log(shop, tmp_path):
+    house, commits = shop('deduplication_window = "1s"'), make_commits(4)
+    write_dataset(tmp_path, "d", 'table = "shop_order_state_events"\nmeasures.n = "count()"\ntime = "commit_time"')
+    house.insert("shop_order", commits)
+    house.sql("TRUNCATE TABLE rollhouse_seen_shop_order_state_events")
+    house.insert("shop_order", commits[:2])
+    write_shop(tmp_path)
+    house.apply()
+    assert (house.insert("shop_order", commits).stored, house.query("d").rows) == (0, [(len(commits),)])
+    house.replay("shop_order", allow_drop=True)
+    house.insert("shop_order", commits)
+    assert_as_one_clean_pass(house, commits)
+
+
+def test_schemas_that_are_composed(tmp_path):
+    total = {"total": {"type": "number", "x-wow-decimal": {"scale": 2}}}
+    cash, card = (
+        {"properties": {"card": {"type": "null"}}},
+        {"properties": {"card": {"$ref": "#/$defs/A%20B"}}, "required": ["card"]},
+    )
+    state = {"allOf": [{"properties": total, "required": ["total"]}, {"properties": {"total": {"minimum": 0}}}], "oneOf": [card, cash],
+             "then": {"patternProperties": {"^pin": {"x-wow-sensitive": {}}}}, "$defs": {"A B": {"type": "string"}}}  # fmt: skip
+    found = read_state_schema(write_shop(tmp_path, state=state), "order.json")
+    assert [(each.name, each.type, each.nullable) for each in found.scalars] == [
+        ("total", "Decimal(38, 2)", False),
+        ("card", "String", True),
+    ]
+    assert found.sensitive == {("*",): 0}
 
 
 def test_auto_creates_what_is_missing_and_refuses_what_is_altered(shop):
@@ -211,7 +247,11 @@ def test_datasets_inherit_scope_and_masks_and_may_only_tighten_them(shop, tmp_pa
     house = shop(sql=ROLLUPS, state=SECRETS)
     state = {"status": "new", "card": "4000111122223333", "address": {"city": "Brno", "phone": "12345"}}
     house.insert(
-        "shop_order", [commit(1, 1, state, events=[{"name": "E", "body": state}]), commit(2, 1, state, tenant="b")]
+        "shop_order",
+        [
+            commit(1, 1, state, events=[{"name": "E", "body": state | {"order": state}}]),
+            commit(2, 1, state, tenant="b"),
+        ],
     )
 
     def ask(role, dimension, more="", measure="count()"):
@@ -228,6 +268,7 @@ def test_datasets_inherit_scope_and_masks_and_may_only_tighten_them(shop, tmp_pa
         ("state", "\"JSONExtractString(state, 'address', 'city')\"", "Brno"),
         ("events", "\"JSONExtractString(body, 'status')\"", "new"),
         ("events", "\"JSONExtractString(body, 'address')\"", "****"),
+        ("events", "\"JSONExtractRaw(body, 'order')\"", "****"),
     ]:
         assert ask(role, dimension).rows == [(shown, 1)]
     for role, dimension, more, measure, words in [
@@ -239,6 +280,7 @@ def test_datasets_inherit_scope_and_masks_and_may_only_tighten_them(shop, tmp_pa
         ("state", "\"JSONExtractRaw(state, 'address')\"", "", "count()", "holds a sensitive value"),
         ("state_events", '"toString(events)"', "", "count()", "holds a sensitive value"),
         ("state_events", '"events.body"', "", "count()", "holds a sensitive value"),
+        ("state", "\"toString(COLUMNS('^state$'))\"", "", "count()", "could show a sensitive value"),
         ("events", '"id"', "", "any(body)", "holds a sensitive value"),
     ]:
         with pytest.raises(rollhouse.SchemaError, match=words):

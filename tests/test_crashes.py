@@ -26,6 +26,8 @@ from support import (
 
 import rollhouse
 
+pytestmark = pytest.mark.embedded
+
 BETS = bets_schema(kafka_engine())
 RENAMES = "rename,renameat,renameat2"
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="aiming a kill needs strace")

@@ -3,14 +3,16 @@
 import fcntl
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollhouse.errors import EngineUnavailableError, InputError, WarehouseError
+from rollhouse.errors import EngineUnavailableError, InputError, RollhouseError, WarehouseError
 from rollhouse.forwarding import Listener, NoOwnerError, forward
+from rollhouse.project.targets import choose_target
 
 if TYPE_CHECKING:
     from rollhouse.owner import Owner
@@ -19,14 +21,18 @@ _PATIENCE = 300
 
 
 class Access:
-    def __init__(self, project: Path) -> None:
+    def __init__(self, project: Path, target: str | None = None, directory: Path | None = None) -> None:
+        """On a server every Access has its own owner, which keeps its local engine in a temporary `directory`."""
         self.project = project.resolve()
         self.owner: Owner | None = None
-        self._directory = self.project / ".rollhouse"
         self._held = ExitStack()
         self._lock = threading.Lock()
         self._closed = False
-        if not any((self.project / name).exists() for name in ("schema", "rollhouse.toml", ".rollhouse")):
+        self._target_name, self.target = target, choose_target(self.project, target)
+        if self.target and not directory:
+            directory = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="rollhouse-")))
+        self._directory = directory or self.project / ".rollhouse"
+        if not self.target and not any((self.project / n).exists() for n in ("schema", "rollhouse.toml", ".rollhouse")):
             raise InputError(f"{self.project} is not a Rollhouse project; start one with `rollhouse init`")
 
     def close(self) -> None:
@@ -67,7 +73,7 @@ class Access:
                 raise WarehouseError(f"cannot open {self._directory}: {error.strerror}") from None
             from rollhouse.owner import Owner
 
-            owner = Owner(self.project)
+            owner = Owner(self.project, self._directory, self.target)
             stack.callback(owner.close)
             self.owner = owner
             stack.callback(Listener(self._directory, self._handle).close)
@@ -81,7 +87,14 @@ class Access:
 
     def _start_host(self) -> None:
         """This process's engine is taken, so a child process owns the warehouse until this one closes it."""
-        command = [sys.executable, "-c", "from rollhouse.access import host; host()", str(self.project)]
+        command = [
+            sys.executable,
+            "-c",
+            "from rollhouse.access import host; host()",
+            str(self.project),
+            self._target_name or "",
+            str(self._directory),
+        ]
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert child.stdout
         self._held.callback(child.communicate)
@@ -90,12 +103,12 @@ class Access:
 
 
 def host() -> None:
-    access = Access(Path(sys.argv[1]))
+    access = Access(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))
     try:
         access.own()
         print("ready", flush=True)
         sys.stdin.read()
-    except WarehouseError as error:
+    except RollhouseError as error:
         print(error, flush=True)
     finally:
         access.close()

@@ -1,15 +1,13 @@
 """The one process that has a warehouse open. Every command ends up as a call to it."""
 
 import os
-import re
-import threading
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollhouse.change import apply, by_hand, pause, plan, replaced, replay, verify, wow_catalog
+from rollhouse.change import apply, by_hand, engine_reader, pause, plan, replaced, replay, verify, wow_catalog
 from rollhouse.change.sink import Sink
 from rollhouse.check import findings
 from rollhouse.datasets.declaration import dataset_files
@@ -17,17 +15,20 @@ from rollhouse.datasets.question import Caller
 from rollhouse.datasets.request import read_request
 from rollhouse.datasets.service import Datasets
 from rollhouse.datasets.suggest import Wish, suggest
-from rollhouse.engine import Engine
+from rollhouse.engine import Embedded, Engine
+from rollhouse.engine.server import Address, Server
 from rollhouse.errors import InputError, Problem, SchemaError, SettingsError, WarehouseError
 from rollhouse.ingest import dead_letters, dictionaries, files, objects
 from rollhouse.ingest.dead_letters import Choice
-from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.ingest.journal import FileJournal, Journal, Mark
 from rollhouse.ingest.load_options import Load
+from rollhouse.ingest.server_journal import ServerJournal
 from rollhouse.ingest.sources import Sources
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.aggregates import Aggregate, home
+from rollhouse.project.pull import pull
 from rollhouse.project.schema import Schema, read_schema
-from rollhouse.project.settings import FILE, read_settings
+from rollhouse.project.settings import FILE, Settings, TargetSettings, read_settings
 from rollhouse.reports import (
     CaseResult,
     DatasetInfo,
@@ -47,16 +48,12 @@ from rollhouse.trial import case_files, cases, prove
 class Owner:
     """The caller holds the directory's lock. Arguments and results can be sent between processes."""
 
-    def __init__(self, project: Path) -> None:
+    def __init__(self, project: Path, directory: Path, target: TargetSettings | None) -> None:
         self.project = project
-        self._changing = threading.Lock()
         settings = read_settings(project)
         with ExitStack() as stack:
-            journal = Journal(project / ".rollhouse" / "journal.db", fsync=settings.fsync)
-            stack.callback(journal.close)
-            zone = journal.get("warehouse", "timezone", settings.timezone)
-            self.engine = Engine(project / ".rollhouse" / "engine", timezone=zone, fsync=settings.fsync)
-            stack.callback(self.engine.close)
+            self.engine, journal = _open(project, directory, target, settings, stack)
+            self._changing = journal.lock("change")
             self.writer = Writer(self.engine, journal, settings)
             stack.callback(self.writer.close)
             self.datasets = Datasets(self.writer, project)
@@ -76,31 +73,56 @@ class Owner:
     def refresh(self) -> None:
         """Take up what has changed in `rollhouse.toml`."""
         settings = read_settings(self.project)
-        if settings.timezone != self.engine.timezone:
+        if settings.timezone != self.engine.timezone and (
+            "timezone" in settings.model_fields_set or not self.engine.is_server
+        ):
             raise SettingsError(
                 f"{FILE}: timezone is {settings.timezone}, but this warehouse's days are in {self.engine.timezone}; "
                 "set it back, or load the data into a new warehouse"
             )
         self.writer.settings = settings
-        with suppress(WarehouseError):  # Whatever needs it settled will say so.
-            self.writer.settle()
+        self.writer.refresh()
+        if (
+            self.engine.is_server
+            and (first := self.writer.journal.get("warehouse", "database", settings.database)) != settings.database
+        ):
+            raise SettingsError(
+                f"this server belongs to the project with database = {first!r}; a server takes one project"
+            )
+        if not self.engine.is_server:
+            with suppress(WarehouseError):  # Whatever needs it settled will say so.
+                self.writer.settle()
 
-    def plan(self) -> Plan:
-        self.writer.settle()
-        schema = self._schema()
-        return _with_notes(apply.show(self.writer, plan.plan_change(self.writer, schema.pipeline)), schema)
+    def plan(self, cluster: str | None = None) -> Plan:
+        """`cluster` is for a scratch project, whose plan is to be shown as a cluster's."""
+
+        def work() -> Plan:
+            self.writer.settle()
+            schema = self._schema()
+            found = apply.show(self.writer, plan.plan_change(self.writer, schema.pipeline), cluster)
+            return self._with_notes(engine_reader.with_steps(self.writer, schema, found), schema)
+
+        return self.writer.persist(work)
 
     def apply(self, allow_drop: bool, verify: bool, *, progress: Progress) -> Plan:
-        with self._changing:
-            schema = self._schema()
-            if errors := [each for each in findings.check(schema) if each.severity == "error"]:
-                raise SchemaError([Problem(each.file, each.line, _explain(each)) for each in errors])
-            self.writer.commit(None, [Mark("warehouse", "timezone", self.engine.timezone)])
-            done = apply.apply(self.writer, schema.pipeline, progress, allow_drop=allow_drop, verify=verify)
-            for aggregate in Aggregate.all(self.project, self.writer.settings):
-                wow_catalog.write(self.writer, aggregate, may_create=True)
-            self.sources.follow(schema)
-        return _with_notes(done, schema)
+        def work() -> Plan:
+            with self._changing:
+                writer, schema = self.writer, self._schema()
+                if errors := [each for each in findings.check(schema) if each.severity == "error"]:
+                    raise SchemaError([Problem(each.file, each.line, _explain(each)) for each in errors])
+                facts = {"timezone": self.engine.timezone, "database": writer.settings.database}
+                writer.commit(None, [Mark("warehouse", key, value) for key, value in facts.items()])
+                with engine_reader.stopped(writer, schema) as steps:
+                    done = apply.apply(writer, schema.pipeline, progress, allow_drop=allow_drop, verify=verify)
+                wow_catalog.write_all(writer, Aggregate.all(self.project, writer.settings))
+                self.sources.follow(schema)
+            return self._with_notes(replace(done, steps=(*done.steps, *steps)), schema)
+
+        return self.writer.persist(work)
+
+    def pull(self, databases: Sequence[str]) -> list[str]:
+        chosen = databases or [self.writer.settings.database]
+        return pull(self.engine, self.project, chosen, is_ours=bool(plan.managed(self.writer)))
 
     def check(self, with_proof: bool, *, progress: Progress) -> list[Finding]:
         """For a scratch project only, as are `test` and `run_case`."""
@@ -133,7 +155,7 @@ class Owner:
 
     def switch(self, name: str, on: bool) -> None:
         with self._changing:
-            pause.switch(self.writer, self._name(name), on=on)
+            self.writer.persist(lambda: pause.switch(self.writer, self._name(name), on=on))
             self.sources.follow()
 
     def load(self, table: str, load: Load, *, progress: Progress) -> LoadReport:
@@ -142,16 +164,20 @@ class Owner:
     def insert(self, table: str, parcel: objects.Parcel, first_row: int) -> LoadReport:
         return objects.insert(self.writer, self._name(table), parcel, first_row)
 
-    def sql(self, query: str, format: str, settings: str = "") -> bytes:
+    def sql(self, query: str, format: str, settings: Mapping[str, object] = {}) -> bytes:
         database = self.writer.settings.database
-        if database != "default":
-            self.engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
-        if self.engine.is_read_only(query):
+        is_reading = self.engine.local.is_read_only(query)
+        if database != "default" and not self.engine.value(f"EXISTS DATABASE {quote(database)}"):
+            if is_reading:
+                database = "default"
+            else:
+                self.engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
+        if is_reading:
             return self.engine.output_for_user(query, format, database, settings)
         with self.writer.fence(changes_schema=True, to_repair=True):
             by_hand.take_note(self.writer, query)
             output = self.engine.output_for_user(query, format, database, settings)
-            dictionaries.reload(self.engine, dictionaries.loaded(self.engine))
+            dictionaries.reload(self.engine, set(dictionaries.loaded(self.engine)) & self._own_dictionaries())
         return output
 
     def describe_datasets(self) -> list[DatasetInfo]:
@@ -172,7 +198,7 @@ class Owner:
 
     def verify(self, tables: Sequence[str], repair: bool, *, progress: Progress) -> Verification:
         names = [self._name(table) for table in tables]
-        verdicts = verify.verify(self.writer, names, progress)
+        verdicts = self.writer.persist(lambda: verify.verify(self.writer, names, progress))
         differing = {name: "it differs" for name, verdict in verdicts.items() if verdict.status == "differing"}
         if not (repair and differing):
             return Verification(tables=tuple(verdicts.values()))
@@ -184,19 +210,24 @@ class Owner:
 
     def tidy(self) -> None:
         """What has to be done from time to time while `run` is running."""
+        self.writer.refresh()
         self.writer.settle()
         self.sink.prepare_all()
-        if self.writer.pipeline.dictionaries:
+        if self.engine.is_server:
+            self.sources.follow()  # Another process may have paused one.
+        elif self.writer.pipeline.dictionaries:
             dictionaries.reload(self.engine, dictionaries.loaded(self.engine, only_expired=True))
         if any(name.database == replaced.DATABASE for name in self.writer.pipeline.tables):
             replaced.drop_expired(self.engine, self.writer.settings.keep_replaced_days)
 
     def dead_letters(self, source: str | None, reason: str | None, after: int) -> list[DeadLetter]:
-        found = dead_letters.page(self.engine, self._choice(source, reason, after))
+        found = (
+            dead_letters.page(self.engine, self._choice(source, reason, after)) if self.writer.journal.exists else []
+        )
         return [replace(letter, source=self._short(letter.source)) for letter in found]
 
     def dead_letter_groups(self, source: str | None, reason: str | None) -> list[DeadLetterGroup]:
-        found = dead_letters.groups(self.engine, self._choice(source, reason))
+        found = dead_letters.groups(self.engine, self._choice(source, reason)) if self.writer.journal.exists else []
         return [replace(group, source=self._short(group.source)) for group in found]
 
     def retry_dead_letters(self, source: str | None, reason: str | None) -> LoadReport:
@@ -204,6 +235,18 @@ class Owner:
 
     def purge_dead_letters(self, source: str | None, reason: str | None) -> int:
         return dead_letters.purge(self.writer, self._choice(source, reason))
+
+    def _with_notes(self, found: Plan, schema: Schema) -> Plan:
+        notes = [f"{each.table}: {note}" for each in schema.sources.values() for note in each.notes]
+        if schema.pipeline.as_written and self.engine.is_server and not self.engine.cluster and found.steps:
+            notes.append("the target has no `cluster`, so new tables are not replicated and ON CLUSTER has no effect")
+        for each in Aggregate.all(self.project, self.writer.settings):
+            if each.is_superseded(self.engine):
+                notes.append(f"{each.tables['state_flat']} has a newer definition, which stays; drop it to go back")
+        return replace(found, notes=tuple(notes))
+
+    def _own_dictionaries(self) -> set[Name]:
+        return plan.managed(self.writer) if self.engine.is_server else set(self.writer.pipeline.dictionaries)
 
     def _deploy_unchecked(self) -> None:
         if not self.writer.pipeline.without_own().definitions:
@@ -213,11 +256,7 @@ class Owner:
         return read_schema(self.engine, self.project, self.writer.settings)
 
     def _name(self, text: str) -> Name:
-        """An aggregate's own name, as `shop_order` or `shop/order`, stands for the table that takes its commits."""
-        settings, prefix = self.writer.settings, re.sub(r"\W", "_", text).lower()
-        aggregate = next((each for each in settings.aggregates if each.prefix == prefix), None)
-        is_taken = settings.name(text) in self.writer.pipeline.definitions
-        return settings.name(aggregate.base if aggregate and not is_taken else text)
+        return self.writer.named(text)
 
     def _short(self, text: str) -> str:
         return self._name(text).short(self.writer.settings.database)
@@ -226,12 +265,22 @@ class Owner:
         return Choice(self._name(source) if source else None, reason, after)
 
 
+def _open(
+    project: Path, directory: Path, target: TargetSettings | None, settings: Settings, stack: ExitStack
+) -> tuple[Engine, Journal]:
+    if target is None:
+        journal = stack.enter_context(closing(FileJournal(directory / "journal.db", fsync=settings.fsync)))
+        zone = journal.get("warehouse", "timezone", settings.timezone)
+        return stack.enter_context(
+            closing(Embedded(directory / "engine", timezone=zone, fsync=settings.fsync))
+        ), journal
+    certificate = project / target.ca_cert if target.ca_cert else None
+    password = os.environ.get("ROLLHOUSE_PASSWORD")
+    address = Address(target.url, password, certificate, target.cluster, target.timeout_seconds, target.retry_seconds)
+    server = stack.enter_context(closing(Server(address, directory / "engine")))
+    return server, stack.enter_context(closing(ServerJournal(server, target.lease_seconds)))
+
+
 def _explain(finding: Finding) -> str:
     fix = f"; fix: {finding.fix}" if finding.fix else ""
     return f"{finding.message}{fix}; if it is meant, write `-- rollhouse: ignore {finding.rule}`"
-
-
-def _with_notes(found: Plan, schema: Schema) -> Plan:
-    return replace(
-        found, notes=tuple(f"{each.table}: {note}" for each in schema.sources.values() for note in each.notes)
-    )

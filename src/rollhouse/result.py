@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     import pyarrow
 
 FORMAT = "JSONCompactEachRowWithNamesAndTypes"
-SETTINGS = (
-    "date_time_output_format = 'iso', output_format_json_quote_64bit_integers = 0, "
-    "output_format_json_quote_decimals = 1, output_format_json_quote_denormals = 1, "
-    "output_format_decimal_trailing_zeros = 1"
-)
+SETTINGS = {
+    "date_time_output_format": "iso",
+    "output_format_json_quote_64bit_integers": 0,
+    "output_format_json_quote_decimals": 1,
+    "output_format_json_quote_denormals": 1,
+    "output_format_decimal_trailing_zeros": 1,
+}
 _WRAPPERS = re.compile(r"((Nullable|LowCardinality|Array)\(|SimpleAggregateFunction\(\w+, )*")
 _READERS: dict[str, Callable[[str], object]] = {
     "Decimal": Decimal,

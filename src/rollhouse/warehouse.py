@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from datetime import date
 from pathlib import Path
 from types import TracebackType
@@ -29,9 +29,9 @@ from rollhouse.reports import (
 from rollhouse.scratch import scratch_access
 
 
-def open(project: str | os.PathLike[str] = ".") -> "Warehouse":
-    """Open the warehouse of a project folder. It works whether or not `rollhouse run` is running."""
-    return Warehouse(project)
+def open(project: str | os.PathLike[str] = ".", *, target: str | None = None) -> "Warehouse":
+    """Open a project's warehouse: embedded, or one of its `targets`. It works while `rollhouse run` is running."""
+    return Warehouse(project, target=target)
 
 
 def _silent(name: str, done: int, size: int) -> None:
@@ -45,8 +45,8 @@ def _listed(names: Sequence[str]) -> list[str]:
 class Warehouse:
     """A project's warehouse. Safe to share between threads. Close it, or use it in a `with` block."""
 
-    def __init__(self, project: str | os.PathLike[str] = ".") -> None:
-        self._access = Access(Path(project))
+    def __init__(self, project: str | os.PathLike[str] = ".", *, target: str | None = None) -> None:
+        self._access = Access(Path(project), target)
         self._call = self._access.call
         self._close = weakref.finalize(self, self._access.close)
 
@@ -73,8 +73,14 @@ class Warehouse:
 
     def plan(self, *, offline: bool = False) -> Plan:
         """The steps that `apply` would take; with `offline`, on an empty warehouse."""
-        with scratch_access(self._access.project) if offline else nullcontext(self._access) as access:
-            return cast(Plan, access.call("plan"))
+        if not offline:
+            return cast(Plan, self._call("plan"))
+        with scratch_access(self._access.project) as scratch:
+            return cast(Plan, scratch.call("plan", self._access.target and self._access.target.cluster))
+
+    def pull(self, databases: Sequence[str] = ()) -> list[str]:
+        """Write the objects of some databases, the project's by default, into `schema/`. Returns the files."""
+        return cast(list[str], self._call("pull", _listed(databases)))
 
     def apply(self, *, allow_drop: bool = False, verify: bool = True, progress: Progress = _silent) -> Plan:
         """Make the warehouse match the schema files while events flow, and return the steps taken.

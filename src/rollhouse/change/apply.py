@@ -6,21 +6,20 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import replace
 
-from rollhouse.change import backfill, replaced, workshop
+from rollhouse.change import backfill, on_cluster, replaced, shared_tables, tripwire, workshop
 from rollhouse.change.plan import WORKSHOP, Change, filled_name, plan_change
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest import dictionaries
-from rollhouse.ingest.faults import is_transient
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl
-from rollhouse.ingest.stage import Stage
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.pipeline import Pipeline
 from rollhouse.reports import Plan, Progress, Step
 from rollhouse.sql.text import Name, literal
 
 
-def show(writer: Writer, change: Change) -> Plan:
+def show(writer: Writer, change: Change, cluster: str | None = None) -> Plan:
     """The change's steps, and what an interrupted one has left to do."""
     left = [
         Step(
@@ -30,6 +29,8 @@ def show(writer: Writer, change: Change) -> Plan:
     ]
     if not change.fills and writer.engine.value(f"EXISTS DATABASE {WORKSHOP}"):
         left.append(Step(action="drop", name=WORKSHOP, reason="left by a change that was interrupted"))
+    if cluster := cluster or writer.engine.cluster:
+        change = on_cluster.Translation(writer.engine.parser, cluster, change).change()
     return replace(change.plan, steps=(*left, *change.steps))
 
 
@@ -44,13 +45,22 @@ def apply(
     is_repair: bool = False,
 ) -> Plan:
     """The caller makes sure that no other change runs."""
+    shared_tables.undo_interrupted(writer)
     change = plan_change(writer, wanted, forced, is_repair=is_repair)
     shown = show(writer, change)
     if change.losses and not allow_drop:
         raise ChangeRefusedError("\n".join([*change.losses, "nothing was changed; --allow-drop accepts that"]))
+    shared_tables.refuse_inexact(writer, change)
+    cluster = writer.engine.cluster
     if change.first:
         made = {str(ddl.subject) for ddl in change.first}
-        writer.commit(None, [mark for mark in change.marks if mark.kind == "object" and mark.key in made], change.first)
+        script = (
+            on_cluster.Translation(writer.engine.parser, cluster, change).change().first if cluster else change.first
+        )
+        writer.commit(None, [mark for mark in change.marks if mark.kind == "object" and mark.key in made], script)
+        change = plan_change(writer, wanted, forced, is_repair=is_repair)
+
+    if shared_tables.add_views(writer, change, progress):
         change = plan_change(writer, wanted, forced, is_repair=is_repair)
 
     def fill_all() -> None:
@@ -63,7 +73,10 @@ def apply(
         if change.fills:
             progress("swapping", 0, 1)
 
-    make(writer, change, fill_all, allow_drop=allow_drop)
+    if cluster:
+        on_cluster.make(writer, change, cluster, progress, allow_drop=allow_drop)
+    else:
+        make(writer, change, fill_all, allow_drop=allow_drop)
     _do_chores(writer, progress)
     replaced.drop_expired(writer.engine, writer.settings.keep_replaced_days)
     return shown
@@ -87,6 +100,7 @@ def make(
         if change.fills and not is_resumed:
             workshop.create_tables(engine, change)
             with writer.fence(changes_schema=True):
+                tripwire.set(engine, change)
                 workshop.attach(engine, change)
                 at_first_fence()
                 journal.commit([Mark("change", "begun", {"fingerprint": change.fingerprint, "facts": change.facts})])
@@ -105,6 +119,7 @@ def make(
 def abandon(writer: Writer) -> None:
     with writer.fence(changes_schema=True):
         workshop.tear_down(writer.engine, writer.journal)
+        tripwire.remove(writer.engine)
 
 
 def _swap(writer: Writer, change: Change, allow_drop: bool) -> None:
@@ -113,20 +128,22 @@ def _swap(writer: Writer, change: Change, allow_drop: bool) -> None:
     stored = [name for name, fill in change.fills.items() if fill.table.has_parts]
     views = workshop.view_names(engine)
     script = [*(Ddl(view, f"DROP TABLE IF EXISTS {view.sql} SYNC") for view in views), *change.swap]
-    with closing(Stage(engine, writer.pipeline)) as stage:
+    with closing(writer.new_stage()) as stage:
         for name in stored:
             stage.prepare(filled_name(name))
         with writer.fence(changes_schema=True):
             if change.fills and not journal.get("change", "begun"):
                 raise ChangeRefusedError("a statement changed the tables while they were being rebuilt; try again")
+            tripwire.check(engine, change)
             for name in [] if allow_drop else change.must_be_empty:
                 if engine.value(f"SELECT count() FROM {name.sql}"):
                     raise ChangeRefusedError(f"{name} has got rows since the plan was made; see `rollhouse plan`")
             for name in stored:
                 stage.take_parts(filled_name(name), workshop.late_name(name))
             writer.commit(stage, [*change.marks, *workshop.progress_marks(journal)], script)
-            dictionaries.reload(engine, dictionaries.loaded(engine))
+            dictionaries.reload(engine, set(dictionaries.loaded(engine)) & change.differences.new.definitions.keys())
     engine.execute(f"DROP DATABASE IF EXISTS {WORKSHOP} SYNC")
+    tripwire.remove(engine)
 
 
 def _do_chores(writer: Writer, progress: Progress) -> None:

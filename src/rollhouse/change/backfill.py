@@ -17,9 +17,8 @@ from rollhouse.change.workshop import frozen_name
 from rollhouse.engine import Engine
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
-from rollhouse.ingest.stage import Stage
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import Table
+from rollhouse.project.pipeline import Table, holds_keys
 from rollhouse.reports import Progress
 from rollhouse.sql.text import Name, literal, quote, quote_all
 
@@ -44,10 +43,10 @@ def backfill(writer: Writer, change: Change, fill: Fill, progress: Progress) -> 
     columns = quote_all(column.name for column in fill.table.stored)
     # An engine that keeps the last row of a key must get the rows in the order in which they came.
     in_order = " SETTINGS max_threads = 1" if _is_order_sensitive(fill.table) else ""
-    with engine.scratch() as scratch, closing(Stage(engine, writer.pipeline)) as stage:
+    with closing(writer.new_stage()) as stage:
         for position, chunk in enumerate(chunks[done:], done):
             progress(f"filling {name}", sum(c.size for c in chunks[:position]), sum(c.size for c in chunks))
-            query = _query(engine, change, fill, scratch, chunk.feed, chunk.rows)
+            query = fill_query(change, fill, chunk.feed, chunk.rows)
             stage.insert(filled_name(name), columns, f"SELECT {columns} FROM ({query}){in_order}")
             writer.commit(stage, [Mark("change", key, [position + 1, *limits])])
     if not writer.journal.get("change", f"frozen {name}"):
@@ -60,22 +59,19 @@ def check(engine: Engine, change: Change, fill: Fill, now: int) -> None:
     """Compare the filled table with one computation over all of its input."""
     table = fill.table
     is_repeatable = not any(feed.has_volatile_filter for feed in fill.feeds)
-    if not (is_repeatable and (fill.feeds or fill.kept) and table.is_comparable):
+    if not (is_repeatable and (fill.feeds or fill.kept) and table.is_comparable) or holds_keys(table.name):
         return
     lineages = [*(feed.lineage for feed in fill.feeds), *([fill.kept.columns] if fill.kept else [])]
     how = comparison_for(table, lineages, aggregated=any(feed.aggregates for feed in fill.feeds))
     if not all(how.decides(each.at) for each in table.expiries):
         return
     unexpired = " AND ".join(["1", *(f"toDateTime({each.at.sql}) > {now}" for each in table.expiries)])
-    with engine.scratch() as scratch:
-        inputs = [(feed, _frozen(feed).sql + " FINAL" * _needs_final(feed, table)) for feed in fill.feeds]
-        queries = [
-            _query(engine, change, fill, scratch, feed, rows, how.types)
-            for feed, rows in [*inputs, *([(None, frozen_name(table.name).sql)] if fill.kept else [])]
-        ]
-        expected = f"SELECT * FROM ({' UNION ALL '.join(f'({query})' for query in queries)}) WHERE {unexpired}"
-        stored = held_rows(table, frozen_name(table.name, is_filled=True), how.types)
-        outcome = compare(engine, how, expected, f"SELECT * FROM ({stored}) WHERE {unexpired}")
+    inputs = [(feed, _frozen(feed).sql + " FINAL" * needs_final(feed, table)) for feed in fill.feeds]
+    kept = [(None, frozen_name(table.name).sql)] if fill.kept else []
+    queries = [fill_query(change, fill, feed, rows, how.types) for feed, rows in [*inputs, *kept]]
+    expected = f"SELECT * FROM ({' UNION ALL '.join(f'({query})' for query in queries)}) WHERE {unexpired}"
+    stored = held_rows(table, frozen_name(table.name, is_filled=True), how.types)
+    outcome = compare(engine, how, expected, f"SELECT * FROM ({stored}) WHERE {unexpired}")
     if outcome.differing > outcome.by_chance:
         sample = outcome.samples[0]
         raise ChangeRefusedError(
@@ -85,19 +81,11 @@ def check(engine: Engine, change: Change, fill: Fill, now: int) -> None:
         )
 
 
-def _query(
-    engine: Engine,
-    change: Change,
-    fill: Fill,
-    scratch: str,
-    feed: Feed | None,
-    rows: str,
-    types: dict[str, str] | None = None,
-) -> str:
+def fill_query(change: Change, fill: Fill, feed: Feed | None, rows: str, types: dict[str, str] | None = None) -> str:
     if feed is None:
         assert fill.kept
         return kept_query(fill.table, fill.kept, rows, types or {})
-    query = feed_query(engine, change.differences.new, scratch, feed, rows)
+    query = feed_query(change.differences.new, feed, rows)
     return f"SELECT * FROM ({as_stored(fill.table, list(feed.lineage), query, types or {})}) WHERE {fill.where}"
 
 
@@ -105,7 +93,7 @@ def _frozen(feed: Feed) -> Name:
     return frozen_name(feed.table.name, is_filled=feed.is_filled)
 
 
-def _needs_final(feed: Feed, destination: Table) -> bool:
+def needs_final(feed: Feed, destination: Table) -> bool:
     """A table that replaces rows itself has to see every version, and every mark of a deletion."""
     return feed.is_final and (destination.keeps_every_row or destination.is_rollup)
 
@@ -123,7 +111,7 @@ def _chunks(engine: Engine, change: Change, fill: Fill, most_rows: int, most_byt
         yield from cut(None, old, frozen_name(old.name))
     for feed in fill.feeds:
         slices = list(cut(feed, feed.table, _frozen(feed)))
-        if _needs_final(feed, fill.table):
+        if needs_final(feed, fill.table):
             key = f"cityHash64(tuple({', '.join(['0', *(key.sql for key in feed.table.order_by)])})) % {len(slices)}"
             for n, each in enumerate(slices):
                 yield Chunk(feed, _where(feed.table, f"{_frozen(feed).sql} FINAL", f"{key} = {n}"), each.size)

@@ -18,6 +18,10 @@ class Outcome:
     """Of the differing keys, those where only a sampled estimate differs."""
     samples: tuple[Difference, ...] = ()
 
+    def __add__(self, other: "Outcome") -> "Outcome":
+        counts = self.keys + other.keys, self.differing + other.differing, self.by_chance + other.by_chance
+        return Outcome(*counts, (*self.samples, *other.samples)[:_SAMPLES])
+
 
 def compare(engine: Engine, how: Comparison, expected: str, stored: str) -> Outcome:
     """`expected` and `stored` are queries with the table's columns."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rollhouse.engine import Engine
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
 from rollhouse.project.catalog import read_definitions
 from rollhouse.project.pipeline import Pipeline, Table, View
@@ -12,7 +13,7 @@ from rollhouse.project.settings import FILE, Settings
 from rollhouse.sql.alter import alter_commands
 from rollhouse.sql.expr import Expr, Ref, substitute
 from rollhouse.sql.statement import Kind, Statement
-from rollhouse.sql.text import Name, quote
+from rollhouse.sql.text import Name, hide_secrets, quote
 
 
 @dataclass
@@ -109,7 +110,11 @@ class Differences:
 def is_same(a: Statement, b: Statement) -> bool:
     if a == b:
         return True
-    return a.outline == b.outline if a.kind is b.kind is Kind.TABLE else a.sql == b.sql
+    if a.kind is b.kind is Kind.TABLE:
+        return a.outline == b.outline
+    texts = [each.without_table_aliases().sql for each in (a, b)]
+    # A server does not show passwords.
+    return texts[0] == texts[1] or ("[HIDDEN]" in texts[0] and hide_secrets(texts[0]) == hide_secrets(texts[1]))
 
 
 def chores_after(commands: list[str], table: Table) -> list[str]:
@@ -136,6 +141,8 @@ def _rehearse(engine: Engine, before: Table, after: Table, renamed: Mapping[str,
             engine.execute(before.definition.named(copy).sql)
             for command in commands:
                 engine.execute(f"ALTER TABLE {copy.sql} {command} SETTINGS alter_sync = 1")
-        except EngineError:
+        except EngineError as error:
+            if is_transient(error):
+                raise
             return None
         return commands if is_same(read_definitions(engine, [scratch])[copy], after.definition) else None

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import count
 
 from rollhouse.change.retyping import retyped
-from rollhouse.engine import Engine
 from rollhouse.project.pipeline import Pipeline, Table, View
 from rollhouse.sql.expr import Expr, Opaque, Ref, is_volatile, substitute
 from rollhouse.sql.text import Name, literal, quote, quote_all
 
-_numbers = count()
+_INPUT = Name("rollhouse_input", "rollhouse_rows")
 
 
 class NoStoredRowsError(Exception):
@@ -86,7 +84,7 @@ def feeds_of(pipeline: Pipeline, view: View, avoiding: frozenset[Name]) -> Itera
         raise NoStoredRowsError(f"{source.name} stores no rows, and no other table keeps a full copy of them")
 
 
-def feed_query(engine: Engine, pipeline: Pipeline, scratch: str, feed: Feed, rows: str) -> str:
+def feed_query(pipeline: Pipeline, feed: Feed, rows: str) -> str:
     """The last view's SELECT over `rows`, a table expression that stands for the feed's table."""
     source = pipeline.tables[feed.views[0].source].columns
     values = (
@@ -98,9 +96,7 @@ def feed_query(engine: Engine, pipeline: Pipeline, scratch: str, feed: Feed, row
     for position, view in enumerate(feed.views):
         query = as_stored(pipeline.tables[view.source], given, query, numbered=position == 0)
         given = list(view.select.outputs)
-        stand_in = Name(scratch, f"input_{next(_numbers)}")
-        engine.execute(f"CREATE VIEW {stand_in.sql} AS {query}")
-        query = view.definition.select_sql({view.source: stand_in})
+        query = view.definition.select_sql({view.source: _INPUT}).replace(str(_INPUT), f"({query})")
     return query
 
 

@@ -113,7 +113,7 @@ class Fills:
             else f"{added[0].name} is new" if added
             else "its engine, keys, types or fixed settings changed"
         )  # fmt: skip
-        is_restored = bool(added and name in self._past.leftover)
+        is_restored = bool(added and name in self._past.leftover and not table.version)
         needs_recomputing = name in self._forced or bool(views and (above or removed or is_restored or not old))
         if table.is_null:
             return self._recomputed(table, reason, views) if needs_recomputing or added else None

@@ -11,6 +11,7 @@ from rollhouse.change.feeds import Feed, as_stored
 from rollhouse.change.fills import Fill, Kept
 from rollhouse.change.horizon import Horizon, horizons, keys_after, late_starts
 from rollhouse.change.measures import comparison_for
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.pipeline import Table, holds_keys
@@ -44,7 +45,10 @@ class History:
         """Give a recomputed table the old rows from before what its feeds still hold whole."""
         table, old = fill.table, self._found.old.tables.get(fill.table.name)
         if holds_keys(table.name):
-            return  # Keys are not worth refusing a change for.
+            # Keys are not worth refusing a change for, and one that is there twice does no harm.
+            is_there = old and self._found.old.views_into(table.name)
+            fill.kept = Kept(old, {name: Ref(name) for name in old.columns}) if old and is_there else None
+            return
         feeds = [root for feed in fill.feeds for root in self._roots(feed, fills)]
         expiring = sorted({str(feed.table.name) for feed in feeds if feed.table.expiries})
         if not (old and old.has_parts and self.rows(table.name)):
@@ -122,6 +126,8 @@ class History:
                     fate = "each is rounded, or else left empty"
                     fill.losses.append(f"{changed:,} of the values of {column}, which {type} cannot hold: {fate}")
             except EngineError as error:
+                if is_transient(error):
+                    raise
                 reason = re.split(r": [Ww]hile ", str(error))[0]
                 raise ChangeRefusedError(f"{name}: the values of {column} cannot become {type}: {reason}") from None
 
@@ -210,7 +216,9 @@ class History:
             return bool(
                 self._value(f"SELECT min({substitute(outer, {column: inner}).sql} = {outer.sql}) FROM ({moments})")
             )
-        except EngineError:
+        except EngineError as error:
+            if is_transient(error):
+                raise
             return False
 
     def _was_whole(self, table: Name) -> bool:

@@ -3,10 +3,11 @@
 from contextlib import closing
 
 from rollhouse.change.feeds import Feed, feed_query
+from rollhouse.change.outsiders import outside_writers
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError, InputError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl
-from rollhouse.ingest.stage import Stage
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.pipeline import FEEDER_PREFIX, View
@@ -37,6 +38,10 @@ def switch(writer: Writer, name: Name, *, on: bool) -> None:
     elif name in pipeline.views:
         if not writer.journal.get("object", str(name)):
             raise InputError(f"{name} was not made by Rollhouse, which leaves it alone")
+        if not on and (writer.engine.cluster or pipeline.replicated):
+            raise ChangeRefusedError("a view cannot be paused on a cluster; pause its source")
+        if not on and pipeline.views[name].source in pipeline.below(outside_writers(writer)):
+            raise ChangeRefusedError(f"others write to what {name} reads, so it cannot be switched without a gap")
         if not on:
             _pause_view(writer, pipeline.views[name])
     else:
@@ -71,13 +76,13 @@ def _resume_view(writer: Writer, definition: Statement) -> None:
         for (part,) in engine.rows(f"SELECT name FROM system.parts WHERE {where} ORDER BY min_block_number"):
             if part not in staged:
                 rows = f"(SELECT * FROM {buffer.sql} WHERE _part = {literal(part)})"
-                query = feed_query(engine, pipeline, scratch, feed, rows)
+                query = feed_query(pipeline, feed, rows)
                 stage.insert(view.destination, columns, f"SELECT {columns} FROM ({query}) SETTINGS max_threads = 1")
                 staged.add(part)
 
     engine.execute(f"SYSTEM STOP MERGES {buffer.sql}")
     try:
-        with engine.scratch() as scratch, closing(Stage(engine, pipeline)) as stage:
+        with closing(writer.new_stage()) as stage:
             while engine.value(f"SELECT count() FROM system.merges WHERE table = {literal(buffer.table)}"):
                 engine.execute("SELECT sleep(0.05)")
             stage_new_parts()
@@ -86,6 +91,8 @@ def _resume_view(writer: Writer, definition: Statement) -> None:
                 script = [*forget(view.name), Ddl(view.name, definition.sql)]
                 writer.commit(stage, [Mark("paused view", str(view.name), None)], script)
     except EngineError as error:
+        if is_transient(error):
+            raise
         raise ChangeRefusedError(
             f"{view.name} cannot catch up, and stays paused; fix it and `apply`: {error}"
         ) from None

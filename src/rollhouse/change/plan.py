@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollhouse.change import pause, replaced, wholeness
@@ -57,7 +57,11 @@ def deployed(writer: Writer) -> Pipeline:
     """The users' objects, with the paused views among them."""
     live = writer.pipeline.without_own()
     paused = pause.paused_views(writer)
-    return build_pipeline({**live.definitions, **paused}, live.inner) if paused else live
+    return replace(live, **_parts(build_pipeline({**live.definitions, **paused}, live.inner))) if paused else live
+
+
+def _parts(pipeline: Pipeline) -> dict[str, Any]:
+    return {"definitions": pipeline.definitions, "tables": pipeline.tables, "views": pipeline.views}
 
 
 def deployed_and_managed(writer: Writer) -> Pipeline:
@@ -118,6 +122,11 @@ class _Planner:
             leftover={Name(*name) for name in journal.all("leftover rows").values()} | {v.destination for v in missing},
             gappy={old.views[name].destination for name in self._paused},
         )
+        unbounded = (name for name, table in new.tables.items() if holds_keys(name) and not table.expiries)
+        forced = {
+            **{n: "keys no longer expire" for n in unbounded if n in old.tables and old.tables[n].expiries},
+            **forced,
+        }
         while True:
             fills = self.change.fills = Fills(self._found, forced, past, complete).fills
             # A paused view whose tables change cannot catch up from its buffer, so its table is recomputed.

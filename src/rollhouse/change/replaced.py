@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from rollhouse.engine import Engine
-from rollhouse.sql.text import Name
+from rollhouse.sql.text import Name, literal
 
 DATABASE = "rollhouse_replaced"
 _STAMP = "%Y%m%d_%H%M%S_%f"
@@ -17,6 +17,7 @@ def place_for(table: Name) -> Name:
 
 def drop_expired(engine: Engine, days: float) -> None:
     cutoff = f"{datetime.now(UTC) - timedelta(days=days):{_STAMP}}"
+    everywhere = f"ON CLUSTER {literal(engine.cluster)}" if engine.cluster else ""
     for (name,) in engine.rows(f"SELECT name FROM system.tables WHERE database = '{DATABASE}'"):
         if (stamp := re.search(r"\d{8}_\d{6}_\d{6}$", name)) and stamp[0] < cutoff:
-            engine.execute(f"DROP TABLE IF EXISTS {Name(DATABASE, name).sql} SYNC")
+            engine.execute(f"DROP TABLE IF EXISTS {Name(DATABASE, name).sql} {everywhere} SYNC")

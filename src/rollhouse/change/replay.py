@@ -7,7 +7,8 @@ from pathlib import Path
 from rollhouse.change import apply
 from rollhouse.change.plan import WORKSHOP, Change, deployed, filled_name, plan_change
 from rollhouse.errors import ChangeRefusedError, InputError
-from rollhouse.ingest import dead_letters, kafka_log, notifications
+from rollhouse.ingest import kafka_log, notifications
+from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.letters import LOG
 from rollhouse.ingest.script import Ddl
 from rollhouse.ingest.writer import Writer
@@ -20,15 +21,21 @@ from rollhouse.sql.text import Name, literal
 def replay(writer: Writer, folder: Path, schema: Schema, source: Name, progress: Progress, *, allow_drop: bool) -> Plan:
     """A Kafka table's live reader goes on meanwhile, and an aggregate's waits. An interrupted replay starts over."""
     topic, aggregate = schema.sources.get(source), writer.settings.aggregate(source)
-    if not (topic or (aggregate and aggregate.application)):
-        raise InputError(f"{source} has no log: it is no Kafka table, nor an aggregate with a topic or an application")
+    if writer.engine.cluster or writer.pipeline.replicated:
+        raise ChangeRefusedError("a source cannot be replayed on a cluster")
+    if topic and topic.is_for_engine:
+        raise ChangeRefusedError(f"the engine reads {source} itself, so Rollhouse has no record of what it has read")
+    if not (topic or aggregate):
+        raise InputError(f"{source} has no log: it is neither a Kafka table nor an aggregate")
+    if aggregate and not (topic or aggregate.application or allow_drop):
+        raise InputError(f"{source} has no topic or application; --allow-drop empties it, for commits to be sent again")
     read = kafka_log.Read()
 
     def at_first_fence() -> None:
         nonlocal read
         read = kafka_log.Read.stored(writer.journal, source)
         read = kafka_log.Read(next=read.next) if allow_drop else read
-        writer.replaying |= {source} if aggregate else set()
+        writer.journal.commit([Mark("replaying", str(source), True if aggregate else None)])
 
     def read_log(entry: Name) -> None:
         if topic:
@@ -46,13 +53,16 @@ def replay(writer: Writer, folder: Path, schema: Schema, source: Name, progress:
     if not allow_drop:
         _refuse_other_rows(writer, source, below, below[1:] if aggregate else below)
     change = plan_change(writer, schema.pipeline, dict.fromkeys(rebuilt, f"{source} is replayed"), is_replay=True)
+    change.marks += [Mark("former horizons", str(name), None) for name in rebuilt]
+    loaded = (key for key in writer.journal.all("file") if key.rpartition(" ")[0] == str(source))
+    change.marks += [Mark("file", key, None) for key in loaded]
     change.fingerprint = uuid.uuid4().hex
     if not change.fills:
         raise ChangeRefusedError(f"no view reads {source}, so there is nothing to rebuild")
     try:
         _make(writer, change, source, below, at_first_fence, read_log)
     finally:
-        writer.replaying.discard(source)
+        writer.journal.commit([Mark("replaying", str(source), None)])
     return change.plan
 
 
@@ -82,7 +92,7 @@ def _make(
         writer.stand_ins[entry] = source
         read_log(entry)
 
-    with dead_letters.changing:
+    with writer.journal.lock("letters"):
         try:
             apply.make(writer, change, fill_all, allow_drop=True, at_first_fence=begin)
         finally:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rollhouse.change import apply, plan, wow_catalog
 from rollhouse.change.differences import is_same
 from rollhouse.errors import ChangeRefusedError, RollhouseError, WarehouseError
+from rollhouse.ingest.journal import Lock
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.catalog import build_pipeline
@@ -22,7 +23,7 @@ log = logging.getLogger("rollhouse")
 class Sink:
     """It looks again whenever the warehouse's objects or an aggregate's declaration may have changed."""
 
-    def __init__(self, writer: Writer, project: Path, changing: threading.Lock) -> None:
+    def __init__(self, writer: Writer, project: Path, changing: Lock) -> None:
         self._writer, self._project, self._changing = writer, project, changing
         self._lock = threading.Lock()
         self._approved: dict[Name, tuple[Pipeline, Aggregate]] = {}
@@ -71,6 +72,11 @@ class Sink:
             raise WarehouseError(f"{'; '.join(complaints)}; `rollhouse apply` restores what the sink expects")
         if not due:
             return
+        lost = [name for name in due if expected[name].kind is Kind.TABLE and name != aggregate.tables.get("events")]
+        if lost and aggregate.settings.history_ttl and aggregate.base in live:
+            raise WarehouseError(f"{lost[0]} is missing, and history has expired; `apply` and `replay` restore it")
+        if aggregate.base in lost and writer.journal.get("object", str(aggregate.base)):
+            log.error("%s was dropped, and starts empty; `rollhouse replay` rebuilds it", aggregate.base)
         if not self._changing.acquire(blocking=False):
             raise WarehouseError(f"{due[0]} is missing or out of date, and another change is under way")
         try:

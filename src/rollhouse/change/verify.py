@@ -1,17 +1,22 @@
 """`verify`: each table that views feed, against a recomputation from the stored rows above it."""
 
+import operator
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from rollhouse.change.compare import compare
 from rollhouse.change.feeds import Feed, NoStoredRowsError, as_stored, feed_query, feeds_into
 from rollhouse.change.horizon import Horizon, horizons, keys_after, late_starts
 from rollhouse.change.measures import Comparison, comparison_for
+from rollhouse.change.outsiders import outside_writers
 from rollhouse.change.pause import paused_views
 from rollhouse.engine import Engine
+from rollhouse.engine.faults import is_transient
+from rollhouse.engine.server import Server
 from rollhouse.errors import EngineError, InputError
-from rollhouse.ingest.faults import is_transient
 from rollhouse.ingest.stage import STILL
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.pipeline import Pipeline, Table, holds_keys
@@ -49,21 +54,20 @@ def verify(
     """
     engine, database = writer.engine, writer.settings.database
     verdicts: dict[Name, TableVerdict] = {}
-    with engine.scratch() as scratch:
-        with writer.fence():
-            pipeline = writer.pipeline.without_own()
-            paused = {each.destination: name for name, each in paused_views(writer).items() if each.destination}
-            checks = []
-            for name in _fed(pipeline, only, paused):
-                try:
-                    if name in paused:
-                        raise NoStoredRowsError(f"{paused[name]} is paused")
-                    checks.append(check_for(pipeline, name))
-                except NoStoredRowsError as reason:
-                    notes = (str(reason),)
-                    verdicts[name] = TableVerdict(table=name.short(database), status="not checkable", notes=notes)
-            needed = {table for check in checks for table in (check.table, *(feed.table for feed in check.feeds))}
-            frozen = {table.name: snapshot(engine, table, Name(scratch, str(table.name))) for table in needed}
+    # Without write access there is no fence, and a table that changes meanwhile proves nothing.
+    is_fenced = writer.journal.exists and not (isinstance(engine, Server) and engine.lacking_privileges())
+    is_exclusive = is_fenced and not outside_writers(writer)
+    with ExitStack() as stack, ExitStack() as fence:
+        fence.enter_context(writer.fence() if is_fenced else nullcontext())
+        pipeline = writer.pipeline.without_own()
+        checks = _checks(writer, pipeline, only, verdicts)
+        needed = {table for check in checks for table in (check.table, *(feed.table for feed in check.feeds))}
+        frozen, before = {table.name: table.name for table in needed}, {} if is_exclusive else _last_blocks(engine)
+        if is_exclusive and not pipeline.sharded:
+            scratch = stack.enter_context(engine.scratch())
+            frozen = {t.name: snapshot(engine, t, Name(scratch, str(t.name)), pipeline.home(t.name)) for t in needed}
+        if not pipeline.sharded:  # A cluster has no snapshots, so its intake waits.
+            fence.close()
         now = int(time.time()) + 1
         for done, check in enumerate(checks):
             progress("verifying", done, len(checks))
@@ -71,8 +75,32 @@ def verify(
             for feed in (feed for feed in check.feeds if feed.table.name in after):
                 later = keys_after(after[feed.table.name], check.table, check.how.keys, feed.lineage)
                 check.conditions += [later] if later else []
-            verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, scratch, database)
+            verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, database)
+        after_all = {} if is_exclusive else _last_blocks(engine)
+    for check in checks:
+        homes = [pipeline.home(table.name) for table in (check.table, *(feed.table for feed in check.feeds))]
+        verdict = verdicts[check.table.name]
+        if verdict.status == "differing" and any(before.get(name) != after_all.get(name) for name in homes):
+            doubt = "it differs, but rows arrived while it was being compared"
+            verdicts[check.table.name] = replace(verdict, status="not checkable", notes=(doubt, *verdict.notes))
     return dict(sorted(verdicts.items()))
+
+
+def _checks(
+    writer: Writer, pipeline: Pipeline, only: Sequence[Name], verdicts: dict[Name, TableVerdict]
+) -> list[Check]:
+    """A table that cannot be checked gets its verdict at once."""
+    paused = {each.destination: name for name, each in paused_views(writer).items() if each.destination}
+    checks = []
+    for name in _fed(pipeline, only, paused):
+        try:
+            if name in paused:
+                raise NoStoredRowsError(f"{paused[name]} is paused")
+            checks.append(check_for(pipeline, name))
+        except NoStoredRowsError as reason:
+            short = name.short(writer.settings.database)
+            verdicts[name] = TableVerdict(table=short, status="not checkable", notes=(str(reason),))
+    return checks
 
 
 def is_wholly_exact(writer: Writer, table: Name) -> bool:
@@ -86,10 +114,19 @@ def differs(writer: Writer, table: Name, after: Mapping[Name, Horizon]) -> bool:
     return is_fed and verify(writer, [table], lambda *_: None, after=after)[table].status == "differing"
 
 
-def snapshot(engine: Engine, table: Table, name: Name) -> Name:
+def _last_blocks(engine: Engine) -> dict[Name, str]:
+    """For each table, something that an insert changes and a merge does not."""
+    query = (
+        "SELECT database, table, toString(sum(last)) FROM (SELECT database, table, max(max_block_number) + 1 AS last "
+        "FROM system.parts WHERE active GROUP BY database, table, partition_id) GROUP BY database, table"
+    )
+    return {Name(database, table): blocks for database, table, blocks in engine.rows(query)}
+
+
+def snapshot(engine: Engine, table: Table, name: Name, home: Name | None = None) -> Name:
     """A copy by hard links that never merges or expires."""
     engine.execute(table.definition.named(name).with_settings(STILL).sql)
-    engine.execute(f"ALTER TABLE {name.sql} ATTACH PARTITION ALL FROM {table.name.sql}")
+    engine.execute(f"ALTER TABLE {name.sql} ATTACH PARTITION ALL FROM {(home or table.name).sql}")
     return name
 
 
@@ -117,12 +154,13 @@ def run_check(
     pipeline: Pipeline,
     check: Check,
     frozen: Mapping[Name, Name],
-    scratch: str,
     database: str,
 ) -> TableVerdict:
     name = check.table.name.short(database)
     try:
-        outcome = compare(engine, check.how, *both_sides(engine, pipeline, check, frozen, scratch))
+        shards = engine.shards if isinstance(engine, Server) and check.table.name in pipeline.sharded else []
+        sides = (both_sides(pipeline, check, frozen, shard) for shard in shards or [0])
+        outcome = reduce(operator.add, (compare(engine, check.how, *each) for each in sides))
     except EngineError as error:
         if is_transient(error):
             raise
@@ -143,17 +181,17 @@ def run_check(
     )
 
 
-def both_sides(
-    engine: Engine, pipeline: Pipeline, check: Check, frozen: Mapping[Name, Name], scratch: str
-) -> tuple[str, str]:
+def both_sides(pipeline: Pipeline, check: Check, frozen: Mapping[Name, Name], shard: int) -> tuple[str, str]:
     """Queries for the rows that the table should hold, and that it holds."""
     table, types = check.table, check.how.types
     recomputed = []
     for feed in check.feeds:
         rows = frozen[feed.table.name].sql + (" FINAL" if feed.is_final else "")
-        query = feed_query(engine, pipeline, scratch, feed, rows)
+        if shard:
+            rows = f"(SELECT {quote_all(feed.columns.values())} FROM {rows} WHERE _shard_num = {shard})"
+        query = feed_query(pipeline, feed, rows)
         recomputed.append(f"({as_stored(table, list(feed.lineage), query, types)})")
-    held = held_rows(table, frozen[table.name], types)
+    held = held_rows(table, frozen[table.name], types, shard)
     where = " AND ".join(check.conditions) or "1"
     return (
         f"SELECT * FROM ({' UNION ALL '.join(recomputed)}) WHERE {where}",
@@ -161,10 +199,10 @@ def both_sides(
     )
 
 
-def held_rows(table: Table, frozen: Name, types: Mapping[str, str]) -> str:
-    stored = [column.name for column in table.stored]
-    final = " FINAL SETTINGS do_not_merge_across_partitions_select_final = 1" if table.is_replacing else ""
-    return as_stored(table, stored, f"SELECT {quote_all(stored)} FROM {frozen.sql}{final}", types)
+def held_rows(table: Table, frozen: Name, types: Mapping[str, str], shard: int = 0) -> str:
+    stored, where = [column.name for column in table.stored], f" WHERE _shard_num = {shard}" if shard else ""
+    rest = f" FINAL{where} SETTINGS do_not_merge_across_partitions_select_final = 1" if table.is_replacing else where
+    return as_stored(table, stored, f"SELECT {quote_all(stored)} FROM {frozen.sql}{rest}", types)
 
 
 def limit_to_whole_range(writer: Writer, check: Check, now: int, *, despite_ttl: bool) -> None:

@@ -2,8 +2,9 @@
 
 import json
 import logging
+from contextlib import suppress
 
-from rollhouse.errors import RollhouseError
+from rollhouse.errors import EngineError, RollhouseError
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.aggregates import FORMAT, Aggregate
 from rollhouse.sql.text import Name, literal
@@ -18,6 +19,18 @@ _COLUMNS = {
     "references": "Map(String, String)",
     "event_revisions": "Map(String, UInt32)",
 }
+
+
+def write_all(writer: Writer, aggregates: list[Aggregate]) -> None:
+    """Also removes the rows of the project's tables that are gone."""
+    for aggregate in aggregates:
+        write(writer, aggregate, may_create=True)
+    table = Name(writer.settings.database, "wow_catalog")
+    if table in writer.pipeline.tables and writer.pipeline.tables[table].definition.comment == FORMAT:
+        gone = f"NOT has({literal([*map(tuple, writer.pipeline.definitions)])}, (database, table))"
+        with suppress(EngineError):
+            if writer.engine.value(f"SELECT count() FROM {table.sql} WHERE {gone}"):
+                writer.engine.execute(f"ALTER TABLE {table.sql} DELETE WHERE {gone} SETTINGS mutations_sync = 1")
 
 
 def write(writer: Writer, aggregate: Aggregate, *, may_create: bool) -> None:
@@ -39,9 +52,9 @@ def write(writer: Writer, aggregate: Aggregate, *, may_create: bool) -> None:
             return
         if stored:
             engine.execute(f"ALTER TABLE {table.sql} DELETE WHERE {own} SETTINGS mutations_sync = 1")
-        with engine.file("\n".join(map(json.dumps, rows)).encode()) as path:
+        with engine.local.file("\n".join(map(json.dumps, rows)).encode()) as path:
             rows_sql = f"file({path}, JSONCompactEachRow, {literal(structure)})"
-            engine.execute(f"INSERT INTO {table.sql} ({names}) SELECT * FROM {rows_sql}")
+            engine.insert(table.sql, names, f"SELECT * FROM {rows_sql}")
     except RollhouseError as error:
         log.warning("cannot write %s: %s", table, error)
 

@@ -4,11 +4,13 @@ import io
 import os
 import sys
 
+import typer
+
 from rollhouse.cli import checking, data, datasets, letters, schema, serving
-from rollhouse.cli.app import app
+from rollhouse.cli.app import app, with_target
 from rollhouse.cli.output import say_error
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, RollhouseError, SchemaError, UnanswerableError
-from rollhouse.ingest.faults import is_transient
 
 __all__ = ["checking", "data", "datasets", "letters", "main", "schema", "serving"]
 
@@ -17,7 +19,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="rollhouse")
+        with_target(typer.main.get_command(app))(prog_name="rollhouse")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (RollhouseError, OSError) as error:

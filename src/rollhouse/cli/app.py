@@ -1,8 +1,9 @@
 """The Typer application, and the options that commands share."""
 
+import os
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,3 +27,30 @@ def _options(
     ] = False,
 ) -> None:
     """Plain ClickHouse SQL in, exact real-time aggregates out."""
+
+
+def _choose_target(name: str | None) -> None:
+    os.environ.update({"ROLLHOUSE_TARGET": name} if name else {})
+
+
+_target_option = typer.Typer(add_completion=False)
+
+
+@_target_option.command()
+def _declare_target(
+    target: Annotated[
+        str | None,
+        typer.Option(help="One of the targets in rollhouse.toml.", callback=_choose_target, expose_value=False),
+    ] = None,
+) -> None:
+    pass
+
+
+def with_target(command: Any) -> Any:
+    """Gives `--target` to every command that has `--project`."""
+
+    if any(each.name == "project" for each in command.params):
+        command.params += typer.main.get_command(_target_option).params
+    for each in getattr(command, "commands", {}).values():
+        with_target(each)
+    return command

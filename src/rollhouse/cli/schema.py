@@ -32,6 +32,18 @@ def init(
 
 
 @app.command()
+def pull(
+    database: Annotated[list[str] | None, typer.Option(help="The project's by default. Repeat it for several.")] = None,
+    project: Project = HERE,
+    as_json: Json = False,
+) -> None:
+    """Write a server's tables and views out as a project."""
+    with Warehouse(project) as house:
+        files = house.pull(database or ())
+    say_json({"files": files}) if as_json else say(f"wrote {counted(len(files), 'file')}; next: rollhouse check")
+
+
+@app.command()
 def plan(
     sql: Annotated[bool, typer.Option("--sql", help="Also show each step's SQL.")] = False,
     offline: Annotated[bool, typer.Option("--offline", help="Print the SQL for an empty warehouse.")] = False,

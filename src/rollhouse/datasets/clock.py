@@ -11,8 +11,8 @@ import numpy
 
 from rollhouse.change.horizon import last_second
 from rollhouse.engine import Engine
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
-from rollhouse.ingest.faults import is_transient
 from rollhouse.sql.expr import Call, Const, Expr, Ref, substitute
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type

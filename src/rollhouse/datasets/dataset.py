@@ -10,6 +10,7 @@ from rollhouse.datasets.declaration import Declaration, Mask, mistake
 from rollhouse.datasets.protection import Protection
 from rollhouse.datasets.totals import conjuncts, rewrite
 from rollhouse.engine import Engine
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, InputError
 from rollhouse.project.pipeline import Pipeline, Table, is_own
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, aggregates_of, parts_of, show, substitute
@@ -79,9 +80,14 @@ def bind(
             elif key.startswith("dimensions.") or key == "time":
                 mask = protection.mask_for(expr, mask)
             type = type_of(engine, table, expr)
+            if any(leaf.name == "String" for leaf in type.leaves()):
+                expr = protection.without_objects(expr)
+                type = type_of(engine, table, expr)
             if type.name == "AggregateFunction":
                 raise InputError("this gives a state, not a value")
         except (ParseError, EngineError, InputError) as error:
+            if isinstance(error, EngineError) and is_transient(error):
+                raise
             message = re.sub(r"[.:]? [Ii]n scope .*?(?=\. Maybe you meant|$)", "", str(error), flags=re.DOTALL)
             raise mistake(path, key, message) from None
         return Field(expr, type, mask)

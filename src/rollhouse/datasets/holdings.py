@@ -47,6 +47,7 @@ class Standing:
     written_directly: frozenset[Name] = frozenset()
     leftover: frozenset[Name] = frozenset()
     """Tables with rows from a view that is gone."""
+    had_a_ttl: frozenset[Name] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,9 +100,12 @@ class Holdings:
         self.refused: dict[Name, str] = {}
         self._seen: set[Name] = set()
         self._refreshed = {each.destination for each in pipeline.definitions.values() if each.kind is Kind.REFRESHABLE}
+        # While keys expired, a repeat could get in.
+        lapsed = (view.source for name in standing.had_a_ttl if holds_keys(name) for view in pipeline.views_into(name))
+        self._with_repeats = set(pipeline.below(lapsed))
         self.own = self._itself(table)
         """The dataset's table over itself."""
-        is_plain = keeps_rows(pipeline, table) and table.name not in self._refreshed
+        is_plain = self._keeps_rows(table) and table.name not in self._refreshed
         self.own_by_base: list[Holding] = []
         for base, wanted in self._bases(table):
             self.own_by_base.append(wanted)
@@ -111,6 +115,9 @@ class Holdings:
         if not table.is_null:
             self.refused.pop(table.name, None)
             self.candidates[table.name] = Candidate(self.own, self.own)
+
+    def _keeps_rows(self, table: Table) -> bool:
+        return keeps_rows(self._pipeline, table) and not (table.is_replacing and table.name in self._with_repeats)
 
     def _bases(self, table: Table) -> Iterator[tuple[Holding, Holding]]:
         path: list[View] = []
@@ -123,7 +130,7 @@ class Holdings:
             if not views or self._obstacle(views[0]) or views[0].select.group_by is not None:
                 return
             table, path = self._pipeline.tables[views[0].source], [views[0], *path]
-            if not keeps_rows(self._pipeline, table):
+            if not self._keeps_rows(table):
                 return
 
     def _descend(self, held: Holding, wanted: Holding, refusal: str) -> None:
@@ -141,7 +148,7 @@ class Holdings:
             try:
                 if reason := refusal or self._obstacle(view):
                     raise UnusableError(reason)
-                if not (table.is_rollup or keeps_rows(self._pipeline, table)):
+                if not (table.is_rollup or self._keeps_rows(table)):
                     raise UnusableError(f"{table.name.table} replaces rows")
                 self._descend(self._through(held, view), wanted, "")
             except UnusableError as error:
@@ -191,7 +198,7 @@ class Holdings:
             column, merge = table.columns.get(name), table.merges.get(name)
             if column is None or merge is None:
                 continue
-            merge = Merge.NEVER if keeps_rows(self._pipeline, table) else merge
+            merge = Merge.NEVER if self._keeps_rows(table) else merge
             is_value = not aggregates_of(expr) and columns_of(expr) <= source.values.keys()
             if is_value and (merge is Merge.NEVER or (merge in (Merge.KEY, Merge.ANY) and is_decided_by(expr, keys))):
                 value = substitute(expr, source.values)

@@ -12,6 +12,7 @@ from rollhouse.datasets.holdings import Candidate, Holding, UnusableError
 from rollhouse.datasets.question import Question
 from rollhouse.datasets.totals import Total, all_of, conjuncts, rewrite
 from rollhouse.engine import Engine
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
 from rollhouse.project.pipeline import Table
 from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, follows, parts_of, show, substitute
@@ -249,7 +250,9 @@ class _Matcher:
                 for expr, type in ((reading.value, result), (reading.share, share))
             )
             type_of(self._engine, self._held.table, state)
-        except EngineError:
+        except EngineError as error:
+            if is_transient(error):
+                raise
             raise UnusableError(f"it has {total} in another type") from None
         return Reading(value, state)
 
@@ -297,5 +300,7 @@ def _holds_for(engine: Engine, test: Expr, values: str, bound: str, type: Type) 
     )
     try:
         return engine.output(query, "TSV", {"values": values}) == b"0\n"
-    except EngineError:
+    except EngineError as error:
+        if is_transient(error):
+            raise
         return False

@@ -1,17 +1,18 @@
 """What a dataset over an aggregate's table inherits: its scope, and masks for its sensitive values."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rollhouse.datasets.declaration import Mask
-from rollhouse.datasets.totals import Total
+from rollhouse.datasets.totals import Total, rewrite
 from rollhouse.errors import InputError
-from rollhouse.project.aggregates import Aggregate
+from rollhouse.project.aggregates import COLUMNS, Aggregate
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of
 from rollhouse.sql.text import Name
 
-_EXTRACT = re.compile(r"JSONExtract(String|Int|UInt|Float|Bool|Raw)?")
+_EXTRACT = re.compile(r"JSONExtract(String|Int|UInt|Float|Bool|Raw)?|arrayElement")
+_AS_TEXT = ("JSONExtractString", "JSONExtractRaw", "JSONExtract")
 _SHAPE = ("JSONHas", "JSONLength", "JSONType", "length", "empty", "notEmpty")
 
 Path = tuple[str, ...]
@@ -24,17 +25,30 @@ class Protection:
     """For each path, from its column on, the last characters that may be shown."""
 
     @classmethod
-    def of(cls, aggregates: list[Aggregate], table: Name) -> "Protection":
+    def of(cls, aggregates: list[Aggregate], table: Name, columns: Iterable[str]) -> "Protection":
         for aggregate in aggregates:
             for role in (role for role, name in aggregate.tables.items() if name == table):
                 sensitive = aggregate.sensitive_in(role)
-                # Events have no schema here. They are taken to carry the state's sensitive values under the same names.
-                for path in aggregate.state.sensitive if role in ("state_events", "events") else ():
-                    sensitive |= {("body", step): 0 for step in path if step != "*"}
+                # Events have no schema here. They are taken to carry the state's secrets under the same names.
+                for path in aggregate.sensitive_in("state") if role in ("state_events", "events") else ():
+                    sensitive |= {("body", step): 0 for step in path[1:] if step != "*"}
                 if role == "state_events" and any(path[0] == "body" for path in sensitive):
                     sensitive["events", "*", "*"] = 0
+                if role == "state_flat":  # A newer writer's columns may be sensitive too.
+                    sensitive |= {(name,): 0 for name in columns if name not in {*COLUMNS, *aggregate.flat_columns}}
                 return cls({claim: Ref(f"{claim}_id") for claim in aggregate.settings.ownership}, sensitive)
         return cls()
+
+    def without_objects(self, expr: Expr) -> Expr:
+        """What is extracted from a body as text may turn out to be an object that holds a sensitive value."""
+
+        def guarded(part: Expr) -> Expr | None:
+            if isinstance(part, Call) and part.name in _AS_TEXT and _path(part)[:1] == ("body",):
+                is_object = Call("position", (Call("toString", (part,)), Const("'{'")))
+                return Call("if", (is_object, Const("'****'"), Call("toString", (part,))))
+            return None if isinstance(part, Call) else part
+
+        return (any(path[0] == "body" for path in self.sensitive) and rewrite(expr, guarded)) or expr
 
     def mask_for(self, dimension: Expr, declared: Mask | None) -> Mask | None:
         """Raises InputError. What is computed from a sensitive value is masked whole."""
@@ -64,16 +78,18 @@ class Protection:
                     if len(path) < len(secret):
                         raise InputError(f"{'.'.join(path)} holds a sensitive value; extract the part that you need")
                     yield expr, kept
-        elif isinstance(expr, Call | Opaque):
-            for part in expr.args if isinstance(expr, Call) else expr.parts:
+        elif isinstance(expr, Opaque) and self.sensitive:
+            raise InputError("a subquery or a pattern of columns could show a sensitive value")
+        elif isinstance(expr, Call):
+            for part in expr.args:
                 yield from self._values(part)
 
 
 def _path(expr: Expr) -> Path:
     """Where a column, or a constant path inside one, leads."""
     if isinstance(expr, Ref):
-        is_name = expr.name in ("events.name", "events.revision")
-        return (expr.name,) if is_name or not expr.name.startswith("events.") else ("events",)
+        is_harmless = expr.name in ("events.name", "events.revision", "headers.keys")
+        return (expr.name if is_harmless else expr.name.partition(".")[0],)
     if not (isinstance(expr, Call) and _EXTRACT.fullmatch(expr.name) and expr.args and (start := _path(expr.args[0]))):
         return ()
     steps = expr.args[1 : -1 if expr.name == "JSONExtract" else None]

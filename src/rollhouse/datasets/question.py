@@ -100,7 +100,7 @@ class Question:
 def pose(engine: Engine, dataset: Dataset, request: Request, caller: Caller) -> Question:
     conditions = caller.within(dataset)
     zone = request.timezone or engine.timezone
-    clock = Clock(engine, dataset.time.type.bare, zone) if dataset.time else None
+    clock = Clock(engine.local, dataset.time.type.bare, zone) if dataset.time else None
     groups: dict[str, Field] = {}
     if request.grain or request.start or request.end:
         if not (clock and dataset.time):

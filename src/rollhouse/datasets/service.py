@@ -27,7 +27,7 @@ from rollhouse.project.pipeline import Pipeline
 from rollhouse.reports import DatasetInfo
 from rollhouse.result import Answer, Explanation, Read
 from rollhouse.sql.expr import Ref
-from rollhouse.sql.text import Name, literal
+from rollhouse.sql.text import Name
 from rollhouse.sql.types import Type
 
 log = logging.getLogger("rollhouse")
@@ -62,12 +62,14 @@ class Datasets:
 
     def holdings(self, dataset: Dataset) -> Holdings:
         journal = self._writer.journal
-        paused = frozenset(Name.parse(name, "") for name in journal.all("paused view"))
+        paused, had_a_ttl = (
+            frozenset(Name.parse(name, "") for name in journal.all(kind)) for kind in ("paused view", "former horizons")
+        )
         direct, leftover = (
             frozenset(Name(*name) for name in journal.all(kind).values())
             for kind in ("written directly", "leftover rows")
         )
-        return self._held(dataset, Standing(paused, direct, leftover))
+        return self._held(dataset, Standing(paused, direct, leftover, had_a_ttl))
 
     def describe(self, name: str, caller: Caller) -> DatasetInfo:
         dataset = self.named(name)
@@ -153,8 +155,7 @@ class Datasets:
 
     def _run(self, sql: str, parameters: dict[str, str]) -> result.Result:
         limits = self._writer.settings.queries
-        chosen = {**limits.settings, "max_execution_time": limits.max_seconds}
-        settings = ", ".join([*(f"{name} = {literal(value)}" for name, value in chosen.items()), result.SETTINGS])
+        settings = {**limits.settings, "max_execution_time": limits.max_seconds, **result.SETTINGS}
         return result.read_result(self._writer.engine.output(sql, result.FORMAT, parameters, settings))
 
     def _reads(self, route: Route) -> tuple[Read, ...]:
@@ -170,7 +171,7 @@ class Datasets:
 
     def _bind(self, pipeline: Pipeline, settings: "_Same", path: Path, declared: "_Same") -> Dataset:
         table = settings.value.name(declared.value.table)
-        protection = Protection.of(Aggregate.all(self._project, settings.value), table)
+        protection = Protection.of(Aggregate.all(self._project, settings.value), table, pipeline.starred(table))
         return bind(self._writer.engine, pipeline, table, path, declared.value, protection)
 
     def _hold(self, dataset: Dataset, standing: Standing) -> Holdings:

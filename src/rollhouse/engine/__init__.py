@@ -1,5 +1,6 @@
 """The seam between Rollhouse and ClickHouse."""
 
-from rollhouse.engine.embedded import Engine
+from rollhouse.engine.base import Engine
+from rollhouse.engine.embedded import Embedded
 
-__all__ = ["Engine"]
+__all__ = ["Embedded", "Engine"]

@@ -1,13 +1,10 @@
 """ClickHouse inside this process."""
 
-import json
 import os
-import re
 import shutil
 import sys
 import tempfile
 import threading
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -17,36 +14,13 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rollhouse.errors import EngineError, EngineUnavailableError, WarehouseError
+from rollhouse.engine.base import SETTINGS, USER_SETTINGS, Engine, engine_error
+from rollhouse.errors import EngineUnavailableError, WarehouseError
 from rollhouse.sql.parser import Parser
-from rollhouse.sql.text import Name, hide_secrets, literal, quote
+from rollhouse.sql.text import Name, literal, quote
 
-SCRATCH_PREFIX = "rollhouse_scratch_"
-
-_SETTINGS = {
-    # Lets a copy of a table get the values of its MATERIALIZED columns from a view.
-    "allow_materialized_view_with_bad_select": 1,
-    "async_insert": 0,
-    # Compiling a query costs more than a batch gains from it.
-    "compile_aggregate_expressions": 0,
-    "compile_expressions": 0,
-    "compile_regular_expressions": 0,
-    "compile_sort_description": 0,
-    "database_atomic_wait_for_drop_and_detach_synchronously": 1,
-    # A copy of a view has to get the real arguments, not '[HIDDEN]'.
-    "format_display_secrets_in_show_and_select": 1,
-    "max_partitions_per_insert_block": 0,
-    "max_query_size": 1 << 28,
-    "max_table_size_to_drop": 0,
-    "output_format_json_quote_64bit_integers": 0,
-    "output_format_json_quote_decimals": 1,
-    "output_format_json_quote_denormals": 1,
-    # These caches know a file by its path and its time in seconds, and batches reuse both.
-    "schema_inference_use_cache_for_file": 0,
-    "use_cache_for_count_from_files": 0,
-    "max_bytes_before_external_group_by": 1 << 29,
-    "max_bytes_before_external_sort": 1 << 29,
-}
+# These caches know a file by its path and its time in seconds, and batches reuse both.
+_SETTINGS = {**SETTINGS, "schema_inference_use_cache_for_file": 0, "use_cache_for_count_from_files": 0}
 
 _CONFIG = """<clickhouse>
     <display_secrets_in_show_and_select>1</display_secrets_in_show_and_select>
@@ -59,9 +33,7 @@ _CONFIG = """<clickhouse>
 """
 
 
-class Engine:
-    """Safe to share between threads."""
-
+class Embedded(Engine):
     _slot: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(self, directory: Path, *, timezone: str = "UTC", fsync: bool = True) -> None:
@@ -69,6 +41,7 @@ class Engine:
             raise EngineUnavailableError("this process already has an embedded warehouse open")
         self.directory = directory
         self.timezone = timezone
+        self.local = self
         self.parser = Parser(self.rows)
         self._idle: defaultdict[str, list[Any]] = defaultdict(list)
         try:
@@ -86,35 +59,26 @@ class Engine:
     def execute(self, sql: str) -> None:
         self.output(sql, "Null")
 
-    def rows(self, sql: str) -> list[list[Any]]:
-        """The result as JSON values. Decimals and times are strings."""
-        lines = self.output(sql, "JSONCompactEachRow").decode(errors="surrogateescape")
-        rows: list[list[Any]] = json.loads("[" + lines.rstrip("\n").replace("\n", ",") + "]")
-        return rows
+    def insert(self, table: str, columns: str, local_query: str) -> None:
+        self.execute(f"INSERT INTO {table} ({columns}) SETTINGS insert_allow_materialized_columns = 1 {local_query}")
 
-    def value(self, sql: str) -> Any:
-        return self.rows(sql)[0][0]
-
-    def output(self, sql: str, format: str, parameters: Mapping[str, str] = {}, settings: str = "") -> bytes:
-        """`parameters` fill each `{name:Type}`, escaped as in TSV. Connections are pooled by `settings`."""
+    def output(
+        self, sql: str, format: str, parameters: Mapping[str, str] = {}, settings: Mapping[str, object] = {}
+    ) -> bytes:
+        idle = self._idle[repr(settings)]
         try:
-            connection = self._idle[settings].pop()
+            connection = idle.pop()
         except IndexError:
             connection = self._connect()
-            _run(connection, "SET " + ", ".join(f"{k} = {v}" for k, v in _SETTINGS.items()))
-            if settings:
-                _run(connection, f"SET {settings}")
+            _run(connection, _set({**_SETTINGS, **settings}))
         try:
             return _run(connection, sql, format, parameters)
         finally:
-            self._idle[settings].append(connection)
+            idle.append(connection)
 
-    def output_for_user(self, sql: str, format: str, database: str, settings: str = "") -> bytes:
-        """Run a user's SQL on a connection of its own, so that a SET or USE in it ends with it."""
+    def output_for_user(self, sql: str, format: str, database: str, settings: Mapping[str, object] = {}) -> bytes:
         with closing(self._connect()) as connection:
-            _run(connection, f"USE {quote(database)}; SET async_insert = 0, output_format_pretty_color = 0")
-            if settings:
-                _run(connection, f"SET {settings}")
+            _run(connection, f"USE {quote(database)}; {_set({**USER_SETTINGS, **settings})}")
             return _run(connection, sql, format)
 
     def is_read_only(self, sql: str) -> bool:
@@ -151,23 +115,9 @@ class Engine:
         with self.file(sink.getvalue()) as path:
             yield f"file({path}, ArrowStream)"
 
-    def create_scratch(self, engine: str = "Memory") -> str:
-        """A new database that does not outlive this Engine. `Memory` keeps no metadata on disk."""
-        name = SCRATCH_PREFIX + uuid.uuid4().hex[:12]
-        self.execute(f"CREATE DATABASE {name} ENGINE = {engine}")
-        return name
-
     def drop_scratch(self, name: str) -> None:
-        self.execute(f"DROP DATABASE IF EXISTS {name} SYNC SETTINGS check_table_dependencies = 0")
+        super().drop_scratch(name)
         shutil.rmtree(self.directory / "data" / name, ignore_errors=True)
-
-    @contextmanager
-    def scratch(self, engine: str = "Memory") -> Iterator[str]:
-        name = self.create_scratch(engine)
-        try:
-            yield name
-        finally:
-            self.drop_scratch(name)
 
     def _start(self, fsync: bool) -> None:
         if "?" in str(self.directory) or "&" in str(self.directory):
@@ -179,7 +129,7 @@ class Engine:
         zone = self.value("SELECT serverTimezone()")
         if zone.removeprefix("Etc/") != self.timezone.removeprefix("Etc/"):
             raise EngineUnavailableError(f"chDB already runs in this process with the time zone {zone}")
-        for (name,) in self.rows(f"SELECT name FROM system.databases WHERE startsWith(name, '{SCRATCH_PREFIX}')"):
+        for name in self.scratches():
             self.drop_scratch(name)
         # chDB starts with a `default` that is an overlay on the working directory, and that cannot
         # hold refreshable views. Make it the ordinary database that a server has.
@@ -219,6 +169,8 @@ def _run(connection: Any, sql: str, format: str = "Null", parameters: Mapping[st
     except (RuntimeError, UnicodeDecodeError) as error:
         # A message that quotes bytes which are not UTF-8 arrives as a failure to decode it.
         text = error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else str(error)
-    found = re.search(r"\(([A-Z][A-Z_0-9]+)\)\s*(\(version .*\))?\s*$", text)
-    message = re.sub(r"Code: \d+\. |DB::\w*Exception: ", "", text[: found.start()] if found else text)
-    raise EngineError(hide_secrets(message.strip()), found[1] if found else "")
+    raise engine_error(text)
+
+
+def _set(settings: Mapping[str, object]) -> str:
+    return "SET " + ", ".join(f"{name} = {literal(value)}" for name, value in settings.items())

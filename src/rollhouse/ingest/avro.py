@@ -9,10 +9,10 @@ import urllib.request
 from collections import defaultdict
 from http.client import HTTPException
 
-from rollhouse.engine import Engine
+from rollhouse.engine import Embedded
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, WarehouseError
 from rollhouse.ingest.batch import Rejection
-from rollhouse.ingest.faults import is_transient
 from rollhouse.ingest.screen import Events
 from rollhouse.ingest.tabular import AS_JSON
 
@@ -53,7 +53,7 @@ class Registry:
         return self._schemas[number]
 
 
-def decode(engine: Engine, registry: Registry, events: Events) -> None:
+def decode(engine: Embedded, registry: Registry, events: Events) -> None:
     """Replace each message by its JSON."""
     changes: dict[int, list[bytes]] = {row: [] for row in range(len(events.lines))}
     by_schema = defaultdict(list)

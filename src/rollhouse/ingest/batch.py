@@ -98,6 +98,8 @@ class Batch:
     """Dead letters that the source found itself."""
     retries: Sequence[int] = ()
     """The dead letters that this batch takes the place of."""
+    expects: Sequence[Mark] = ()
+    """The marks that the batch follows. If one has another value, a second worker has got there first."""
     fit_required: bool = False
     """Raise InputError, and write nothing, if no field of any event matches a column."""
 

@@ -16,11 +16,13 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from rollhouse.engine import Engine
+from rollhouse.engine import Embedded
 from rollhouse.errors import RollhouseError
 from rollhouse.ingest.journal import Journal, Mark
-from rollhouse.ingest.stage import Part
+from rollhouse.ingest.stage import Stage
+from rollhouse.project.pipeline import Pipeline
 from rollhouse.sql.text import Name, literal
 
 log = logging.getLogger("rollhouse")
@@ -29,23 +31,70 @@ log = logging.getLogger("rollhouse")
 _FIRST_SERIAL = 10**15
 _WAITING = re.compile(r"(?:attaching_)?(.+_(\d{16})_\2_0)")
 _PARTS_PER_ALTER = 200
+_PART = re.compile(r"(?!tmp|delete_tmp)[^_]+_\d+_\d+_\d+(_\d+)?")
+
+
+class Part(NamedTuple):
+    """A directory of rows on its way to a table."""
+
+    table: Name
+    directory: Path
+
+
+class LocalStage(Stage):
+    _settings = {"fsync_part_directory": 0}
+
+    def __init__(self, engine: Embedded, pipeline: Pipeline) -> None:
+        super().__init__(engine, pipeline, "Memory")
+        self._directories: dict[Name, Path] = {}
+        self._filled: set[Name] = set()
+
+    def parts(self) -> list[Part]:
+        """What has been inserted since the last `clear`, in order. The caller may move them away."""
+        found = [
+            Part(table, path)
+            for table, directory in self._directories.items()
+            for path in directory.iterdir()
+            if _PART.fullmatch(path.name)
+        ]
+        self._filled |= {part.table for part in found}
+        return sorted(found, key=lambda part: int(part.directory.name.split("_")[1]))
+
+    def clear(self) -> None:
+        parts = self.parts()
+        if copies := [self._copy(table).sql for table in self._filled]:
+            self._engine.execute("; ".join(f"DETACH TABLE {copy} SYNC" for copy in copies))
+            for part in parts:
+                shutil.rmtree(part.directory)
+            self._engine.execute("; ".join(f"ATTACH TABLE {copy}" for copy in copies))
+        self._filled = set()
+
+    def _copy_from(self, top: Name) -> None:
+        super()._copy_from(top)
+        found = self._engine.local.table_directories([self._copy(name) for name in self._copied])
+        self._directories = {name: found[self._copy(name)] for name in self._copied if self._copy(name) in found}
 
 
 class Committer:
     """For one thread at a time."""
 
-    def __init__(self, engine: Engine, journal: Journal, *, fsync: bool) -> None:
+    def __init__(self, engine: Embedded, journal: Journal, *, fsync: bool) -> None:
         self._engine = engine
         self._journal = journal
         self._fsync = fsync
         self._directories: dict[Name, Path] = {}
         self.is_settled = False
 
+    def stage(self, pipeline: Pipeline) -> LocalStage:
+        return LocalStage(self._engine, pipeline)
+
     def forget_tables(self) -> None:
         self._directories = {}
 
-    def commit(self, parts: list[Part], marks: Iterable[Mark]) -> None:
-        """Once this returns, the parts and marks are durable."""
+    def commit(self, stage: Stage | None, marks: Iterable[Mark]) -> None:
+        """Once this returns, the rows and marks are durable."""
+        assert stage is None or isinstance(stage, LocalStage)
+        parts = stage.parts() if stage else []
         self.settle()
         self.is_settled = False
         if unknown := {part.table for part in parts} - self._directories.keys():

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 import numpy
 import pyarrow as pa
 
-from rollhouse.engine import Engine
+from rollhouse.engine import Embedded
+from rollhouse.engine.faults import may_be_an_event
 from rollhouse.errors import EngineError, InputError, WarehouseError
 from rollhouse.ingest import screen, values
 from rollhouse.ingest.batch import Batch, Rejection
 from rollhouse.ingest.conversion_sql import MISSING, UNREADABLE, VIRTUAL, Conversion, Paths, gets_zero
-from rollhouse.ingest.faults import may_be_an_event
 from rollhouse.ingest.fields import NO_MATCH, Matcher
 from rollhouse.ingest.lines import Lines, numbered
 from rollhouse.ingest.rules import Rules
@@ -78,7 +78,7 @@ class Rows:
 class Converter:
     """Converts batches for one table. What it learns from one batch changes only the speed of the next."""
 
-    def __init__(self, engine: Engine, pipeline: Pipeline, table: Name, rules: Rules) -> None:
+    def __init__(self, engine: Embedded, pipeline: Pipeline, table: Name, rules: Rules) -> None:
         self._engine = engine
         self._stored = pipeline.table(table)
         if lacking := sorted(rules.needs - self._stored.columns.keys()):

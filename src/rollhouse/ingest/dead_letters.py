@@ -1,7 +1,6 @@
 """Listing, retrying and purging dead letters."""
 
 import json
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +17,6 @@ from rollhouse.reports import DeadLetter, DeadLetterGroup, LoadReport, total
 from rollhouse.sql.text import Name, literal
 
 _PAGE = 20_000
-changing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def page(engine: Engine, choice: Choice) -> list[DeadLetter]:
 
 def retry(writer: Writer, choice: Choice) -> LoadReport:
     """The commit that stores an event also retires its letter. An event that fails again gets a new one."""
-    with changing:
+    with writer.journal.lock("letters"):
         with writer.fence():
             newest = writer.engine.value(f"SELECT max(id) FROM {LOG.sql}")
         batches = _batches(writer.engine, choice, newest)
@@ -64,7 +62,7 @@ def retry(writer: Writer, choice: Choice) -> LoadReport:
 
 def purge(writer: Writer, choice: Choice) -> int:
     engine = writer.engine
-    with changing:
+    with writer.journal.lock("letters"):
         count, newest = engine.rows(f"SELECT count(), max(id) FROM {VIEW.sql} WHERE {choice.sql}")[0]
         # The merge removes the payloads of letters that were retried.
         engine.execute(
@@ -117,7 +115,7 @@ def _page(engine: Engine, columns: str, where: str) -> list[dict[str, Any]]:
 
 
 def _read(engine: Engine, query: str) -> list[dict[str, Any]]:
-    data = engine.output(f"{query} SETTINGS output_format_arrow_string_as_string = 0", "ArrowStream")
+    data = engine.output(query, "ArrowStream", {}, {"output_format_arrow_string_as_string": 0})
     return [
         {
             name: value.decode() if isinstance(value, bytes) and name != "payload" else value

@@ -94,7 +94,7 @@ def _load_once(writer: Writer, table: Name, load: Load, content: _Content, key: 
         notes.append(f"read as {encoding}")
 
     def batches(chunks: Iterator[tuple[text.Chunk, int]], unit: str) -> Iterator[Batch]:
-        count = 0
+        count, previous = 0, writer.journal.get("file", key)
         for chunk, position in chunks:
             layout = repr(asdict(chunk.layout))
             if checkpoint and checkpoint["layout"] != layout:
@@ -109,8 +109,10 @@ def _load_once(writer: Writer, table: Name, load: Load, content: _Content, key: 
                     partial(_origin, f"{load.label}{unit}", chunk, skip),
                     chunk.layout,
                     [mark],
+                    expects=[mark._replace(value=previous)],
                     fit_required=is_first,
                 )
+                previous = mark.value
             progress(load.label, position, content.size)
 
     with ExitStack() as stack:
@@ -152,7 +154,7 @@ def _parquet_chunks(
     try:
         file = stack.enter_context(parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False))
         rows = 0
-        for lines in tabular.as_json_lines(writer.engine, file.iter_batches(100_000)):
+        for lines in tabular.as_json_lines(writer.engine.local, file.iter_batches(100_000)):
             chunk = text.Chunk(Layout(binary=True), lines, rows + 1)
             rows += len(lines)
             yield chunk, size * rows // file.metadata.num_rows

@@ -4,15 +4,17 @@ import json
 import sqlite3
 import threading
 import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from rollhouse.errors import WarehouseError
 
 FORMAT_VERSION = 1
-"""Covers the whole of `.rollhouse/`: this file, the names of waiting parts and Rollhouse's own tables."""
+"""Covers all that is stored: the journal, the names of waiting parts and Rollhouse's own tables."""
 
 
 class Mark(NamedTuple):
@@ -23,18 +25,63 @@ class Mark(NamedTuple):
     value: Any
 
 
-class Journal:
+class Lock(Protocol):
+    def acquire(self, blocking: bool = True) -> bool: ...
+    def release(self) -> None: ...
+    def __enter__(self) -> bool: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+
+
+class Journal(ABC):
+    exists = True
+    """False on a server that Rollhouse has never written to."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def get(self, kind: str, key: str, default: Any = None) -> Any: ...
+
+    @abstractmethod
+    def all(self, kind: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def commit(self, marks: Iterable[Mark]) -> None:
+        """Write all of `marks`, or none."""
+
+    @abstractmethod
+    def forget(self, kind: str, *, older_than: float) -> None: ...
+
+    @abstractmethod
+    def lock(self, name: str) -> Lock:
+        """`change` or `letters`, for all the processes that use the warehouse."""
+
+    def exclusive(self, *, changes_schema: bool = False) -> AbstractContextManager[None]:
+        """Keep other processes from committing. Inside, the marks are up to date."""
+        return nullcontext()
+
+    def refresh(self) -> object:
+        """Read what other processes have committed. The result changes when they may have changed the schema."""
+        return None
+
+
+def refuse_newer(place: object, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise WarehouseError(
+            f"{place} has format version {version}, and this Rollhouse reads up to {FORMAT_VERSION}; upgrade Rollhouse"
+        )
+
+
+class FileJournal(Journal):
+    """SQLite, for the one process that owns an embedded warehouse."""
+
     def __init__(self, path: Path, *, fsync: bool) -> None:
+        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._lock = threading.Lock()
         self._path = path
         self._db = sqlite3.connect(path, check_same_thread=False)
         with self._use() as db:
-            version = db.execute("PRAGMA user_version").fetchone()[0]
-            if version > FORMAT_VERSION:
-                raise WarehouseError(
-                    f"{path.parent} has format version {version}, and this Rollhouse reads up to "
-                    f"{FORMAT_VERSION}; upgrade Rollhouse"
-                )
+            refuse_newer(path.parent, db.execute("PRAGMA user_version").fetchone()[0])
             db.executescript(f"""
                 PRAGMA journal_mode = WAL;
                 PRAGMA synchronous = {"FULL" if fsync else "NORMAL"};
@@ -59,7 +106,6 @@ class Journal:
         return {key: json.loads(value) for key, value in rows}
 
     def commit(self, marks: Iterable[Mark]) -> None:
-        """Write all of `marks`, or none."""
         with self._use() as db:
             for kind, key, value in marks:
                 if value is None:
@@ -70,6 +116,9 @@ class Journal:
     def forget(self, kind: str, *, older_than: float) -> None:
         with self._use() as db:
             db.execute("DELETE FROM marks WHERE kind = ? AND written < ?", (kind, time.time() - older_than))
+
+    def lock(self, name: str) -> Lock:
+        return self._locks[name]
 
     @contextmanager
     def _use(self) -> Iterator[sqlite3.Connection]:

@@ -7,17 +7,18 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
-from rollhouse.errors import WarehouseError
+from rollhouse.errors import RollhouseError, WarehouseError
 from rollhouse.ingest.batch import BATCH_BYTES, Batch, Event, Rejection
 from rollhouse.ingest.kafka_config import client_config
-from rollhouse.ingest.kafka_log import POLL, Offsets, Read, batch_of, offset_marks
+from rollhouse.ingest.kafka_log import POLL, Offsets, Read, batch_of, checkpointed
 from rollhouse.ingest.warnings import Warnings
-from rollhouse.ingest.writer import Writer
+from rollhouse.ingest.writer import OvertakenError, Writer
 from rollhouse.project.topics import KafkaSource
 
 log = logging.getLogger("rollhouse")
@@ -30,7 +31,10 @@ _TIMEOUT = 3.0
 
 
 class KafkaReader:
-    """Reads all partitions on a thread of its own, without joining the group. After a fault it starts over."""
+    """Reads on a thread of its own. After a fault or a rebalance it starts over from the checkpoint.
+
+    Only on a server does it join the group. An embedded warehouse has one reader, which takes all partitions.
+    """
 
     def __init__(self, writer: Writer, source: KafkaSource) -> None:
         self.source = source
@@ -39,6 +43,7 @@ class KafkaReader:
         self.table, self.identity = source.table, (source, self._config)
         self._stopping = threading.Event()
         self._warnings = Warnings()
+        self._assigned: list[tuple[str, int]] | None = None
         self._untold: deque[Offsets] = deque()
         self._thread = threading.Thread(target=self._work, name=f"rollhouse-{source.table}", daemon=True)
 
@@ -59,7 +64,10 @@ class KafkaReader:
             started = time.monotonic()
             consumer = Consumer(self._config | {"error_cb": self._on_error, "on_commit": self._on_commit})
             try:
-                self._read(consumer)
+                if self._writer.engine.is_server:
+                    self._read_as_member(consumer)
+                else:
+                    self._read(consumer, self._partitions(consumer))
             except KafkaException as error:
                 consumer.poll(0)
                 self._on_error(error.args[0])
@@ -73,9 +81,34 @@ class KafkaReader:
             pause = min(pause * 2, 5) if time.monotonic() - started < 10 else 0.2
             self._stopping.wait(pause)
 
-    def _read(self, consumer: Consumer) -> None:
+    def _read_as_member(self, consumer: Consumer) -> None:
+        """Nothing is fetched until `_read` assigns. The commit's check of the checkpoint settles any overlap."""
+
+        def rebalanced(_: Consumer, partitions: list[TopicPartition], *, are_mine: bool) -> None:
+            self._assigned = sorted((each.topic, each.partition) for each in partitions) if are_mine else None
+            consumer.assign([])
+
+        self._assigned = None
+        assigned, revoked = partial(rebalanced, are_mine=True), partial(rebalanced, are_mine=False)
+        consumer.subscribe(list(self.source.topics), on_assign=assigned, on_revoke=revoked, on_lost=revoked)
+        while not self._stopping.is_set():
+            if not self._assigned:
+                if (message := consumer.poll(0.1)) and (error := message.error()):
+                    self._on_error(error)
+                continue
+            log.info("%s: reading the partitions %s", self.table, ", ".join(f"{t}[{p}]" for t, p in self._assigned))
+            try:
+                self._writer.journal.refresh()
+                self._read(consumer, self._assigned)
+            except OvertakenError:
+                continue
+            except RollhouseError as fault:
+                self._warnings.fault(self.table, fault)
+                consumer.assign([])
+                consumer.poll(1)
+
+    def _read(self, consumer: Consumer, partitions: list[tuple[str, int]]) -> None:
         """Returns when the partitions have changed, or an offset is no longer in the log."""
-        partitions = self._partitions(consumer)
         read = Read.stored(self._writer.journal, self.source.table)
         starts = self._starts(consumer, partitions, read)
         consumer.assign([TopicPartition(*each, starts.get(each, OFFSET_BEGINNING)) for each in partitions])
@@ -125,9 +158,9 @@ class KafkaReader:
             origins = list(losses)
             cause = "messages were deleted from the topic before they were read"
             letters = [Rejection(Event(n, b""), cause, detail) for n, detail in enumerate(losses.values())]
-            marks = offset_marks(self.source.table, moved)
+            marks, expects = read.advance(self.table, moved)
             self._writer.write(
-                Batch(self.source.table, [], lambda e: origins[e.message], marks=marks, rejections=letters)
+                Batch(self.table, [], lambda e: origins[e.message], marks=marks, rejections=letters, expects=expects)
             )
             for origin, detail in losses.items():
                 log.error("%s: DATA LOST to retention at %s: %s were never read", self.source.table, origin, detail)
@@ -150,6 +183,8 @@ class KafkaReader:
         while not ending:
             self._tell_group(consumer)
             polled = consumer.consume(min(POLL, most - len(messages)), 0.02)
+            if self._writer.engine.is_server and self._assigned is not partitions:
+                return  # What was polled is read again by whoever has the partitions now.
             ending = self._stopping.is_set()
             if error := next(filter(None, map(Message.error, polled)), None):
                 # An error may stand for a message that was skipped, so nothing after it is taken.
@@ -163,11 +198,11 @@ class KafkaReader:
             now = time.monotonic()
             is_full = size >= BATCH_BYTES or len(messages) >= most or now - first > _LONGEST_WAIT
             if messages and (ending or is_full or (len(polled) < POLL // 10 and now - sent >= _SHORTEST_GAP)):
-                yield batch_of(self.source, self.source.table, messages, read)
+                yield checkpointed(self._writer.journal, batch_of(self.source, self.table, messages), messages, read)
                 messages, size, sent = [], 0, now
             elif not messages:
                 yield None
-            if not messages and now - checked > _METADATA_EVERY:
+            if not messages and now - checked > _METADATA_EVERY and not self._writer.engine.is_server:
                 with suppress(KafkaException):
                     ending |= not set(self._partitions(consumer)) <= set(partitions)
                 checked = time.monotonic()

@@ -17,6 +17,7 @@ _DEFAULTS = {
     "queued.min.messages": 200_000,
     "reconnect.backoff.max.ms": 2000,
     "log_level": 0,
+    "session.timeout.ms": 10_000,
 }
 # Exactness rests on these, so nothing overrides them.
 _FIXED = {
@@ -24,6 +25,7 @@ _FIXED = {
     "enable.auto.offset.store": False,
     "enable.partition.eof": False,
     "auto.offset.reset": "error",
+    "partition.assignment.strategy": "range",
 }
 
 

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from rollhouse.errors import ChangeRefusedError, WarehouseError
-from rollhouse.ingest.batch import BATCH_BYTES, Batch, Event, Layout
+from rollhouse.ingest.batch import BATCH_BYTES, Batch, Event, Layout, Receipt
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.kafka_config import client_config
 from rollhouse.ingest.writer import Writer
@@ -54,34 +54,44 @@ class Read:
 
         return cls(offsets("first offset"), offsets("offset"), *journal.get("messages", str(table), (0, 0)))
 
-    def add(self, table: Name, messages: list[Any], tombstones: int) -> list[Mark]:
-        """Take in `messages`, and return the marks that record it."""
-        last = _last_offsets(messages)
-        firsts = _first_offsets(messages, last.keys() - self.first.keys())
-        self.first |= firsts
-        self.messages, self.tombstones = self.messages + len(messages), self.tombstones + tombstones
-        return [
-            *offset_marks(table, {each: at + 1 for each, at in last.items()}),
-            *offset_marks(table, firsts, "first offset"),
-            Mark("messages", str(table), [self.messages, self.tombstones]),
-        ]
+    def advance(self, table: Name, offsets: Offsets) -> tuple[list[Mark], list[Mark]]:
+        """The marks that move the checkpoint to `offsets`, and those that they follow."""
+        before = offset_marks(table, {each: self.next.get(each) for each in offsets})
+        self.next |= offsets
+        return offset_marks(table, offsets), before
 
 
-def offset_marks(table: Name, offsets: Offsets, kind: str = "offset") -> list[Mark]:
+def offset_marks(table: Name, offsets: Mapping[tuple[str, int], int | None], kind: str = "offset") -> list[Mark]:
     return [Mark(kind, json.dumps([str(table), *each]), at) for each, at in offsets.items()]
 
 
-def batch_of(source: KafkaSource, table: Name, messages: list[Any], read: Read | None) -> Batch:
+def batch_of(source: KafkaSource, table: Name, messages: list[Any]) -> Batch:
     values: list[Any] = list(map(Message.value, messages))
-    tombstones = values.count(None) if None in values else 0
     return Batch(
         table,
-        [value or b"" for value in values] if tombstones else values,
+        [value or b"" for value in values] if None in values else values,
         partial(_origin, messages),
         Layout(source.format, source.delimiter, binary=source.format == "AvroConfluent"),
-        read.add(table, messages, tombstones) if read else (),
         virtual=partial(_virtual, messages),
     )
+
+
+def checkpointed(journal: Journal, batch: Batch, messages: list[Any], read: Read) -> Batch:
+    """`batch`, with the marks that record its messages as read."""
+    table, last = batch.table, _last_offsets(messages)
+    marks, expects = read.advance(table, {each: at + 1 for each, at in last.items()})
+    firsts = _first_offsets(messages, last.keys() - read.first.keys())
+    read.first |= firsts
+    empty = (n for n, value in enumerate(batch.messages) if not value) if b"" in batch.messages else ()
+    tombstones = sum(messages[n].value() is None for n in empty)
+    read.tombstones += tombstones
+
+    def counts(_: Receipt) -> list[Mark]:
+        """Other workers count too, so this is added up at the fence."""
+        before = journal.get("messages", str(table), (0, 0))
+        return [Mark("messages", str(table), [before[0] + len(messages), before[1] + tombstones])]
+
+    return replace(batch, marks=marks + offset_marks(table, firsts, "first offset"), expects=expects, replies=counts)
 
 
 def read_again(writer: Writer, source: KafkaSource, read: Read, table: Name, progress: Progress) -> None:
@@ -108,7 +118,7 @@ def read_again(writer: Writer, source: KafkaSource, read: Read, table: Name, pro
                 raise WarehouseError(f"the broker has sent nothing for {_PATIENCE} seconds")
             if messages and (not left or held >= BATCH_BYTES or len(messages) >= most):
                 count += len(messages)
-                yield batch_of(source, table, messages, None)
+                yield batch_of(source, table, messages)
                 messages, held, heard = [], 0, time.monotonic()
                 progress(f"replaying {source.table}", count, size)
             yield None

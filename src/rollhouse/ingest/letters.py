@@ -35,19 +35,17 @@ def create_tables(engine: Engine) -> None:
 
 
 class Letters:
-    """Stages the dead letters of batches. For one thread at a time."""
+    """Stages the dead letters of batches. For the holder of the fence."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._last = int(engine.value(f"SELECT max(id) FROM {LOG.sql}"))
 
     def stage(self, stage: Stage, batch: Batch, rejections: Sequence[Rejection]) -> None:
         if batch.retries:
             self._insert(stage, "id UInt64, retried UInt8", [(id, 1) for id in batch.retries])
         if not rejections:
             return
-        first = max(self._last + 1, time.time_ns() // 1000)
-        self._last = first + len(rejections) - 1
+        first = max(self._engine.value(f"SELECT max(id) FROM {LOG.sql}") + 1, time.time_ns() // 1000)
         layout = json.dumps(asdict(batch.layout))
         rows = [
             (
@@ -66,9 +64,11 @@ class Letters:
     def _insert(self, stage: Stage, structure: str, rows: Sequence[tuple[object, ...]]) -> None:
         """The engine's JSON reader passes on bytes that are not UTF-8, as a payload may be."""
         data = json.dumps(rows, ensure_ascii=False)[1:-1].encode(errors="surrogateescape")
-        with self._engine.file(data) as path:
+        with self._engine.local.file(data) as path:
             columns = ", ".join(column.split()[0] for column in structure.split(", "))
-            stage.insert(LOG, columns, f"SELECT * FROM file({path}, JSONCompactEachRow, {literal(structure)})")
+            stage.insert(
+                LOG, columns, f"SELECT * FROM file({path}, JSONCompactEachRow, {literal(structure)})", is_local=True
+            )
 
 
 def _printable(text: str) -> str:

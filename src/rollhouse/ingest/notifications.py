@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from rollhouse.errors import SettingsError, WarehouseError
 from rollhouse.ingest.batch import BATCH_BYTES, Batch
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.warnings import Warnings
-from rollhouse.ingest.writer import Writer
+from rollhouse.ingest.writer import OvertakenError, Writer
 from rollhouse.project.settings import AggregateSettings
 from rollhouse.project.state_schema import import_object
 from rollhouse.reports import Progress
@@ -50,6 +51,8 @@ class NotificationReader:
             try:
                 with _application(self._folder, self._aggregate) as application:
                     self._follow(_Log(application, self._aggregate))
+            except OvertakenError:
+                self._stopping.wait(1)
             except Exception as error:
                 self._warnings.fault(self.table, error)
                 self._stopping.wait(1)
@@ -97,6 +100,8 @@ def _application(folder: Path, aggregate: AggregateSettings) -> Iterator[Any]:
     except Exception as error:
         raise WarehouseError(f"cannot open {aggregate.application}: {type(error).__name__}") from None
     with closing(application):
+        if type(application.recorder).__module__ == "eventsourcing.popo":
+            raise SettingsError(f"{aggregate.application} keeps its events in memory here; set PERSISTENCE_MODULE")
         yield application
 
 
@@ -112,6 +117,7 @@ class _Log:
     def batch(self, table: Name, position: int, *, is_checkpointed: bool = True) -> tuple[Batch, int]:
         """The commits after `position`, and the position that they reach."""
         latest: dict[Any, Any] = {}
+        before = Mark("notification", str(table), position or None)
         numbers, messages, size = [], [], 0
         for notification in self._application.recorder.select_notifications(position + 1, self._aggregate.batch_size):
             try:
@@ -124,26 +130,29 @@ class _Log:
                 messages.append(message)
                 if (size := size + len(message)) >= BATCH_BYTES:
                     break
-        marks = [Mark("notification", str(table), position)] if is_checkpointed else []
-        return Batch(table, messages, lambda event: f"{ORIGIN}{numbers[event.message]}", marks=marks), position
+        batch = Batch(table, messages, lambda event: f"{ORIGIN}{numbers[event.message]}")
+        return replace(
+            batch, marks=[before._replace(value=position)], expects=[before]
+        ) if is_checkpointed else batch, position
 
     def _commit(self, event: Any, latest: dict[Any, Any]) -> bytes | None:
         """None if the event is not this aggregate's. `latest` holds the aggregates that the batch has rebuilt."""
         id, version, declared = event.originator_id, event.originator_version, self._aggregate
         if not hasattr(event, "mutate"):
             return None
-        before = latest[id] if id in latest else self._at(id, version - 1)
-        after = latest[id] = event.mutate(before)
+        before, tenant = latest[id] if id in latest else (self._at(id, version - 1), self._first_tenant(id))
+        after = event.mutate(before)
+        latest[id] = after, tenant
         subject = before if after is None else after
         if _loose(declared.name) not in (_loose(each.__name__) for each in type(subject).__mro__):
             return None
         self.has_matched = True
-        state = {name: value for name, value in vars(subject).items() if not name.startswith("_")}
+        state = _public(subject)
         body = {name: value for name, value in vars(event).items() if name not in _NOT_BODY}
         payload = {
             "ref": {
                 "type": {"context": declared.context, "name": declared.name},
-                "tenantId": state.get("tenant_id"),
+                "tenantId": tenant,
                 "id": id,
             },
             "version": version,
@@ -156,6 +165,11 @@ class _Log:
         commit = {"format": 1, "kind": "state-event", "id": f"{id}@{version}", "payload": payload}
         return to_json(commit, inf_nan_mode="strings", bytes_mode="base64", fallback=_plain)
 
+    def _first_tenant(self, id: Any) -> Any:
+        """The tenant is a part of an aggregate's identity, so a later change of the attribute does not move it."""
+        [created] = self._application.events.get(id, limit=1)
+        return getattr(created.mutate(None), "tenant_id", None)
+
     def _at(self, id: Any, version: int) -> Any:
         from eventsourcing.application import AggregateNotFoundError
 
@@ -163,6 +177,17 @@ class _Log:
             return self._application.repository.get(id, version=version) if version >= 0 else None
         except AggregateNotFoundError:
             return None
+
+
+def _public(aggregate: Any) -> dict[str, Any]:
+    """Its attributes without an underscore, and its own properties that stand for one with."""
+    names = (name.removeprefix("_") for name in vars(aggregate))
+    hidden = {"id", "version", "created_on", "modified_on", "pending_events"} - vars(aggregate).keys()
+    return {
+        name: getattr(aggregate, name)
+        for name in names
+        if name not in hidden and hasattr(aggregate, name) and name[0] != "_"
+    }
 
 
 def _loose(name: str) -> str:

@@ -37,7 +37,9 @@ def parcels(rows: Any) -> Iterator[Parcel]:
 
 def insert(writer: Writer, table: Name, parcel: Parcel, first_row: int) -> LoadReport:
     is_arrow = not isinstance(parcel, list)
-    lines = [line for each in tabular.as_json_lines(writer.engine, [parcel]) for line in each] if is_arrow else parcel
+    lines = (
+        [line for each in tabular.as_json_lines(writer.engine.local, [parcel]) for line in each] if is_arrow else parcel
+    )
     batch = Batch(table, lines, lambda event: f"insert, row {first_row + event.message}", Layout(binary=is_arrow))
     return report_of(batch, writer.write(batch))
 

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 from rollhouse.errors import InputError, WarehouseError
@@ -14,7 +14,7 @@ from rollhouse.ingest.batch import Batch, Event, Layout, Receipt
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.text import Chunk
 from rollhouse.ingest.warnings import Warnings
-from rollhouse.ingest.writer import Writer
+from rollhouse.ingest.writer import OvertakenError, Writer
 from rollhouse.sql.text import Name
 
 KEY_LIFETIME = 7 * 24 * 3600
@@ -88,7 +88,7 @@ class Requests:
         return taken
 
     def _commit(self, table: Name, layout: Layout, requests: list[Request]) -> list[Request]:
-        """Returns the requests that must wait, because one with the same key is in this commit."""
+        """Returns the requests that must wait, because one with the same key is in this commit or another worker's."""
         fresh, later, keys = [], [], set()
         for request in requests:
             known = self._writer.journal.get("request", request.key) if request.key else None
@@ -118,7 +118,10 @@ class Requests:
                     yield Mark("request", request.key, {"digest": request.digest, "reply": receipt.tally(span)})
 
         batch = Batch(table, [message for chunk in chunks for message in chunk.messages], origin, layout, (), replies)
-        receipt = self._writer.write(batch)
+        try:
+            receipt = self._writer.write(replace(batch, expects=[Mark("request", key, None) for key in keys if key]))
+        except OvertakenError:
+            return fresh + later
         for request, span in zip(fresh, spans, strict=True):
             request.reply.set_result(receipt.tally(span))
         self._warnings.receipt(batch, receipt)

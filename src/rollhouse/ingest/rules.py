@@ -56,7 +56,7 @@ def _for_commits(settings: Settings, aggregate: AggregateSettings, source: Sourc
         frozenset(aggregates.REQUIRED),
         tuple(_ENVELOPE),
         {
-            "the event is not a state event of format 1": "_wire_format != '1' OR _wire_kind != 'state-event'",
+            "it is not a state event of format 1": "toFloat32OrZero(_wire_format) != 1 OR _wire_kind != 'state-event'",
             "the commit is for another aggregate": f"NOT {is_for(aggregate)}",
             "the commit has no aggregate id": "aggregate_id = ''",
         },

@@ -41,5 +41,5 @@ def finish_script(engine: Engine, journal: Journal) -> None:
                 raise WarehouseError(
                     f"a change is stuck at {database}.{table}, and intake waits for it; it goes on by itself "
                     f"once the cause is removed, which `rollhouse sql` can do: {error}"
-                ) from None
+                ) from error
     journal.commit([Mark(_KIND, "statements", None), Mark(_KIND, "at", None)])

@@ -52,7 +52,9 @@ class Sources:
             if not (self.is_running and schema):
                 return
             writer, paused = self._writer, self._writer.journal.all("paused source")
-            wanted: list[Reader] = [KafkaReader(writer, source) for source in schema.sources.values()]
+            wanted: list[Reader] = [
+                KafkaReader(writer, source) for source in schema.sources.values() if not source.is_for_engine
+            ]
             for each in filter(lambda each: each.application, writer.settings.aggregates):
                 wanted.append(NotificationReader(writer, self._folder, writer.settings.name(each.base), each))
             wanted = [reader for reader in wanted if str(reader.table) not in paused]

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from rollhouse.engine import Engine
+from rollhouse.engine import Embedded
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, InputError
 from rollhouse.ingest.batch import BATCH_BYTES
-from rollhouse.ingest.faults import is_transient
 
 AS_JSON = (
     "max_threads = 1, date_time_output_format = 'iso', output_format_json_escape_forward_slashes = 0, "
@@ -15,7 +15,7 @@ AS_JSON = (
 )
 
 
-def as_json_lines(engine: Engine, batches: Iterable[pa.RecordBatch]) -> Iterator[list[bytes]]:
+def as_json_lines(engine: Embedded, batches: Iterable[pa.RecordBatch]) -> Iterator[list[bytes]]:
     for batch in batches:
         step = max(1, min(100_000, batch.num_rows * BATCH_BYTES // (2 * batch.nbytes + 1)))
         for start in range(0, batch.num_rows, step):

@@ -146,8 +146,8 @@ def _element(type: Type, text: str, style: Style, depth: int, *, optional: bool 
     return Reading(value, f"(NOT {missing} AND {ok})")
 
 
-def _each(type: Type, texts: str, style: Style, depth: int) -> Reading:
-    value, ok = _element(type, f"e{depth}", style, depth)
+def _each(type: Type, texts: str, style: Style, depth: int, *, optional: bool = False) -> Reading:
+    value, ok = _element(type, f"e{depth}", style, depth, optional=optional)
     return Reading(f"arrayMap(e{depth} -> {value}, {texts})", f"arrayAll(e{depth} -> {ok}, {texts})")
 
 
@@ -159,7 +159,7 @@ def _array(type: Type, document: str, style: Style, depth: int) -> Reading:
 def _map(type: Type, document: str, style: Style, depth: int) -> Reading:
     pairs = f"JSONExtract({document}, 'Map(String, Nullable(String))')"
     keys = _each(type.inner[0], f"mapKeys({pairs})", style, depth)
-    values = _each(type.inner[1], f"mapValues({pairs})", style, depth)
+    values = _each(type.inner[1], f"mapValues({pairs})", style, depth, optional=is_text(type.inner[1]))
     ok = f"(JSONType({document}) = 'Object' AND {keys.ok} AND {values.ok})"
     return Reading(f"mapFromArrays({keys.value}, {values.value})", ok)
 

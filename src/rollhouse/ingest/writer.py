@@ -3,32 +3,38 @@
 import re
 import threading
 import time
+import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from queue import Queue
+from typing import Any, TypeVar
 
 from rollhouse.engine import Engine
-from rollhouse.engine.embedded import SCRATCH_PREFIX
+from rollhouse.engine.faults import is_transient, may_be_an_event
+from rollhouse.engine.server import Server, pauses
 from rollhouse.errors import EngineError, InputError, RollhouseError, WarehouseError
 from rollhouse.ingest import avro, dictionaries, letters, unique
 from rollhouse.ingest.batch import Batch, Receipt
 from rollhouse.ingest.commit import Committer
 from rollhouse.ingest.convert import Converter, Rows
-from rollhouse.ingest.faults import may_be_an_event
 from rollhouse.ingest.fields import Matcher
 from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.ingest.lease import LeaseLostError
 from rollhouse.ingest.rules import rules_for
 from rollhouse.ingest.script import Ddl, finish_script, script_marks
+from rollhouse.ingest.server_commit import ServerCommitter
 from rollhouse.ingest.stage import Stage
 from rollhouse.project.catalog import read_pipeline
 from rollhouse.project.pipeline import Pipeline, holds_keys, is_own
 from rollhouse.project.settings import Settings
-from rollhouse.sql.text import Name
+from rollhouse.sql.text import Name, literal
 
+_T = TypeVar("_T")
 _CONVERTERS = 2
+_ATTEMPT_SECONDS = 900
 _CROWDED_PARTS = 100
 """Past this many parts in a partition, each commit waits for merges: 10 ms for each further part."""
 
@@ -38,6 +44,23 @@ class _Prepared:
     batch: Batch
     converter: Converter
     rows: Rows
+
+
+@dataclass
+class _Attempt:
+    """Lets a worker whose commit got no answer find out whether it took place."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    receipt: Receipt | None = None
+
+    def marks(self, journal: Journal) -> list[Mark]:
+        now = time.time()
+        old = (id for id, made in journal.all("attempt").items() if made < now - _ATTEMPT_SECONDS)
+        return [Mark("attempt", self.id, now), *(Mark("attempt", id, None) for id in old)]
+
+
+class OvertakenError(WarehouseError):
+    """Another worker has moved a source's checkpoint."""
 
 
 class Writer:
@@ -50,17 +73,19 @@ class Writer:
         self.registries: Callable[[Name], avro.Registry] = lambda table: avro.Registry("")
         self.approve: Callable[[Name], Pipeline | None] = lambda table: None
         """Called outside the fence. If it gives a Pipeline, the table takes events only while that is the live one."""
-        self.replaying: set[Name] = set()
-        """Tables that take no events for now."""
         self._lock = threading.RLock()
-        self._committer = Committer(engine, journal, fsync=settings.fsync)
-        self._committer.settle()
-        self._has_script = bool(journal.get("script", "statements"))
+        kind: Any = ServerCommitter if engine.is_server else Committer
+        self._committer: Committer | ServerCommitter = kind(engine, journal, fsync=settings.fsync)
+        self._patience = engine.patience if isinstance(engine, Server) else 0
+        self._depth = 0
+        self._version: object = None
         self.stand_ins: dict[Name, Name] = {}
         """Tables of Rollhouse's own that take events, each as a source does."""
-        letters.create_tables(engine)
+        if not engine.is_server:
+            self._committer.settle()
+            letters.create_tables(engine)
         self._letters = letters.Letters(engine)
-        self._scratch = engine.create_scratch()
+        self._scratch = engine.local.create_scratch()
         self._pipeline: Pipeline | None = None
         self._stage: Stage | None = None
         self._converters: dict[Name, Converter] = {}
@@ -70,7 +95,7 @@ class Writer:
     def close(self) -> None:
         with suppress(RollhouseError):
             self._forget_schema()
-            self.engine.drop_scratch(self._scratch)
+            self.engine.local.drop_scratch(self._scratch)
 
     @contextmanager
     def fence(self, *, changes_schema: bool = False, to_repair: bool = False) -> Iterator[None]:
@@ -78,18 +103,25 @@ class Writer:
 
         A change that is stuck half-way keeps everyone out, except a caller that comes `to_repair` it.
         """
-        with self._lock:
+        with self._lock, self.journal.exclusive(changes_schema=changes_schema):
+            self._depth += 1
             try:
+                if self._depth == 1:
+                    self._catch_up()
                 self._committer.settle()
                 if self._has_script and not to_repair:
                     self._forget_schema()
-                    finish_script(self.engine, self.journal)
-                    self._has_script = False
+                    with self.journal.exclusive(changes_schema=True):
+                        finish_script(self.engine, self.journal)
+                if self.engine.is_server and self._depth == 1 and letters.VIEW not in self.pipeline.definitions:
+                    letters.create_tables(self.engine)
+                    self._forget_schema()
                 yield
             except OSError as error:
                 self._forget_schema()
                 raise WarehouseError(f"cannot write to the warehouse: {error}") from error
             finally:
+                self._depth -= 1
                 if changes_schema:
                     self._forget_schema()
 
@@ -99,6 +131,29 @@ class Writer:
             with self.fence():
                 pass
 
+    def refresh(self) -> None:
+        """Take up what other processes have done."""
+        if self.engine.is_server and self._lock.acquire(blocking=False):
+            try:
+                self._catch_up()
+            finally:
+                self._lock.release()
+
+    def new_stage(self) -> Stage:
+        return self._committer.stage(self.pipeline)
+
+    def persist(self, work: Callable[[], _T]) -> _T:
+        """On a server, call `work` again after a fault that may pass. It has to go on where it was."""
+        for _ in pauses(self._patience):
+            try:
+                return work()
+            except RollhouseError as error:
+                failure = error
+            cause = failure.__cause__ or failure
+            if not (isinstance(cause, LeaseLostError) or (isinstance(cause, EngineError) and is_transient(cause))):
+                break
+        raise failure
+
     @property
     def pipeline(self) -> Pipeline:
         """What is in the warehouse now."""
@@ -106,6 +161,13 @@ class Writer:
             with self._lock:
                 pipeline = self._pipeline = self._pipeline or read_pipeline(self.engine)
         return pipeline
+
+    def named(self, text: str) -> Name:
+        """An aggregate's own name, as `shop_order` or `shop/order`, stands for the table that takes its commits."""
+        settings, prefix = self.settings, re.sub(r"\W", "_", text).lower()
+        aggregate = next((each for each in settings.aggregates if each.prefix == prefix), None)
+        is_alias = aggregate and settings.name(text) not in self.pipeline.definitions
+        return settings.name(aggregate.base if aggregate and is_alias else text)
 
     def matcher(self, table: Name) -> Matcher:
         """Raises InputError if `table` takes no events."""
@@ -116,6 +178,8 @@ class Writer:
         """Do now what the first batch for `table` would have to."""
         self.approve(table)
         self._converter(table)
+        if self.engine.is_server:
+            return
         with self.fence():
             try:
                 self._current_stage().prepare(table)
@@ -156,20 +220,27 @@ class Writer:
     def commit(self, stage: Stage | None, marks: Iterable[Mark], script: Sequence[Ddl] = ()) -> None:
         """Commit what has been inserted into `stage`, and empty it. `script` runs before the next batch."""
         with self.fence():
-            parts = stage.parts() if stage else []
-            self._has_script = bool(script)
-            self._committer.commit(parts, [*marks, *(script_marks(script) if script else ())])
+            self._committer.commit(stage, [*marks, *(script_marks(script) if script else ())])
             self.settle()
         if stage:
-            stage.clear(parts)
+            stage.clear()
+
+    @property
+    def _has_script(self) -> bool:
+        return self.journal.get("script", "statements") is not None
+
+    def _catch_up(self) -> None:
+        if (version := self.journal.refresh()) != self._version:
+            self._forget_schema()
+            self._version = version
 
     def _converter(self, table: Name) -> Converter:
-        if is_own(table) and table not in self.stand_ins:
+        if (is_own(table) or table.table == "wow_catalog") and table not in self.stand_ins:
             raise InputError(f"{table} belongs to Rollhouse and takes no events")
         pipeline, rules = self.pipeline, rules_for(self.settings, self.stand_ins.get(table, table))
         converter = self._converters.get(table)
         if converter is None or not converter.is_for(pipeline, rules):
-            converter = self._converters[table] = Converter(self.engine, pipeline, table, rules)
+            converter = self._converters[table] = Converter(self.engine.local, pipeline, table, rules)
         return converter
 
     def _prepare(self, batch: Batch) -> _Prepared:
@@ -179,7 +250,7 @@ class Writer:
             rows = converter.convert(
                 batch,
                 lambda events: avro.decode(
-                    self.engine, self.registries(self.stand_ins.get(batch.table, batch.table)), events
+                    self.engine.local, self.registries(self.stand_ins.get(batch.table, batch.table)), events
                 ),
                 self._scratch,
             )
@@ -188,20 +259,31 @@ class Writer:
         return _Prepared(batch, converter, rows)
 
     def _release(self, prepared: _Prepared) -> None:
-        self.engine.execute(f"DROP TABLE IF EXISTS {prepared.rows.table}")
+        self.engine.local.execute(f"DROP TABLE IF EXISTS {prepared.rows.table}")
 
     def _commit(self, prepared: _Prepared) -> Receipt:
-        self._wait_for_merges()
+        current, attempt = [prepared], _Attempt()
         try:
+            return self.persist(lambda: self._try_to_commit(current, attempt))
+        finally:
+            self._release(current[0])
+
+    def _try_to_commit(self, current: list[_Prepared], attempt: _Attempt) -> Receipt:
+        """`current` holds the batch, which is converted again if its table has changed."""
+        try:
+            self._wait_for_merges(current[0].batch.table)
             spans: list[Sequence[int]] | None = None
             while True:
+                prepared = current[0]
                 approved = self.approve(prepared.batch.table)
                 with self.fence():
+                    if attempt.receipt and self.journal.get("attempt", attempt.id):
+                        return attempt.receipt
                     if approved not in (None, self.pipeline):
                         continue
                     if is_current := prepared.converter is self._converter(prepared.batch.table):
                         try:
-                            return self._stage_and_commit(prepared, spans)
+                            return self._stage_and_commit(prepared, spans, attempt)
                         except EngineError as error:
                             if spans is not None or not self._blames_events(prepared, error):
                                 raise
@@ -209,21 +291,21 @@ class Writer:
                     spans = self._reject_culprits(prepared)
                 else:
                     self._release(prepared)
-                    prepared, spans = self._prepare(prepared.batch), None
+                    current[0], spans = self._prepare(prepared.batch), None
         except RollhouseError:
             with self._lock:
                 self._forget_schema()
             raise
-        finally:
-            self._release(prepared)
 
-    def _stage_and_commit(self, prepared: _Prepared, spans: list[Sequence[int]] | None) -> Receipt:
+    def _stage_and_commit(self, prepared: _Prepared, spans: list[Sequence[int]] | None, attempt: _Attempt) -> Receipt:
         """`spans` are runs of rows that are known to go in together. Without them, all rows are tried at once."""
         batch, rows = prepared.batch, prepared.rows
         if not batch.virtual and self.journal.get("paused source", str(batch.table)):
             raise WarehouseError(f"{batch.table} is paused; `rollhouse resume` switches it on")
-        if batch.table in self.replaying:
-            raise WarehouseError(f"{batch.table} is being replayed")
+        if any(self.journal.get(kind, key) != value for kind, key, value in batch.expects):
+            raise OvertakenError(f"another process has written the same events to {batch.table}; try again")
+        if self.journal.get("replaying", str(batch.table)):
+            raise WarehouseError(f"{batch.table} is being replayed; if that was interrupted, run `replay` again")
         views = self.pipeline.views_from(batch.table)
         if self.pipeline.tables[batch.table].is_null and all(holds_keys(view.name) for view in views):
             raise WarehouseError(f"no view reads {batch.table}, so its events would vanish")
@@ -236,13 +318,14 @@ class Writer:
         receipt = Receipt(rows.good(rows.events.messages), rejections, rows.ignored, rows.defaulted, repeats)
         stage = self._current_stage()
         self._letters.stage(stage, batch, rejections)
-        parts = stage.parts()
         # Rows that did not come from Kafka cannot be replayed, and those of a view's table cannot be recomputed.
         direct = [written_directly(batch.table)] if receipt.messages and not batch.virtual else []
-        self._committer.commit(parts, [*batch.marks, *batch.replies(receipt), *direct])
-        dictionaries.reload(self.engine, self.pipeline.dictionaries_over({part.table for part in parts}))
+        attempt.receipt, marks = receipt, [*batch.marks, *batch.replies(receipt), *direct]
+        self._committer.commit(stage, [*marks, *(attempt.marks(self.journal) if self.engine.is_server else ())])
+        written = self.pipeline.below([batch.table] if receipt.messages else [])
+        dictionaries.reload(self.engine, self.pipeline.dictionaries_over(set(written)))
         try:
-            stage.clear(parts)
+            stage.clear()
         except (RollhouseError, OSError):
             self._forget_schema()
         return receipt
@@ -250,15 +333,15 @@ class Writer:
     def _insert(self, prepared: _Prepared, span: Sequence[int]) -> None:
         if span:
             rows = prepared.rows
-            self._current_stage().insert(prepared.batch.table, rows.columns, rows.select(span))
+            self._current_stage().insert(prepared.batch.table, rows.columns, rows.select(span), is_local=True)
 
     def _blames_events(self, prepared: _Prepared, error: EngineError) -> bool:
         """An error that comes even with no rows, or of a kind that values do not cause, is not the events'."""
-        stage = self._current_stage()
-        stage.clear(stage.parts())
         if not may_be_an_event(error) or not prepared.rows.query:
             return False
-        stage.insert(prepared.batch.table, prepared.rows.columns, prepared.rows.select(()))
+        stage = self._current_stage()
+        stage.clear()
+        stage.insert(prepared.batch.table, prepared.rows.columns, prepared.rows.select(()), is_local=True)
         return True
 
     def _reject_culprits(self, prepared: _Prepared) -> list[Sequence[int]]:
@@ -289,11 +372,11 @@ class Writer:
                     raise
                 return error
             finally:
-                stage.clear(stage.parts())
+                stage.clear()
         return None
 
     def _current_stage(self) -> Stage:
-        self._stage = self._stage or Stage(self.engine, self.pipeline)
+        self._stage = self._stage or self.new_stage()
         return self._stage
 
     def _forget_schema(self) -> None:
@@ -303,13 +386,13 @@ class Writer:
             with suppress(RollhouseError):
                 stage.close()
 
-    def _wait_for_merges(self) -> None:
+    def _wait_for_merges(self, table: Name) -> None:
         """ATTACH PART skips the engine's own brake on inserts, so this is that brake."""
         if time.monotonic() - self._parts_counted > 2:
             self._parts_counted = time.monotonic()
             parts = self.engine.value(
                 "SELECT max(n) FROM (SELECT count() AS n FROM system.parts WHERE active "
-                f"AND NOT startsWith(database, '{SCRATCH_PREFIX}') "
+                f"AND has({literal([*map(tuple, self.pipeline.below([table]))])}, (database, table)) "
                 "GROUP BY database, table, partition_id)"
             )
             self._delay = min(2.0, max(0, parts - _CROWDED_PARTS) / 100)

@@ -66,6 +66,11 @@ class Aggregate:
         except SettingsError as error:
             raise SettingsError(f"{FILE}: aggregates: {error}") from None
 
+    def __post_init__(self) -> None:
+        for path in (tuple(each.split(".")[1:]) for each in self.settings.sensitive if each.startswith("state.")):
+            if self.state.paths and path[:1] not in self.state.paths:
+                raise SettingsError(f"sensitive: the state has no property {path[0]!r}")
+
     @property
     def tables(self) -> dict[str, Name]:
         """By role."""
@@ -187,9 +192,10 @@ def _view(table: Name) -> str:
 def _value(scalar: Scalar) -> str:
     """A value of another type than the schema's counts as missing."""
     name, nullable = literal(scalar.name), literal(f"Nullable({scalar.type})")
+    name = f"if(JSONHas(state, {name}), {name}, {literal(scalar.alias)})" if scalar.alias else name
     value = f"JSONExtract(state, {name}, {nullable})"
     if scalar.scale is not None:
-        digits = f"toDecimal256OrNull({documents.text_at('state', scalar.name)}, {scalar.scale + 1})"
+        digits = f"toDecimal256OrNull({documents.text_at('state', name)}, {scalar.scale + 1})"
         value = f"toDecimal128OrNull(toString(round({digits}, {scalar.scale})), {scalar.scale})"
     if scalar.default is not None:
         default = f"accurateCastOrNull({literal(str(scalar.default))}, {literal(scalar.type)})"

@@ -1,24 +1,58 @@
 """Reading a Pipeline out of the engine."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 from rollhouse.engine import Engine
-from rollhouse.engine.embedded import SCRATCH_PREFIX
-from rollhouse.project.pipeline import Pipeline, Table, View
+from rollhouse.engine.base import SCRATCH_PREFIX
+from rollhouse.project.cluster import collapse
+from rollhouse.project.pipeline import FEEDER_PREFIX, Pipeline, Table, View
+from rollhouse.project.topics import as_null_table
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name, literal
 
 _USER_DATABASES = (
-    "database NOT IN ('', 'system', 'information_schema', 'INFORMATION_SCHEMA') "
+    "database NOT IN ('', 'system', 'information_schema', 'INFORMATION_SCHEMA', 'rollhouse_state') "
     f"AND NOT startsWith(database, '{SCRATCH_PREFIX}')"
 )
 
 
 def read_pipeline(engine: Engine) -> Pipeline:
     """All that is in the warehouse now, whoever created it."""
-    return build_pipeline(*_read(engine, _USER_DATABASES))
+    definitions, inner = _read(engine, _USER_DATABASES)
+    if not engine.is_server:
+        return build_pipeline(definitions, inner)
+    definitions, sharded = collapse(definitions)
+    logical, homes = dict[Name, Statement](), dict[Name, Name]()
+    for name, each in definitions.items():
+        if each.kind is Kind.VIEW and inner.get(name) in definitions:
+            homes[name] = inner[name]
+            feeder = each.split_off_table(Name(name.database, FEEDER_PREFIX + name.table), keeps_columns=True)[1]
+            logical |= {name: _local_form(definitions[inner[name]].named(name)), feeder.name: feeder}
+        elif not name.table.startswith(".inner"):
+            logical[name] = _local_form(each)
+    shared = ("Replicated", "Shared")
+    replicated = (
+        name for name in logical if name in definitions and definitions[homes.get(name, name)].engine.startswith(shared)
+    )
+    return replace(
+        build_pipeline(logical), homes=homes, replicated=frozenset(replicated).difference(sharded), sharded=sharded
+    )
+
+
+def read_as_written(engine: Engine, databases: Iterable[str] | None = None) -> dict[Name, Statement]:
+    """Each object in the form that it has on the server."""
+    found = _read(engine, _USER_DATABASES if databases is None else f"has({literal(list(databases))}, database)")[0]
+    return {name: each for name, each in found.items() if not name.table.startswith(".inner")}
+
+
+def _local_form(definition: Statement) -> Statement:
+    """As the files' statement would be after `read_files`."""
+    if definition.engine == "Kafka":
+        return as_null_table(definition)
+    return definition.for_one_node() if definition.engine.startswith(("Replicated", "Shared")) else definition
 
 
 def read_definitions(engine: Engine, databases: Iterable[str]) -> dict[Name, Statement]:
@@ -40,11 +74,11 @@ def build_pipeline(definitions: Mapping[Name, Statement], inner: Mapping[Name, N
 
 def _read(engine: Engine, where: str) -> tuple[dict[Name, Statement], dict[Name, Name]]:
     rows = engine.rows(
-        f"SELECT database, name, create_table_query, target_database, target_table FROM system.tables "
+        f"SELECT database, name, create_table_query, uuid FROM system.tables "
         f"WHERE {where} AND NOT startsWith(name, '.tmp') AND create_table_query != '' ORDER BY database, name"
     )
     definitions = {Name(database, name): _parse(engine.parser, sql, database) for database, name, sql, *_ in rows}
-    return definitions, {Name(*row[:2]): Name(*row[3:]) for row in rows if row[4]}
+    return definitions, {Name(database, name): Name(database, f".inner_id.{id}") for database, name, _, id in rows}
 
 
 @lru_cache(maxsize=2048)

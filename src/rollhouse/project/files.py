@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rollhouse.decoding import read_text
@@ -10,12 +10,13 @@ from rollhouse.engine import Engine
 from rollhouse.errors import InputError, Problem, SchemaError, SettingsError
 from rollhouse.project import unique
 from rollhouse.project.aggregates import Aggregate
+from rollhouse.project.cluster import behind
 from rollhouse.project.pipeline import FEEDER_PREFIX, OWN_PREFIX, is_own
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.project.topics import KafkaSource, as_null_table
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement
-from rollhouse.sql.text import Name
+from rollhouse.sql.text import Name, literal
 
 _LINE_END = re.compile(r";[ \t]*(--|#).*")
 _SILENCE = re.compile(r"(?:--|/\*|#)\s*rollhouse:\s*ignore +([\w-]+(?: *, *[\w-]+)*)", re.IGNORECASE)
@@ -43,6 +44,8 @@ class SchemaFiles:
     statements: dict[Name, Statement] = field(default_factory=dict)
     places: dict[Name, Place] = field(default_factory=dict)
     sources: dict[Name, KafkaSource] = field(default_factory=dict)
+    written: dict[Name, Statement] = field(default_factory=dict)
+    """Each statement with its cluster and its replication."""
 
 
 def read_files(engine: Engine, project: Path, settings: Settings) -> SchemaFiles:
@@ -58,12 +61,39 @@ def read_files(engine: Engine, project: Path, settings: Settings) -> SchemaFiles
     statements = list(_parse_files(engine, project, settings.database, problems))
     for place, statement in sorted(statements, key=lambda each: each[1].kind is Kind.ALTER):
         try:
-            (_alter if statement.kind is Kind.ALTER else _declare)(found, place, statement)
+            if statement.kind is Kind.ALTER:
+                _alter(found, place, statement)
+            else:
+                _declare(found, place, statement, _is_for_engine(engine, settings, statement))
+                if not engine.is_server and statement.kind is Kind.TABLE and (local := behind(statement)):
+                    one = f"Merge({literal(local.database)}, {literal(f'^{re.escape(local.table)}$')})"
+                    found.statements[statement.name] = found.statements[statement.name].with_engine(one)
         except ValueError as error:
             problems.append(place.problem(str(error)))
     if problems:
         raise SchemaError(sorted(problems, key=lambda problem: (problem.file, problem.line)))
+    for name in (name for name, source in found.sources.items() if source.is_for_engine):
+        _keep_broken_messages(found, name, settings)
     return found
+
+
+def _is_for_engine(engine: Engine, settings: Settings, statement: Statement) -> bool:
+    return engine.is_server and statement.kind is Kind.TABLE and settings.source(statement.name).reader == "engine"
+
+
+def _keep_broken_messages(found: SchemaFiles, name: Name, settings: Settings) -> None:
+    """The engine then hands a broken message to the views as an empty row, which they have to leave out."""
+    source = found.sources[name]
+    assert source.written
+    if settings.source(name).unique:
+        raise SettingsError(f"{FILE}: sources.{name.table}: `unique` needs Rollhouse's own reader")
+    if settings.source(name).dead_letters:
+        found.sources[name] = replace(
+            source, written=source.written.with_settings({"kafka_handle_error_mode": "stream"})
+        )
+        for view, each in found.statements.items():
+            if each.kind is Kind.VIEW and name in each.reads:
+                found.statements[view] = each.filtered(name, "_error = ''")
 
 
 def declare_aggregate(engine: Engine, found: SchemaFiles, settings: Settings, aggregate: Aggregate) -> None:
@@ -101,7 +131,7 @@ def _parse_files(
                 problems.append(Problem(file, line + error.line, str(error)))
 
 
-def _declare(found: SchemaFiles, place: Place, statement: Statement) -> None:
+def _declare(found: SchemaFiles, place: Place, statement: Statement, is_for_engine: bool) -> None:
     if statement.kind is Kind.DATABASE:
         return  # A database is created when an object needs it.
     if statement.kind is Kind.OTHER:
@@ -118,10 +148,11 @@ def _declare(found: SchemaFiles, place: Place, statement: Statement) -> None:
         raise ValueError("this would also copy rows; write EMPTY AS SELECT, or fill the table with a view")
     declared = [statement.for_one_node()]
     if declared[0].engine == "Kafka":
-        found.sources[name] = KafkaSource.of(declared[0])
+        found.sources[name] = KafkaSource.for_engine(declared[0]) if is_for_engine else KafkaSource.of(declared[0])
         declared = [as_null_table(declared[0])]
     elif statement.kind is Kind.VIEW and statement.destination is None:
         declared = [*declared[0].split_off_table(Name(name.database, FEEDER_PREFIX + name.table))]
+    found.written[name] = as_null_table(statement) if name in found.sources else statement
     for each in declared:
         found.statements[each.name] = each
         found.places[each.name] = place

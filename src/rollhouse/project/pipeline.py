@@ -3,7 +3,7 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -159,6 +159,18 @@ class Pipeline:
     """Every object: also plain views, refreshable views and dictionaries."""
     tables: Mapping[Name, Table]
     views: Mapping[Name, View]
+    homes: Mapping[Name, Name] = field(default_factory=dict)
+    """On a server, the hidden table of each view without TO that Rollhouse did not create."""
+    replicated: frozenset[Name] = frozenset()
+    """Tables that are replicated on the server, and are described here by their local form."""
+    sharded: Mapping[Name, tuple[Expr, ...]] = field(default_factory=dict)
+    """Tables that Rollhouse has spread over a cluster, each with what it is sharded by."""
+    as_written: Mapping[Name, Statement] = field(default_factory=dict)
+    """The files' own statements, if they are written for a cluster."""
+
+    def home(self, table: Name) -> Name:
+        """Where its parts are."""
+        return self.homes.get(table, table)
 
     @property
     def inner(self) -> dict[Name, Name]:
@@ -169,10 +181,11 @@ class Pipeline:
         """Only what users declared or created."""
         declared = (FEEDER_PREFIX, SEEN_PREFIX)
         names = {name for name in self.definitions if not is_own(name) or name.table.startswith(declared)}
-        return Pipeline(
-            {name: each for name, each in self.definitions.items() if name in names},
-            {name: each for name, each in self.tables.items() if name in names},
-            {name: each for name, each in self.views.items() if name in names},
+        return replace(
+            self,
+            definitions={name: each for name, each in self.definitions.items() if name in names},
+            tables={name: each for name, each in self.tables.items() if name in names},
+            views={name: each for name, each in self.views.items() if name in names},
         )
 
     def table(self, name: Name) -> Table:

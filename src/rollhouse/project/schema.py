@@ -4,11 +4,12 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from rollhouse.engine import Engine
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, Problem, SchemaError, SettingsError
 from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.catalog import build_pipeline, read_definitions
@@ -17,7 +18,7 @@ from rollhouse.project.pipeline import Pipeline, creation_order
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.project.topics import KafkaSource
 from rollhouse.sql.statement import Statement
-from rollhouse.sql.text import Name
+from rollhouse.sql.text import Name, restore_secrets
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,10 @@ class Schema:
 def read_schema(engine: Engine, project: Path, settings: Settings) -> Schema:
     """Raises SchemaError with every mistake found. The warehouse's own objects are not touched."""
     files = read_files(engine, project, settings)
-    schema = Schema(build_pipeline(_rehearse(engine, files)), files.places, files.sources)
+    pipeline = build_pipeline(_rehearse(engine, files))
+    if any(each.is_for_a_cluster for each in files.written.values()):
+        pipeline = replace(pipeline, as_written=files.written)
+    schema = Schema(pipeline, files.places, files.sources)
     if problems := list(_unsafe(schema)):
         raise SchemaError(problems)
     for text, source in settings.sources.items():
@@ -81,11 +85,14 @@ def _rehearse(engine: Engine, files: SchemaFiles) -> dict[Name, Statement]:
             elif mistake := _undeclared(engine, statement, declared) or _create(
                 engine, statement.renamed(to_scratch).without_first_refresh()
             ):
-                message = re.sub(r"rollhouse_scratch_\w{12}", lambda m: real.get(m[0], m[0]), mistake)
+                message = re.sub(r"rollhouse_scratch_\w{20}", lambda m: real.get(m[0], m[0]), mistake)
                 problems[name] = files.places[name].problem(message)
         if problems:
             raise SchemaError(sorted(filter(None, problems.values()), key=lambda p: (p.file, p.line)))
         made = read_definitions(engine, real)
+        for name in (name for name in order if engine.is_server and "[HIDDEN]" in made[to_scratch(name)].sql):
+            text = restore_secrets(made[to_scratch(name)].sql, declared[name].sql)
+            made[to_scratch(name)] = Statement.parse(engine.parser, text, "")
     return {
         name: made[to_scratch(name)].renamed(lambda n: Name(real.get(n.database, n.database), n.table))
         for name in order
@@ -94,8 +101,10 @@ def _rehearse(engine: Engine, files: SchemaFiles) -> dict[Name, Statement]:
 
 def _create(engine: Engine, statement: Statement) -> str | None:
     try:
-        engine.output_for_user(statement.sql, "Null", "default", "fsync_metadata = 0, max_query_size = 16777216")
+        engine.output_for_user(statement.sql, "Null", "default", {"fsync_metadata": 0, "max_query_size": 1 << 24})
     except EngineError as error:
+        if is_transient(error):
+            raise
         return re.sub(r"[.:]? [Ii]n scope .*?(?=\. Maybe you meant|$)", "", str(error), flags=re.DOTALL)
     return None
 

@@ -1,6 +1,5 @@
 """`rollhouse.toml`."""
 
-import os
 import re
 import zoneinfo
 from functools import cache, lru_cache
@@ -9,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from rollhouse.errors import SettingsError
 from rollhouse.project.toml import Names, Seconds, Section, read_toml
 from rollhouse.sql.text import Name
 
@@ -37,6 +35,10 @@ class SourceSettings(Section):
     kafka: dict[str, str | int | bool] = Field(default={}, repr=False)
     batch_size: int = Field(default=100_000, gt=0)
     unique: Unique | None = None
+    reader: Literal["rollhouse", "engine"] = "rollhouse"
+    dead_letters: bool = True
+    other_writers: bool = False
+    cut_over: str | None = None
 
 
 class AggregateSettings(Section):
@@ -73,6 +75,17 @@ class AggregateSettings(Section):
     def base(self) -> str:
         """The table that commits are written to."""
         return f"{self.prefix}_{'state_events' if self.history else 'state'}"
+
+
+class TargetSettings(Section):
+    """A ClickHouse server."""
+
+    url: str = Field(repr=False)
+    cluster: str | None = None
+    ca_cert: str | None = None
+    timeout_seconds: float = Field(default=300, gt=0)
+    retry_seconds: float = Field(default=60, ge=0, le=600)
+    lease_seconds: float = Field(default=20, ge=1)
 
 
 class HttpSettings(Section):
@@ -118,6 +131,7 @@ class Settings(Section):
     http: HttpSettings = HttpSettings()
     queries: QuerySettings = QuerySettings()
     sources: dict[str, SourceSettings] = {}
+    targets: dict[str, TargetSettings] = {}
     aggregates: list[AggregateSettings] = []
 
     @field_validator("aggregates", mode="before")
@@ -176,9 +190,6 @@ class Settings(Section):
 
 
 def read_settings(project: Path) -> Settings:
-    for variable in ("ROLLHOUSE_URL", "ROLLHOUSE_TARGET"):
-        if os.environ.get(variable, "embedded") not in ("", "embedded"):
-            raise SettingsError(f"{variable} is set, but this version runs only on the embedded engine")
     path = project / FILE
     return _read(path, path.read_bytes()) if path.exists() else _DEFAULTS
 

@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import re
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
@@ -38,6 +40,8 @@ class Scalar:
     scale: int | None
     nullable: bool
     default: object
+    alias: str = ""
+    """Its other name, under which a model may have been dumped."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class StateSchema:
     """For the path of each sensitive value, the last characters that its mask keeps. Arrays add no step."""
     references: Mapping[tuple[str, ...], str] = field(default_factory=dict)
     """For the path of each reference, its aggregate."""
+    paths: frozenset[tuple[str, ...]] = frozenset()
 
 
 def read_state_schema(project: Path, source: str | None) -> StateSchema:
@@ -54,18 +59,20 @@ def read_state_schema(project: Path, source: str | None) -> StateSchema:
     if source is None:
         return StateSchema()
     try:
-        root = _load(project, source)
-        if not _merged(root, root).get("properties"):
+        roots = _load(project, source)
+        if not _merged(roots[0], roots[0]).get("properties"):
             raise ValueError("it has no properties")
-        found = list(_walk(root, root, (), frozenset(), iter(range(_MOST_PROPERTIES))))
+        found = [each for root in roots for each in _walk(root, root, (), frozenset(), iter(range(_MOST_PROPERTIES)))]
+        named = zip(_scalars(roots[0]), _scalars(roots[-1]), strict=True)
         return StateSchema(
-            tuple(_scalars(root)),
-            {path: _kept(node) for path, node in found if node.get("x-wow-sensitive", False) is not False},
+            tuple(replace(each, alias=other.name * (other.name != each.name)) for each, other in named),
+            {path: _kept(node) for path, node in found if _is_sensitive(node)},
             {path: _referred(node["x-wow-reference"]) for path, node in found if "x-wow-reference" in node},
+            frozenset(path for path, _ in found),
         )
     except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"state_schema {source}: {getattr(error, 'strerror', None) or error}") from None
-    except (AttributeError, TypeError, KeyError) as error:
+    except (AttributeError, TypeError, LookupError) as error:
         raise SettingsError(f"state_schema {source}: it is not a JSON Schema ({error})") from None
 
 
@@ -86,44 +93,50 @@ class _WithDecimals(GenerateJsonSchema):
         return {"type": "number", "x-wow-decimal": {"scale": schema.get("decimal_places")}}
 
 
-def _load(project: Path, source: str) -> Node:
+def _load(project: Path, source: str) -> list[Node]:
+    """A model gives two: by its fields' names, and by their aliases."""
     if ":" not in source:
-        document: Node = json.loads(read_text(project / source.replace("\\", "/")))
-        return document
+        return [json.loads(read_text(project / source.replace("\\", "/")))]
     model = import_object(project, source)
     if not (isinstance(model, type) and issubclass(model, BaseModel)):
         raise ValueError("it is not a pydantic model")
-    return model.model_json_schema(schema_generator=_WithDecimals)
+    return [
+        model.model_json_schema(each, schema_generator=_WithDecimals, mode="serialization") for each in (False, True)
+    ]
 
 
-def _parts(root: Node, node: Node | bool, followed: frozenset[str] = frozenset()) -> Iterator[Node]:
-    """`node`, and all that it refers to or is composed of."""
+def _parts(
+    root: Node, node: Node | bool, followed: frozenset[str] = frozenset(), *, always: bool = False
+) -> Iterator[Node]:
+    """`node`, and all that it refers to or is composed of; with `always`, only what holds for every value."""
     if isinstance(node, bool):
         return
     yield node
     if (pointer := node.get("$ref")) and pointer not in followed:
-        if not pointer.startswith("#"):
-            raise ValueError(f"$ref {pointer} is outside the file")
+        if pointer != "#" and not pointer.startswith("#/"):
+            raise ValueError(f"$ref {pointer} is not a path inside the file, such as #/$defs/Money")
         target: Any = root
-        for step in pointer.split("/")[1:]:
-            target = target[step.replace("~1", "/").replace("~0", "~")]
-        yield from _parts(root, target, followed | {pointer})
-    for keyword in ("allOf", "anyOf", "oneOf"):
-        for each in node.get(keyword, ()):
-            yield from _parts(root, each, followed)
+        for step in unquote(pointer).split("/")[1:]:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        yield from _parts(root, target, followed | {pointer}, always=always)
+    sometimes = [*node.get("anyOf", ()), *node.get("oneOf", ()), *node.get("dependentSchemas", {}).values()]
+    sometimes += [node[keyword] for keyword in ("then", "else") if keyword in node]
+    for each in [*node.get("allOf", ()), *([] if always else sometimes)]:
+        yield from _parts(root, each, followed, always=always)
 
 
 def _merged(root: Node, node: Node | bool) -> dict[str, Any]:
     """One node, whose `type` is the set of all that a value may be."""
     merged: dict[str, Any] = {}
-    types, properties, required = set[str](), dict[str, Any](), set[str]()
+    types, properties = set[str](), dict[str, Any]()
     for part in _parts(root, node):
         merged = {**part, **merged}
         values = part.get("enum", [part["const"]] if "const" in part else [])
         named = part.get("type") or [_VALUE_TYPES.get(type(value), "object") for value in values]
         types |= {named} if isinstance(named, str) else set(named)
-        properties |= part.get("properties", {})
-        required |= set(part.get("required", ()))
+        for name, each in part.get("properties", {}).items():
+            properties.setdefault(name, {"anyOf": []})["anyOf"].append(each)
+    required = {name for part in _parts(root, node, always=True) for name in part.get("required", ())}
     types |= {"null"} if merged.get("nullable") else set()
     return merged | {"type": types, "properties": properties, "required": required}
 
@@ -133,7 +146,7 @@ def _scalars(root: Node) -> Iterator[Scalar]:
     for name, declared in top["properties"].items():
         node = _merged(root, declared)
         types, scale = node["type"] - {"null"}, _scale(node)
-        if types == {"number", "string"} and scale is None:  # As pydantic exports a Decimal.
+        if types == {"number", "string"} and scale is None and "pattern" in node:  # As pydantic exports a Decimal.
             scale = _DEFAULT_SCALE
         if types <= _TYPES.keys() and (types or scale is not None):
             kind = "number" if types == {"integer", "number"} else types.pop() if len(types) == 1 else "string"
@@ -167,6 +180,7 @@ def _walk(
     yield path, _merged(root, node)
     for part in _parts(root, node):
         children = [((*path, name), each) for name, each in part.get("properties", {}).items()]
+        children += [((*path, "*"), each) for each in part.get("patternProperties", {}).values()]
         for keyword in ("items", "prefixItems", "additionalProperties"):
             inner = part.get(keyword, [])
             step = ("*",) * (keyword == "additionalProperties")
@@ -175,9 +189,15 @@ def _walk(
             yield from _walk(root, child, child_path, inside | {id(node)}, budget)
 
 
+def _is_sensitive(node: Node) -> bool:
+    return node.get("x-wow-sensitive", False) is not False or node.get("format") == "password"
+
+
 def _kept(node: Node) -> int:
-    level = node["x-wow-sensitive"].get("level") if isinstance(node["x-wow-sensitive"], dict) else None
-    return 0 if level == "CONFIDENTIAL" else int(node.get("x-wow-mask", {}).get("keepSuffix", 0))
+    marked, kept = node.get("x-wow-sensitive"), node.get("x-wow-mask", {}).get("keepSuffix", 0)
+    if not (isinstance(kept, int | float | str) and re.fullmatch(r"\d{1,2}(\.0)?", str(kept))):
+        raise ValueError(f"keepSuffix is {kept!r}, and should be a number from 0 to 99")
+    return 0 if isinstance(marked, dict) and marked.get("level") == "CONFIDENTIAL" else int(float(kept))
 
 
 def _referred(reference: Any) -> str:

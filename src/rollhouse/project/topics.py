@@ -1,5 +1,6 @@
 """What a table with `ENGINE = Kafka` declares."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -63,8 +64,21 @@ class KafkaSource:
     """librdkafka properties."""
     notes: tuple[str, ...] = ()
     """One sentence for each setting that has no effect."""
+    written: Statement | None = field(default=None, repr=False, compare=False)
+    """The table as a server is to have it, if the engine reads the topic itself."""
     rereads: bool = False
     """Without a checkpoint, it starts at the earliest offset whatever the group's is."""
+
+    @property
+    def is_for_engine(self) -> bool:
+        return self.written is not None
+
+    @classmethod
+    def for_engine(cls, table: Statement) -> "KafkaSource":
+        """Any format and any setting will do, for Rollhouse reads none of it."""
+        if brokers := os.environ.get("ROLLHOUSE_KAFKA_BROKERS"):
+            table = table.with_settings({"kafka_broker_list": brokers})
+        return cls(table.name, "", (), "", "JSONEachRow", ",", "", {}, written=table)
 
     @classmethod
     def of(cls, table: Statement) -> "KafkaSource":

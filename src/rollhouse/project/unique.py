@@ -9,12 +9,13 @@ from rollhouse.project.pipeline import FEEDER_PREFIX, SEEN_PREFIX, Pipeline, Tab
 from rollhouse.project.settings import Unique
 from rollhouse.sql.expr import Call, Expr, Ref, columns_of, parts_of
 from rollhouse.sql.select import Feature
-from rollhouse.sql.text import Name, quote_all
+from rollhouse.sql.text import Name, quote
 
 
 def statements(source: Name, unique: Unique) -> Iterator[str]:
     """Small granules and blocks make looking up a key cost about the same however many there are."""
     seen = Name(source.database, SEEN_PREFIX + source.table)
+    texts = ", ".join(f"toString({quote(name)})" for name in unique.key)  # So that a key outlasts a change of type.
     ttl = f"TTL __seen + INTERVAL {unique.within} SECOND" if unique.within else ""
     yield (
         f"CREATE TABLE {seen.sql} (__key UInt128 CODEC(NONE), __seen DateTime) ENGINE = MergeTree ORDER BY __key {ttl} "
@@ -22,7 +23,7 @@ def statements(source: Name, unique: Unique) -> Iterator[str]:
     )
     yield (
         f"CREATE MATERIALIZED VIEW {Name(seen.database, FEEDER_PREFIX + seen.table).sql} TO {seen.sql} AS SELECT "
-        f"reinterpretAsUInt128(sipHash128(toString(tuple({quote_all(unique.key)})))) AS __key, now() AS __seen "
+        f"reinterpretAsUInt128(sipHash128(toString(tuple({texts})))) AS __key, now() AS __seen "
         f"FROM {source.sql}"
     )
 

@@ -24,8 +24,8 @@ def unmarked(text: str) -> str:
 
 
 def text_at(document: str, name: str) -> str:
-    """The text of a member, or NULL."""
-    return unmarked(f"JSONExtract({marked(document)}, {literal(name)}, 'Nullable(String)')")
+    """The text of a member, or NULL. `name` is SQL."""
+    return unmarked(f"JSONExtract({marked(document)}, {name}, 'Nullable(String)')")
 
 
 class Paths:

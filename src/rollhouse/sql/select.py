@@ -26,6 +26,7 @@ class Feature(Enum):
     WINDOW = "a window function"
 
 
+_UNBROKEN = Call("equals", (Ref("_error"), Const("''")))
 _CLAUSES = {
     "distinct": Feature.DISTINCT,
     "qualify": Feature.WINDOW,
@@ -90,9 +91,16 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
     scope = _Scope(parser, query | {"with": shared}, table, inner.outputs, joined)
     outputs = _outputs(scope, items(query["select"]), starred, names)
     filters = [scope.resolve(query[clause]) for clause in ("prewhere", "where") if clause in query]
+    # Broken Kafka messages are no events, so leaving them out filters nothing.
+    parts = [
+        part
+        for each in filters
+        for part in (each.args if isinstance(each, Call) and each.name == "and" and _UNBROKEN in each.args else [each])
+    ]
+    filters = [part for part in parts if part != _UNBROKEN]
     shadowed = inner.shadowed | scope.shadowed
     if having := query.get("having") and scope.resolve(query["having"]):
-        parts = having.args if isinstance(having, Call) and having.name == "and" else (having,)
+        parts = list(having.args) if isinstance(having, Call) and having.name == "and" else [having]
         features |= {Feature.HAVING for part in parts if aggregates_of(part) and not _holds_for_any_group(part)}
         filters += [part for part in parts if not aggregates_of(part)]
     filters += [inner.where] if inner.where else []

@@ -13,7 +13,7 @@ from rollhouse.sql.parser import Parser
 from rollhouse.sql.references import Rename, redirect
 from rollhouse.sql.select import Columns, Select, read_select
 from rollhouse.sql.text import Name, literal
-from rollhouse.sql.tree import Node, arguments, items, value_of, walk, word_of
+from rollhouse.sql.tree import Node, arguments, items, name_parts, value_of, walk, word_of
 from rollhouse.sql.types import Type
 
 
@@ -171,6 +171,10 @@ class Statement:
         )
 
     @property
+    def comment(self) -> str:
+        return str(value_of(self._tree["comment"]["value"])) if "comment" in self._tree else ""
+
+    @property
     def column_names(self) -> list[str]:
         return [node["name"] for node in self._declared("columns")]
 
@@ -236,6 +240,19 @@ class Statement:
         redirect(tree["select"], self.name.database, lambda name: stand_ins.get(name, name))
         return self._with(tree)
 
+    def filtered(self, table: Name, condition: str) -> "Statement":
+        """This view, with `condition` on each SELECT that reads `table`."""
+        tree = self._copy()
+        added = items(self._parser.parse(f"SELECT 1 WHERE 1 AND {condition}")["list_of_selects"])[0]["where"]
+        for query in [node for node in walk(tree) if node["type"] == "SelectQuery" and node.get("tables")]:
+            source = items(query["tables"])[0].get("table_expression", {}).get("database_and_table_name")
+            if source and name_parts(source) == list(table):
+                parts = [*filter(None, [query.get("where")]), arguments(added)[1]]
+                query["where"] = (
+                    added | {"arguments": added["arguments"] | {"children": parts}} if parts[1:] else parts[0]
+                )
+        return self._with(tree)
+
     def for_one_node(self) -> "Statement":
         """A bare CREATE, without cluster or replication, and with the engine's spelling of its words."""
         tree = self._copy()
@@ -256,10 +273,45 @@ class Statement:
                     node.pop("arguments", None)
         return self._with(tree)
 
+    @property
+    def is_for_a_cluster(self) -> bool:
+        return bool(self._tree.get("cluster")) or self.engine.lower().startswith(("replicated", "distributed"))
+
+    def on_cluster(self, cluster: str, *, replicated: bool = False) -> "Statement":
+        """With `{uuid}` in its Keeper path, a replicated table can be renamed and exchanged."""
+        tree: Node = self._copy() | {"cluster": cluster}
+        if replicated and self.engine.endswith("MergeTree"):
+            path = "'/clickhouse/tables/{uuid}/{shard}', '{replica}'"
+            engine = self._fragment(f"ENGINE = Replicated{self.engine}({path})")["storage"]["engine"]
+            arguments(engine).extend(arguments(tree["storage"]["engine"]))
+            tree["storage"]["engine"] = engine
+        return self._with(tree)
+
+    def without_table_aliases(self) -> "Statement":
+        """Without those that only repeat a table's name, as renaming leaves them."""
+        tree = self._copy()
+        for node in walk(tree):
+            if node["type"] == "TableIdentifier" and node.get("alias") == name_parts(node)[-1]:
+                del node["alias"]
+        return self._with(tree)
+
+    def with_engine(self, engine: str) -> "Statement":
+        return self._with(self._tree | {"storage": self._fragment(f"ENGINE = {engine}")["storage"]})
+
+    def joined_with(self, feeder: "Statement") -> "Statement":
+        """The view without TO that `split_off_table` makes this table and `feeder` of."""
+        tree = self._copy()
+        target = {"kind": "To", "inner_engine": tree.pop("storage")}
+        tree.update(is_materialized_view=True, select=feeder._copy()["select"])
+        return self._with(tree | {"targets": {"type": "ViewTargets", "targets": [target]}})
+
+    def populating(self) -> "Statement":
+        return self._with(self._tree | {"is_populate": True})
+
     def without_first_refresh(self) -> "Statement":
         return self._with(self._tree | {"is_create_empty": True}) if self.kind is Kind.REFRESHABLE else self
 
-    def with_settings(self, settings: Mapping[str, int]) -> "Statement":
+    def with_settings(self, settings: Mapping[str, object]) -> "Statement":
         tree = self._copy()
         kept = {name: value for name, value in self.settings.items() if name not in settings}
         text = ", ".join(f"{name} = {literal(value)}" for name, value in {**kept, **settings}.items())
@@ -278,11 +330,7 @@ class Statement:
                 column.pop("ttl", None)
         return self._with(tree)
 
-    def as_stored_table(self) -> "Statement":
-        """A Null table as one that keeps its rows."""
-        return self._with(self._tree | {"storage": self._fragment("ENGINE = MergeTree ORDER BY tuple()")["storage"]})
-
-    def split_off_table(self, view: Name) -> tuple["Statement", "Statement"]:
+    def split_off_table(self, view: Name, *, keeps_columns: bool = False) -> tuple["Statement", "Statement"]:
         """A view without TO as a table of the same name, and a view called `view` that fills it."""
         table, feeder = self._copy(), self._copy()
         table.pop("sql_security", None)
@@ -290,7 +338,7 @@ class Statement:
         if storage := _target(table).get("inner_engine"):
             table["storage"] = storage
         table.pop("targets", None)
-        if "columns_list" in table:
+        if "columns_list" in table and not keeps_columns:
             del table["select"], feeder["columns_list"]
         table["is_create_empty"] = "select" in table
         _set_name(feeder, view)

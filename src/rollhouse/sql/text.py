@@ -44,6 +44,12 @@ def hide_secrets(text: str) -> str:
     return _URL_PASSWORD.sub(r"\1[HIDDEN]@", _SECRET.sub(r"\1[HIDDEN]", text))
 
 
+def restore_secrets(hidden: str, original: str) -> str:
+    """A statement as a server shows it, with the passwords of the one that it was made from."""
+    secrets = (found[0].removeprefix(found[1]) for found in _SECRET.finditer(original))
+    return _SECRET.sub(lambda found: found[1] + next(secrets, "[HIDDEN]"), hidden)
+
+
 class Name(NamedTuple):
     """The full name of a table, view or dictionary."""
 

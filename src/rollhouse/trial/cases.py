@@ -17,7 +17,7 @@ from rollhouse.trial import bench
 Rows = list[dict[str, Any]]
 
 _MOST_INSERTS = 8
-_AS_TEXT = "output_format_json_quote_decimals = 1, output_format_json_quote_64bit_integers = 0"
+_AS_TEXT = {"output_format_json_quote_decimals": 1, "output_format_json_quote_64bit_integers": 0}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _ways(writer: Writer, case: Case) -> Iterator[tuple[str, list[str]]]:
             step = max(1, -(-len(rows) // count))
             for start in range(0, len(rows), step):
                 for parcel in objects.parcels(rows[start : start + step]):
-                    objects.insert(writer, writer.settings.name(table), parcel, start + 1)
+                    objects.insert(writer, writer.named(table), parcel, start + 1)
         rejected = [
             reason for (reason,) in engine.rows("SELECT reason FROM default.rollhouse_dead_letters ORDER BY id")
         ]

@@ -34,7 +34,11 @@ def prove(writer: Writer, schema: Schema, progress: Progress) -> list[Finding]:
         if not declared.views_into(name) and (table.is_null or table.has_parts)
     ]
     # A Null source keeps its rows here, so that there is something to compute from.
-    keeping = {name: declared.definitions[name].as_stored_table() for name in roots if declared.tables[name].is_null}
+    keeping = {
+        name: declared.definitions[name].with_engine("MergeTree ORDER BY tuple()")
+        for name in roots
+        if declared.tables[name].is_null
+    }
     apply.apply(writer, build_pipeline({**declared.definitions, **keeping}), progress)
     pipeline, chance = writer.pipeline.without_own(), random.Random(0)
     found: dict[Name, Finding | None] = {}

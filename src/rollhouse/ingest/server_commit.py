@@ -1,0 +1,167 @@
+"""Moving staged rows into their tables on a server, once, whichever worker lives to do it.
+
+1. The batch is in a stage: a database of its own on the server, which is fsynced.
+2. One journal commit names the stage and stores the source's checkpoint. This is the commit.
+3. `MOVE PARTITION` takes each partition out of the stage and into its table.
+
+Parts cannot be moved into replicated tables. There the stage only proves that the views take the batch, and keeps its
+rows; step 3 inserts them, always as the same blocks and with the same deduplication token.
+
+A move that is repeated finds nothing to move. The next worker at the fence finishes an open commit before it does
+anything else. A stage is used again only if no request about it can still be on its way.
+"""
+
+import hashlib
+import logging
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from rollhouse.engine.server import Server
+from rollhouse.errors import RollhouseError, WarehouseError
+from rollhouse.ingest.journal import Journal, Mark
+from rollhouse.ingest.stage import STILL, Stage
+from rollhouse.project.cluster import behind
+from rollhouse.project.pipeline import Pipeline
+from rollhouse.sql.text import Name, literal, quote
+
+log = logging.getLogger("rollhouse")
+
+_MOVES_PER_ALTER = 100
+_ORPHAN_SECONDS = 24 * 3600
+
+Move = tuple[str, str, str]
+"""A table of the stage, its destination as SQL, and a partition's id."""
+Insert = tuple[str, str, str]
+"""A table of the stage, the table to insert its rows into, and their columns; all as SQL."""
+_SAME_BLOCKS = {
+    "deduplicate_blocks_in_dependent_materialized_views": 1,
+    "deduplicate_insert": "enable",
+    "deduplicate_insert_select": "force_enable",
+    "insert_allow_materialized_columns": 1,
+    "insert_deduplicate": 1,
+    "max_insert_threads": 1,
+    "max_threads": 1,
+    "parallel_distributed_insert_select": 0,
+}
+
+
+class ServerStage(Stage):
+    def __init__(self, engine: Server, pipeline: Pipeline, *, fsync: bool) -> None:
+        self._server = engine
+        self._settings = {"fsync_after_insert": int(fsync), "fsync_part_directory": int(fsync), "old_parts_lifetime": 1}
+        self._passed: set[str] = set()
+        """Copies that the rows only pass through."""
+        self.is_pledged = False
+        """A commit may name it, and so its rows must stay."""
+        super().__init__(engine, pipeline, "Atomic")
+        self._doubts = engine.doubts
+        self.inserts: list[Insert] = []
+
+    def insert(self, table: Name, columns: str, query: str, *, is_local: bool = False) -> None:
+        pipeline = self._pipeline
+        local = behind(pipeline.definitions[table]) if table in pipeline.definitions else None
+        super().insert(local or table, columns, query, is_local=is_local)
+        if local or not {*pipeline.replicated, *pipeline.sharded}.isdisjoint(pipeline.below([table])):
+            kept = Name(self.database, f"rows {uuid.uuid4().hex}")
+            structure = ", ".join(f"{quote(c.name)} {c.type.sql}" for c in pipeline.tables[table].columns.values())
+            self._engine.execute(
+                f"CREATE TABLE {kept.sql} ({structure}) ENGINE = MergeTree ORDER BY tuple() SETTINGS "
+                + ", ".join(f"{name} = {value}" for name, value in {**STILL, **self._settings}.items())
+            )
+            self._engine.insert(kept.sql, columns, query)
+            self.inserts.append((kept.sql, table.sql, columns))
+            self._passed |= {str(name) for name in pipeline.below([local or table])}
+
+    def close(self) -> None:
+        if not self.is_pledged:
+            super().close()
+
+    def clear(self) -> None:
+        if self.is_pledged or self._doubts != self._server.doubts:
+            with suppress(RollhouseError):
+                self.close()
+            self.is_pledged, self._copied, self._doubts = False, set(), self._server.doubts
+            self.database = self._engine.create_scratch("Atomic")
+        elif self._is_dirty or self.inserts:
+            for table in {table for table, _ in self._partitions()} & {*map(str, self._copied)}:
+                self._engine.execute(f"TRUNCATE TABLE {Name(self.database, table).sql}")
+            for kept, _, _ in self.inserts:
+                self._engine.execute(f"DROP TABLE IF EXISTS {kept} SYNC")
+        self._is_dirty, self.inserts = False, []
+
+    def moved(self) -> None:
+        self.is_pledged = self._is_dirty = False
+
+    def moves(self) -> list[Move]:
+        homes = {str(name): self._pipeline.home(name).sql for name in self._copied if str(name) not in self._passed}
+        return sorted((table, homes[table], partition) for table, partition in self._partitions() if table in homes)
+
+    def _partitions(self) -> list[list[str]]:
+        """Raises WarehouseError if the stage has been taken for an orphan."""
+        where = f"database = '{self.database}' AND active AND rows > 0"
+        found = self._engine.rows(f"SELECT DISTINCT table, partition_id FROM system.parts WHERE {where}")
+        if not self._engine.value(f"EXISTS DATABASE {self.database}"):
+            raise WarehouseError(f"{self.database} has been dropped")
+        return found
+
+
+class ServerCommitter:
+    """For the holder of the fence."""
+
+    def __init__(self, engine: Server, journal: Journal, *, fsync: bool) -> None:
+        self._engine, self._journal, self._fsync = engine, journal, fsync
+        self._swept = 0.0
+
+    def stage(self, pipeline: Pipeline) -> ServerStage:
+        return ServerStage(self._engine, pipeline, fsync=self._fsync)
+
+    @property
+    def is_settled(self) -> bool:
+        return self._journal.get("stage", "open") is None
+
+    def forget_tables(self) -> None:
+        pass
+
+    def commit(self, stage: Stage | None, marks: Iterable[Mark]) -> None:
+        """Once this returns, the rows and marks are durable."""
+        assert stage is None or isinstance(stage, ServerStage)
+        moves = stage.moves() if stage else []
+        if not (stage and (moves or stage.inserts)):
+            return self._journal.commit(marks)
+        stage.is_pledged = True
+        self._journal.commit([*marks, Mark("stage", "open", [stage.database, uuid.uuid4().hex, moves, stage.inserts])])
+        try:
+            self._finish()
+            stage.moved()
+        except RollhouseError as error:
+            log.error("a committed batch is not visible yet, and will be tried again: %s", error)
+        return None
+
+    def settle(self) -> None:
+        """Finish a commit that any worker left open, and drop the stages of workers that are long gone."""
+        if open_commit := self._journal.get("stage", "open"):
+            self._finish()
+            self._engine.drop_scratch(open_commit[0])
+        if time.time() - self._swept > 3600:
+            self._swept = time.time()
+            for name in self._engine.scratches(older_than=_ORPHAN_SECONDS):
+                self._engine.drop_scratch(name)
+
+    def _finish(self) -> None:
+        database, id, moves, inserts = self._journal.get("stage", "open")
+        for n, (kept, table, columns) in enumerate(inserts):
+            sql, token = f"INSERT INTO {table} ({columns}) SELECT {columns} FROM {kept}", f"rollhouse-{id}-{n}"
+            self._engine.execute(sql, query_id=token, settings={**_SAME_BLOCKS, "insert_deduplication_token": token})
+        commands = defaultdict(list)
+        for table, destination, partition in moves:
+            commands[table].append(f"MOVE PARTITION ID {literal(partition)} TO TABLE {destination}")
+        for table, each in commands.items():
+            # Two moves of one partition at the same moment could both copy it. With one id, the server runs only one.
+            query_id = f"rollhouse-{id}-{hashlib.sha256(table.encode()).hexdigest()[:16]}"
+            for start in range(0, len(each), _MOVES_PER_ALTER):
+                sql = f"ALTER TABLE {Name(database, table).sql} {', '.join(each[start : start + _MOVES_PER_ALTER])}"
+                self._engine.execute(sql, query_id=query_id)
+        self._journal.commit([Mark("stage", "open", None)])

@@ -1,0 +1,100 @@
+"""A cluster of one node. The front parses each statement, and then runs it without ON CLUSTER and replication."""
+
+from contextlib import closing
+
+import pytest
+from conftest import emptied
+from front import Front
+from support import assert_bets_exact, bets_schema, count, make_bets, write_project
+
+import rollhouse
+
+pytestmark = pytest.mark.xdist_group("cluster")
+LATEST = """CREATE MATERIALIZED VIEW latest ENGINE = ReplacingMergeTree(at) ORDER BY (game, day) AS
+    SELECT sport AS game, toDate(at) AS day, at FROM bets;"""
+BY_SPORT = """CREATE MATERIALIZED VIEW by_sport ENGINE = SummingMergeTree ORDER BY sport AS
+    SELECT sport, count() AS n FROM archive GROUP BY sport; CREATE VIEW top AS SELECT max(n) AS n FROM by_sport;"""
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    with closing(Front(tmp_path_factory.mktemp("node"), as_cluster=True)) as front:
+        yield front
+
+
+@pytest.fixture
+def house(node, tmp_path, monkeypatch):
+    emptied(node.url, monkeypatch)
+    node.control()
+    write_project(tmp_path, bets_schema() + LATEST, f'targets.c = {{ url = "{node.url}", cluster = "main" }}')
+    with rollhouse.open(tmp_path, target="c") as house:
+        yield house
+
+
+def test_the_same_files_become_cluster_ddl_and_stay_exact(house, node, tmp_path):
+    offline = " ".join(" ".join(sql for step in house.plan(offline=True).steps for sql in step.sql).split())
+    for words in [
+        "CREATE TABLE default.latest_local ON CLUSTER main",
+        "ENGINE = ReplicatedReplacingMergeTree('/clickhouse/tables/{uuid}/{shard}', '{replica}', at)",
+        "Distributed('main', 'default', 'bets_local', cityHash64(toString(tuple(`sport`, toDate(`at`)))))",
+        "default.daily_view ON CLUSTER main TO default.daily_local",
+        "FROM default.hourly_local",
+    ]:
+        assert words in offline
+    house.apply()
+    assert house.plan().steps == ()
+    bets = []
+    for rule in [["^INSERT INTO `default`.`bets`", fault, 2] for fault in ("lost", "reset", "TABLE_IS_READ_ONLY")]:
+        node.control(rules=[rule])
+        bets += (more := make_bets(20, len(bets)))
+        assert house.insert("bets", [*more, {"at": "never"}]).stored == 20
+    house.plan()
+    assert node.control()["faults"] == {"lost": 2, "reset": 2, "TABLE_IS_READ_ONLY": 2}
+    assert_bets_exact(house, bets)
+    assert count(house, "rollhouse_dead_letters") == 3
+
+    changed = bets_schema().replace("id % 2", "(id + 1) % 2").replace("now())", "now(), note String DEFAULT 'x')")
+    write_project(tmp_path, changed + BY_SPORT)
+    house.apply(allow_drop=True)
+    house.insert("bets", more := make_bets(20, len(bets)))
+    assert_bets_exact(house, bets + more)
+    assert (
+        house.plan().steps,
+        house.sql("SELECT sum(n) FROM by_sport").rows,
+        count(house, "archive WHERE note = 'x'"),
+    ) == ((), [(80,)], 80)
+    assert count(house, "system.tables WHERE database = 'default' AND name LIKE 'latest%'") == 0
+    assert {each.status for each in house.verify(["daily", "hourly", "by_sport"]).tables} == {"exact"}
+    node.sql("TRUNCATE TABLE daily_local")
+    assert house.verify(repair=True).repaired == ("daily",)
+    changes = [
+        sql for sql in node.control()["statements"] if sql.startswith(("CREATE", "ALTER", "DROP", "RENAME", "EXCHANGE"))
+    ]
+    assert [sql for sql in changes if "ON CLUSTER" not in sql and "rollhouse_s" not in sql] == []
+
+
+def test_a_replacing_key_is_never_spread_over_shards(house, tmp_path):
+    by_id = "CREATE MATERIALIZED VIEW by_id ENGINE = ReplacingMergeTree ORDER BY id AS SELECT id FROM bets;"
+    write_project(tmp_path, bets_schema() + LATEST + by_id)
+    with pytest.raises(rollhouse.ChangeRefusedError, match="no expression that keeps each key"):
+        house.apply()
+    write_project(tmp_path, bets_schema() + LATEST)
+    house.apply()
+    write_project(tmp_path, bets_schema() + by_id)
+    with pytest.raises(rollhouse.ChangeRefusedError, match=r"sharded by sport, toDate\(at\)"):
+        house.apply()
+
+
+def test_ddl_that_is_written_for_a_cluster_is_left_as_it_is(house, node, tmp_path):
+    write_project(tmp_path, """
+        CREATE TABLE ev_shard ON CLUSTER main (id UInt64) ENGINE = ReplicatedMergeTree('/mine/{shard}', '{replica}') ORDER BY id;
+        CREATE TABLE ev ON CLUSTER main AS ev_shard ENGINE = Distributed(main, default, ev_shard, id);""")  # fmt: skip
+    assert house.check() == []
+    house.apply()
+    assert any("ReplicatedMergeTree('/mine/{shard}'" in sql for sql in node.control()["statements"])
+    house.insert("ev", [{"id": 1}, {"id": -1}])
+    assert (count(house, "ev"), count(house, "system.tables WHERE name LIKE '%_local'"), house.plan().steps) == (
+        1,
+        0,
+        (),
+    )
