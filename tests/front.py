@@ -27,7 +27,7 @@ from urllib.request import ProxyHandler, build_opener
 CONFIG = """<clickhouse><tcp_port>9999</tcp_port><macros><shard>1</shard><replica>r</replica></macros><remote_servers>
 <main><shard><replica><host>127.0.0.1</host><port>9999</port></replica></shard></main>
 </remote_servers><merge_tree><non_replicated_deduplication_window>%d</non_replicated_deduplication_window></merge_tree>
-</clickhouse>"""
+<kafka><session_timeout_ms>3000</session_timeout_ms><heartbeat_interval_ms>300</heartbeat_interval_ms></kafka></clickhouse>"""
 AS_CLUSTER = bool(os.environ.get("AS_CLUSTER"))
 TRANSPORT = {"query", "query_id", "wait_end_of_query", "client_protocol_version", "database", "enable_http_compression"}
 FAULTS = ["lost", "reset", "502", "slow"]

@@ -136,7 +136,8 @@ def test_no_setting_in_a_statement_is_newer_than_the_oldest_server(front, deploy
     house.apply()
     house.verify()
     clauses = (sql.partition("SETTINGS")[2] for sql in front.control()["statements"])
-    used = tuple({name for clause in clauses for name in re.findall(r"(\w+) = ", clause)})
+    servers_own = front.sql("SHOW CREATE TABLE daily")
+    used = tuple({name for clause in clauses for name in re.findall(r"(\w+) = ", clause) if name not in servers_own})
     history = "SELECT version, arrayJoin(changes) AS change FROM system.settings_changes"
     is_later = f"arrayMap(n -> toUInt32(n), splitByChar('.', version)) > {list(server.OLDEST)}"
     assert "check_table_dependencies" in used

@@ -86,7 +86,8 @@ class KafkaReader:
 
         def rebalanced(_: Consumer, partitions: list[TopicPartition], *, are_mine: bool) -> None:
             self._assigned = sorted((each.topic, each.partition) for each in partitions) if are_mine else None
-            consumer.assign([])
+            if are_mine:
+                consumer.assign([])
 
         self._assigned = None
         assigned, revoked = partial(rebalanced, are_mine=True), partial(rebalanced, are_mine=False)
