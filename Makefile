@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-server lint bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -15,6 +15,10 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-server: .venv/installed
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --server $(if $(ROLLHOUSE_TEST_URL),,-n 2)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import rollhouse
 from rollhouse.demo.broker import Broker
 
 pytest.register_assert_rewrite("support")
-from support import Run, write_project  # noqa: E402
+from support import RealBroker, Run, write_project  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -101,7 +101,8 @@ def deploy(tmp_path, target):
 
 @pytest.fixture
 def broker():
-    with closing(Broker()) as broker:
+    address = os.environ.get("ROLLHOUSE_TEST_BROKERS")
+    with closing(RealBroker(address) if address else Broker()) as broker:
         yield broker
 
 

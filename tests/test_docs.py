@@ -12,7 +12,14 @@ from typer.main import get_command
 import rollhouse
 from rollhouse.cli import app
 from rollhouse.datasets.declaration import Declaration
-from rollhouse.project.settings import AggregateSettings, HttpSettings, QuerySettings, Settings, SourceSettings
+from rollhouse.project.settings import (
+    AggregateSettings,
+    HttpSettings,
+    QuerySettings,
+    Settings,
+    SourceSettings,
+    TargetSettings,
+)
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
@@ -43,7 +50,15 @@ def test_everything_public_is_in_the_manual():
     commands = [f"`rollhouse {name}" for name in get_command(app).commands]
     settings = [
         name
-        for model in (Settings, HttpSettings, QuerySettings, SourceSettings, AggregateSettings, Declaration)
+        for model in (
+            Settings,
+            HttpSettings,
+            QuerySettings,
+            SourceSettings,
+            AggregateSettings,
+            TargetSettings,
+            Declaration,
+        )
         for name in model.model_fields
     ]
     methods = [f"`{name}(" for name in vars(rollhouse.Warehouse) if not name.startswith("_")]

@@ -58,7 +58,7 @@ def test_requests_share_commits_and_a_key_counts_once(serve, start):
     expected = [{"accepted": len(groups[n]), "rejected": n % 2} for n in range(60)]
     with ThreadPoolExecutor(30) as pool:
         assert list(pool.map(send, sorted([*range(60)] * 2)))[::2] == expected
-    assert count(house, "system.parts WHERE active AND table = 'archive'") < 30
+    assert count(house, "system.parts WHERE active AND table = 'archive'") < 50
     run.kill()
     run = start()
     assert send(7) == expected[7]

@@ -58,22 +58,30 @@ class ServerStage(Stage):
         """A commit may name it, and so its rows must stay."""
         super().__init__(engine, pipeline, "Atomic")
         self._doubts = engine.doubts
+        self._kept: list[str] = []
         self.inserts: list[Insert] = []
 
     def insert(self, table: Name, columns: str, query: str, *, is_local: bool = False) -> None:
         pipeline = self._pipeline
         local = behind(pipeline.definitions[table]) if table in pipeline.definitions else None
-        super().insert(local or table, columns, query, is_local=is_local)
-        if local or not {*pipeline.replicated, *pipeline.sharded}.isdisjoint(pipeline.below([table])):
-            kept = Name(self.database, f"rows {uuid.uuid4().hex}")
-            structure = ", ".join(f"{quote(c.name)} {c.type.sql}" for c in pipeline.tables[table].columns.values())
-            self._engine.execute(
-                f"CREATE TABLE {kept.sql} ({structure}) ENGINE = MergeTree ORDER BY tuple() SETTINGS "
-                + ", ".join(f"{name} = {value}" for name, value in {**STILL, **self._settings}.items())
-            )
-            self._engine.insert(kept.sql, columns, query)
-            self.inserts.append((kept.sql, table.sql, columns))
+        is_replicated = bool(local) or not {*pipeline.replicated, *pipeline.sharded}.isdisjoint(pipeline.below([table]))
+        stored = pipeline.tables[table].columns.values() if table in pipeline.tables else ()
+        # Rows in a format of their own cannot fill a MATERIALIZED column, as Kafka's virtual ones are here.
+        has_virtual = any(not each.insertable and quote(each.name) in columns for each in stored)
+        if not (is_local and (is_replicated or has_virtual)):
+            return super().insert(table, columns, query, is_local=is_local)
+        kept = Name(self.database, f"rows {uuid.uuid4().hex}").sql
+        structure = ", ".join(f"{quote(each.name)} {each.type.sql}" for each in stored)
+        settings = ", ".join(f"{name} = {value}" for name, value in {**STILL, **self._settings}.items())
+        engine = f"MergeTree ORDER BY tuple() SETTINGS {settings}" if is_replicated else "Memory"
+        self._engine.execute(f"CREATE TABLE {kept} ({structure}) ENGINE = {engine}")
+        self._kept.append(kept)
+        self._engine.insert(kept, columns, query)
+        super().insert(local or table, columns, f"SELECT {columns} FROM {kept} SETTINGS max_threads = 1")
+        if is_replicated:
+            self.inserts.append((kept, table.sql, columns))
             self._passed |= {str(name) for name in pipeline.below([local or table])}
+        return None
 
     def close(self) -> None:
         if not self.is_pledged:
@@ -85,12 +93,13 @@ class ServerStage(Stage):
                 self.close()
             self.is_pledged, self._copied, self._doubts = False, set(), self._server.doubts
             self.database = self._engine.create_scratch("Atomic")
-        elif self._is_dirty or self.inserts:
-            for table in {table for table, _ in self._partitions()} & {*map(str, self._copied)}:
+        else:
+            filled = self._partitions() if self._is_dirty or self.inserts else []
+            for table in {table for table, _ in filled} & {*map(str, self._copied)}:
                 self._engine.execute(f"TRUNCATE TABLE {Name(self.database, table).sql}")
-            for kept, _, _ in self.inserts:
+            for kept in self._kept:
                 self._engine.execute(f"DROP TABLE IF EXISTS {kept} SYNC")
-        self._is_dirty, self.inserts = False, []
+        self._is_dirty, self._kept, self.inserts = False, [], []
 
     def moved(self) -> None:
         self.is_pledged = self._is_dirty = False
