@@ -61,7 +61,7 @@ def emptied(url, monkeypatch):
             "/", content="SELECT name FROM system.databases WHERE lower(name) NOT IN ('system', 'information_schema')"
         )
         for sql in [
-            *(f"DROP DATABASE `{name}` SYNC SETTINGS check_table_dependencies = 0" for name in names.text.split()),
+            *(f"DROP DATABASE `{name}` SYNC SETTINGS check_table_dependencies = 0" for name in names.text.splitlines()),
             "CREATE DATABASE default",
         ]:
             http.post("/", content=sql).raise_for_status()

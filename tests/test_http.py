@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jwt
+import pytest
 from support import assert_bets_exact, bets_schema, cli, count, lines, make_bets, wait_for
 
 SECRET = "0123456789abcdef" * 2
@@ -113,6 +114,7 @@ def test_tokens(serve, tmp_path):
     assert [run.http.get(path).status_code for path in ("/healthz", "/openapi.json")] == [200, 401]
 
 
+@pytest.mark.embedded
 def test_run_refuses_to_start_with_a_reason(serve, tmp_path):
     run, _ = serve(bets_schema())
     assert "already running" in cli(tmp_path, "run", "--port", "0", expect=2).stderr

@@ -57,6 +57,7 @@ def test_events_are_counted_once_across_an_outage_and_a_restart(serve, start, br
     assert_bets_exact(house, bets)
 
 
+@pytest.mark.embedded
 def test_the_group_decides_only_until_there_is_a_checkpoint(serve, start, broker):
     broker.create_topic("events", 1)
     bets = make_bets(30)
@@ -195,7 +196,8 @@ def test_credentials_come_from_the_environment_and_are_never_printed(deploy, sta
     assert "hunter2" not in run.log
 
 
-def test_replay_rebuilds_from_the_log_while_events_flow(serve, tmp_path, broker):
+def test_replay_rebuilds_from_the_log_while_events_flow(serve, tmp_path, broker, monkeypatch):
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
     broker.create_topic("events", 3)
     bets = make_bets(900)
     misnamed = [{"stake" if key == "amount" else key: value for key, value in bet.items()} for bet in bets]

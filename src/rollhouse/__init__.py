@@ -12,6 +12,7 @@ from rollhouse.errors import (
     WarehouseError,
 )
 from rollhouse.reports import (
+    Backfill,
     CaseResult,
     DatasetInfo,
     DeadLetter,
@@ -19,16 +20,24 @@ from rollhouse.reports import (
     Difference,
     Finding,
     LoadReport,
+    PartitionLag,
     Plan,
+    SourceStatus,
+    Status,
     Step,
+    TableStatus,
     TableVerdict,
+    Trace,
+    TraceStep,
     Verification,
+    ViewStatus,
 )
 from rollhouse.result import Answer, Explanation, Read, Result
 from rollhouse.warehouse import Warehouse, open
 
 __all__ = [
     "Answer",
+    "Backfill",
     "CaseResult",
     "ChangeRefusedError",
     "DatasetInfo",
@@ -40,6 +49,7 @@ __all__ = [
     "Finding",
     "InputError",
     "LoadReport",
+    "PartitionLag",
     "Plan",
     "Problem",
     "Read",
@@ -47,10 +57,16 @@ __all__ = [
     "RollhouseError",
     "SchemaError",
     "SettingsError",
+    "SourceStatus",
+    "Status",
     "Step",
+    "TableStatus",
     "TableVerdict",
+    "Trace",
+    "TraceStep",
     "UnanswerableError",
     "Verification",
+    "ViewStatus",
     "Warehouse",
     "WarehouseError",
     "open",

@@ -31,7 +31,7 @@ class Access:
         self._target_name, self.target = target, choose_target(self.project, target)
         if self.target and not directory:
             directory = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="rollhouse-")))
-        self._directory = directory or self.project / ".rollhouse"
+        self.directory = directory or self.project / ".rollhouse"
         if not self.target and not any((self.project / n).exists() for n in ("schema", "rollhouse.toml", ".rollhouse")):
             raise InputError(f"{self.project} is not a Rollhouse project; start one with `rollhouse init`")
 
@@ -47,10 +47,10 @@ class Access:
             if self.owner:
                 return self._handle(method, args, keywords)
             try:
-                return forward(self._directory, method, args, keywords)
+                return forward(self.directory, method, args, keywords)
             except NoOwnerError:
                 if time.monotonic() > deadline:
-                    raise WarehouseError(f"another process has {self._directory} locked and does not answer") from None
+                    raise WarehouseError(f"another process has {self.directory} locked and does not answer") from None
             try:
                 if not self.own():
                     time.sleep(0.05)
@@ -64,19 +64,19 @@ class Access:
             if self.owner:
                 return True
             try:
-                self._directory.mkdir(mode=0o700, exist_ok=True)
-                lock = stack.enter_context((self._directory / "lock").open("a"))
+                self.directory.mkdir(mode=0o700, exist_ok=True)
+                lock = stack.enter_context((self.directory / "lock").open("a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
             except OSError as error:
-                raise WarehouseError(f"cannot open {self._directory}: {error.strerror}") from None
+                raise WarehouseError(f"cannot open {self.directory}: {error.strerror}") from None
             from rollhouse.owner import Owner
 
-            owner = Owner(self.project, self._directory, self.target)
+            owner = Owner(self.project, self.directory, self.target)
             stack.callback(owner.close)
             self.owner = owner
-            stack.callback(Listener(self._directory, self._handle).close)
+            stack.callback(Listener(self.directory, self._handle).close)
             self._held.push(stack.pop_all())
         return True
 
@@ -93,13 +93,13 @@ class Access:
             "from rollhouse.access import host; host()",
             str(self.project),
             self._target_name or "",
-            str(self._directory),
+            str(self.directory),
         ]
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert child.stdout
         self._held.callback(child.communicate)
         if (answer := child.stdout.readline().strip()) != "ready":
-            raise WarehouseError(answer or f"cannot start a process to open {self._directory}")
+            raise WarehouseError(answer or f"cannot start a process to open {self.directory}")
 
 
 def host() -> None:

@@ -1,9 +1,11 @@
 """The one process that has a warehouse open. Every command ends up as a call to it."""
 
+import json
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +40,17 @@ from rollhouse.reports import (
     LoadReport,
     Plan,
     Progress,
+    Status,
+    Trace,
     Verification,
 )
 from rollhouse.result import Answer
 from rollhouse.sql.text import Name, quote
 from rollhouse.trial import case_files, cases, prove
+from rollhouse.watch import schedule
+from rollhouse.watch.graph import Graph
+from rollhouse.watch.status import Watcher
+from rollhouse.watch.trace import trace
 
 
 class Owner:
@@ -50,6 +58,7 @@ class Owner:
 
     def __init__(self, project: Path, directory: Path, target: TargetSettings | None) -> None:
         self.project = project
+        self._settings_saved = 0.0
         settings = read_settings(project)
         with ExitStack() as stack:
             self.engine, journal = _open(project, directory, target, settings, stack)
@@ -57,6 +66,7 @@ class Owner:
             self.writer = Writer(self.engine, journal, settings)
             stack.callback(self.writer.close)
             self.datasets = Datasets(self.writer, project)
+            self.watcher = Watcher(self.writer, project, self._schema)
             self.sink = Sink(self.writer, project, self._changing)
             self.writer.approve = self.sink.prepare
             self.sources = Sources(self.writer, home(project), self._schema)
@@ -180,6 +190,18 @@ class Owner:
             dictionaries.reload(self.engine, set(dictionaries.loaded(self.engine)) & self._own_dictionaries())
         return output
 
+    def status(self) -> Status:
+        return self.watcher.status()
+
+    def graph(self, format: str) -> str:
+        schema = self._schema()
+        graph = Graph.of(schema.pipeline, self.writer.settings.database, schema.topics)
+        return json.dumps(asdict(graph)) if format == "json" else graph.render(format)
+
+    def trace(self, event: bytes, table: str | None) -> Trace:
+        """For a scratch project only."""
+        return trace(self.writer, self._schema().pipeline, table, event)
+
     def describe_datasets(self) -> list[DatasetInfo]:
         return self.datasets.describe_all(Caller())
 
@@ -199,6 +221,8 @@ class Owner:
     def verify(self, tables: Sequence[str], repair: bool, *, progress: Progress) -> Verification:
         names = [self._name(table) for table in tables]
         verdicts = self.writer.persist(lambda: verify.verify(self.writer, names, progress))
+        if verify.may_write(self.writer):
+            schedule.remember(self.writer, verdicts)
         differing = {name: "it differs" for name, verdict in verdicts.items() if verdict.status == "differing"}
         if not (repair and differing):
             return Verification(tables=tuple(verdicts.values()))
@@ -206,10 +230,16 @@ class Owner:
             wanted = plan.deployed_and_managed(self.writer)
             done = apply.apply(self.writer, wanted, progress, forced=differing, is_repair=True)
         verdicts = verify.verify(self.writer, names, progress)
+        schedule.remember(self.writer, verdicts)
         return Verification(tables=tuple(verdicts.values()), repaired=tuple(sorted(step.name for step in done.steps)))
 
     def tidy(self) -> None:
         """What has to be done from time to time while `run` is running."""
+        path = self.project / FILE
+        # An editor empties the file before it writes it, so a change counts once it is a second old.
+        if path.exists() and self._settings_saved != (saved := path.stat().st_mtime) < time.time() - 1:
+            self._settings_saved = saved
+            self.refresh()
         self.writer.refresh()
         self.writer.settle()
         self.sink.prepare_all()

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 Progress = Callable[[str, int, int], None]
 """Called with the name of a piece of work, how much of it is done, and its size."""
@@ -153,3 +153,104 @@ class DatasetInfo:
     dimensions: dict[str, str]
     """Each with its ClickHouse type."""
     masked: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartitionLag:
+    topic: str
+    partition: int
+    events: int
+    seconds: float | None
+    """The age of the oldest message that waits. None if the broker did not send it in time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceStatus:
+    name: str
+    kind: str
+    """kafka, engine (the engine's own Kafka reader), application, or direct."""
+    state: Literal["on", "paused", "failing"]
+    error: str | None
+    rate: float
+    """Events a second, over the last minute."""
+    stored: int
+    rejected: int
+    duplicates: int
+    last_commit: datetime | None
+    dead_letters: int
+    partitions: tuple[PartitionLag, ...]
+
+    @property
+    def lag(self) -> int | None:
+        return sum(each.events for each in self.partitions) if self.partitions else None
+
+    @property
+    def lag_seconds(self) -> float | None:
+        return max((each.seconds for each in self.partitions if each.seconds is not None), default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewStatus:
+    name: str
+    destination: str
+    state: Literal["on", "paused", "failing"]
+    error: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableStatus:
+    name: str
+    rows: int
+    bytes: int
+    parts: int
+    newest: datetime | None
+    expired_rows: int
+    """Rows whose TTL has passed, and that no merge has removed yet."""
+    verification: str | None
+    verified: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backfill:
+    table: str
+    done: int
+    total: int
+    is_running: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    problems: tuple[str, ...] = ()
+    sources: tuple[SourceStatus, ...]
+    views: tuple[ViewStatus, ...]
+    tables: tuple[TableStatus, ...]
+    backfills: tuple[Backfill, ...]
+    drift: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_dict(self) -> dict[str, Any]:
+        sources = [{**asdict(each), "lag": each.lag, "lag_seconds": each.lag_seconds} for each in self.sources]
+        return {"ok": self.ok, **asdict(self), "sources": sources}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceStep:
+    view: str
+    source: str
+    destination: str
+    rows: list[dict[str, str | None]]
+    dropped: str | None
+    """Why the view made no row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    source: str
+    rejected: str | None = None
+    """Why the event would be a dead letter."""
+    rows: list[dict[str, str | None]] = field(default_factory=list)
+    ignored: tuple[str, ...] = ()
+    steps: tuple[TraceStep, ...] = ()

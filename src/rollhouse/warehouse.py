@@ -23,6 +23,8 @@ from rollhouse.reports import (
     LoadReport,
     Plan,
     Progress,
+    Status,
+    Trace,
     Verification,
     total,
 )
@@ -146,6 +148,25 @@ class Warehouse:
     def export(self, query: str, *, format: str = "CSVWithNames") -> bytes:
         """Run a query, and return its result in any ClickHouse output format."""
         return cast(bytes, self._call("sql", query, format))
+
+    def status(self) -> Status:
+        """Whether the numbers are fresh and right. For a Kafka source, this asks the broker."""
+        return cast(Status, self._call("status"))
+
+    def graph(self, *, format: str = "tree") -> str:
+        """The pipeline that the files declare, as a tree, `mermaid`, `dot` or `json`."""
+        with scratch_access(self._access.project) as scratch:
+            return cast(str, scratch.call("graph", format))
+
+    def trace(self, event: Mapping[str, Any] | str | bytes, *, table: str | None = None) -> Trace:
+        """What each view makes of one event, in a scratch copy of the pipeline."""
+        from rollhouse.ingest.objects import parcels
+
+        text = event.encode(errors="surrogateescape") if isinstance(event, str) else event
+        with scratch_access(self._access.project) as scratch:
+            return cast(
+                Trace, scratch.call("trace", text if isinstance(text, bytes) else next(parcels(text))[0], table)
+            )
 
     def datasets(self) -> list[DatasetInfo]:
         """Each dataset's measures and dimensions."""

@@ -103,7 +103,9 @@ def make(
                 tripwire.set(engine, change)
                 workshop.attach(engine, change)
                 at_first_fence()
-                journal.commit([Mark("change", "begun", {"fingerprint": change.fingerprint, "facts": change.facts})])
+                tables = [str(name) for name, fill in change.fills.items() if fill.table.has_parts]
+                begun = {"fingerprint": change.fingerprint, "facts": change.facts, "tables": tables}
+                journal.commit([Mark("change", "begun", begun)])
         fill_all()
         if change.swap or change.marks:
             _swap(writer, change, allow_drop)

@@ -48,7 +48,10 @@ def backfill(writer: Writer, change: Change, fill: Fill, progress: Progress) -> 
             progress(f"filling {name}", sum(c.size for c in chunks[:position]), sum(c.size for c in chunks))
             query = fill_query(change, fill, chunk.feed, chunk.rows)
             stage.insert(filled_name(name), columns, f"SELECT {columns} FROM ({query}){in_order}")
-            writer.commit(stage, [Mark("change", key, [position + 1, *limits])])
+            share = sum(c.size for c in chunks[: position + 1]), sum(c.size for c in chunks)
+            writer.commit(
+                stage, [Mark("change", key, [position + 1, *limits]), Mark("change", f"progress {name}", share)]
+            )
     if not writer.journal.get("change", f"frozen {name}"):
         engine.execute(f"DROP TABLE IF EXISTS {frozen_name(name, is_filled=True).sql} SYNC")
         snapshot(engine, writer.pipeline.tables[filled_name(name)], frozen_name(name, is_filled=True))

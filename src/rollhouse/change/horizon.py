@@ -79,10 +79,16 @@ def late_starts(engine: Engine, journal: Journal, feed: Feed, destination: Name)
         return []
     times = (column for column in feed.table.stored if column.type.is_time)
     column = next((each for each in times if any(follows(expr, each.name) for expr in feed.lineage.values())), None)
-    if column is None:
-        return [None]
+    return [_at(engine, column, second) if column else None]
+
+
+def horizon_at(engine: Engine, table: Table, second: int) -> Horizon | None:
+    return _at(engine, table.time, second) if table.time else None
+
+
+def _at(engine: Engine, column: Column, second: int) -> Horizon:
     value = _moment(column, str(second))
-    return [Horizon(column.name, Const(value), str(engine.value(f"SELECT toString({value})")))]
+    return Horizon(column.name, Const(value), str(engine.value(f"SELECT toString({value})")))
 
 
 def former_horizons(journal: Journal, table: Table) -> list[Horizon]:

@@ -324,7 +324,7 @@ class _Planner:
 
 
 def _forgotten(table: Name) -> list[Mark]:
-    return [Mark(kind, str(table), None) for kind in ("written directly", "leftover rows")]
+    return [Mark(kind, str(table), None) for kind in ("written directly", "leftover rows", "verification")]
 
 
 def _from_the_log(fill: Fill, fills: Mapping[Name, Fill]) -> None:

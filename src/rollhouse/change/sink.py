@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -58,6 +59,7 @@ class Sink:
                 self.prepare(table, rereading=True)
                 self._told.pop(table, None)
             except RollhouseError as error:
+                self._writer.faults[table] = time.time(), str(error)
                 if self._told.get(table) != str(error):
                     log.error("%s: cannot take commits now, and none is skipped: %s", table, error)
                 self._told[table] = str(error)

@@ -55,7 +55,7 @@ def verify(
     engine, database = writer.engine, writer.settings.database
     verdicts: dict[Name, TableVerdict] = {}
     # Without write access there is no fence, and a table that changes meanwhile proves nothing.
-    is_fenced = writer.journal.exists and not (isinstance(engine, Server) and engine.lacking_privileges())
+    is_fenced = may_write(writer)
     is_exclusive = is_fenced and not outside_writers(writer)
     with ExitStack() as stack, ExitStack() as fence:
         fence.enter_context(writer.fence() if is_fenced else nullcontext())
@@ -84,6 +84,11 @@ def verify(
             doubt = "it differs, but rows arrived while it was being compared"
             verdicts[check.table.name] = replace(verdict, status="not checkable", notes=(doubt, *verdict.notes))
     return dict(sorted(verdicts.items()))
+
+
+def may_write(writer: Writer) -> bool:
+    """False also on a server that Rollhouse has never written to, so that looking at one leaves nothing behind."""
+    return writer.journal.exists and not (isinstance(writer.engine, Server) and writer.engine.lacking_privileges())
 
 
 def _checks(

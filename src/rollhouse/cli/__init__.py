@@ -6,13 +6,13 @@ import sys
 
 import typer
 
-from rollhouse.cli import checking, data, datasets, letters, schema, serving
+from rollhouse.cli import checking, data, datasets, letters, schema, serving, watching
 from rollhouse.cli.app import app, with_target
 from rollhouse.cli.output import say_error
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, RollhouseError, SchemaError, UnanswerableError
 
-__all__ = ["checking", "data", "datasets", "letters", "main", "schema", "serving"]
+__all__ = ["checking", "data", "datasets", "letters", "main", "schema", "serving", "watching"]
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 """Commands that keep running, and the tokens for them."""
 
 import gc
-import logging
+import math
 import signal
+import sys
 import threading
 import time
 from typing import Annotated
@@ -11,14 +12,10 @@ import typer
 
 from rollhouse.cli.app import HERE, Project, app
 from rollhouse.cli.data import say_verification
-from rollhouse.cli.output import plain, say
+from rollhouse.cli.logs import start_logging
+from rollhouse.cli.output import say
 
 Claim = Annotated[str | None, typer.Option(help="Limit the token to these rows of scoped datasets.")]
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return plain(super().format(record))
 
 
 @app.command()
@@ -26,16 +23,14 @@ def run(
     host: Annotated[str, typer.Option(help="Any other than loopback needs ROLLHOUSE_JWT_SECRET.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8640,
     project: Project = HERE,
+    as_json: Annotated[bool, typer.Option("--json", help="Write the log as JSON lines.")] = False,
 ) -> None:
     """Read every Kafka source and serve HTTP. SIGTERM or Ctrl-C commits what has arrived and exits."""
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         # A handler that took the event's lock itself could find the main thread holding it.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("rollhouse").setLevel(logging.INFO)
+    start_logging(as_json=as_json)
     from rollhouse.web.service import serve
 
     # A batch is 100,000 live objects without cycles, which the collector would otherwise walk again and again.
@@ -61,16 +56,28 @@ def token(
 
 
 @app.command()
-def demo(duration: Annotated[float, typer.Option(min=0, help="Seconds of traffic.")] = 10) -> None:
-    """Stream generated orders from a local test broker through a chain of rollups, and verify them."""
+def demo(
+    duration: Annotated[float | None, typer.Option(min=0, help="Seconds. On a terminal, until Ctrl-C.")] = None,
+) -> None:
+    """Stream generated orders from a local test broker through a chain of rollups, with the console."""
     from rich.live import Live
     from rich.table import Table
 
     from rollhouse.demo.stream import running_shop, totals
 
-    with running_shop() as (shop, house):
-        say("orders (Kafka) -> orders, and by_minute -> by_hour -> by_day")
-        ends, said = time.monotonic() + duration, 0.0
+    with running_shop() as (shop, house, address):
+        is_endless = duration is None and sys.stdout.isatty()
+        say(f"The console is at {address}/" + ". Ctrl-C verifies the totals and ends." * is_endless)
+        sys.stdout.flush()
+        ends, said = time.monotonic() + (math.inf if is_endless else 10 if duration is None else duration), 0.0
+
+        def stop(*_: object) -> None:
+            nonlocal ends
+            ends = min(ends, time.monotonic())
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        signal.signal(signal.SIGINT, stop)
+        signal.signal(signal.SIGTERM, stop)
         with Live(auto_refresh=False) as live:
             while time.monotonic() < ends + 60:
                 if is_sending := time.monotonic() < ends or not shop.orders:

@@ -45,6 +45,9 @@ class Datasets:
         self._routes: dict[tuple[object, ...], tuple[Route, str, dict[str, str]]] = {}
         self._held = lru_cache(maxsize=256)(self._hold)
 
+    def all(self) -> Iterator[Dataset]:
+        return map(self.named, dataset_files(self._project))
+
     def scopes(self) -> Iterator[Dataset]:
         """Each dataset with a scope, and one for each aggregate, which has a scope even if no dataset is about it."""
         settings = self._writer.settings

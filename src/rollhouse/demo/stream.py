@@ -22,6 +22,7 @@ from rollhouse.warehouse import Warehouse
 
 _COUNTRIES = ("US", "US", "US", "DE", "DE", "JP", "BR", "IN")
 _ORDERS_PER_TICK = 1000
+_BROKEN = 3
 _TOTALS = "countMerge(orders), sumMerge(revenue)"
 
 
@@ -50,17 +51,18 @@ class Shop:
             }
             self.producer.produce("orders", json.dumps(order).encode())
             self.orders, self.cents = self.orders + 1, self.cents + cents
-        self.producer.produce("orders", b'{"placedAt": "2026-02-30 10:00:00", "amount": 1}')
-        self.broken += 1
+        if self.broken < _BROKEN:
+            self.producer.produce("orders", b'{"placedAt": "2026-02-30 10:00:00", "amount": 1}')
+            self.broken += 1
         self.producer.flush(10)
 
 
 @contextmanager
-def running_shop() -> Iterator[tuple[Shop, Warehouse]]:
+def running_shop() -> Iterator[tuple[Shop, Warehouse, str]]:
     with ExitStack() as stack:
         project = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollhouse-demo-")))
         create_project(project, "stream")
-        with Warehouse(project) as house:
+        with Warehouse(project, target="embedded") as house:
             house.apply()
         broker = stack.enter_context(closing(Broker()))
         broker.create_topic("orders", 8)
@@ -69,6 +71,7 @@ def running_shop() -> Iterator[tuple[Shop, Warehouse]]:
             [sys.executable, "-m", "rollhouse", "run", "--port", "0"],
             cwd=project,
             env=environment | {"ROLLHOUSE_KAFKA_BROKERS": broker.address},
+            process_group=0,  # Ctrl-C is for the demo, which still needs it.
             stderr=stack.enter_context((project / "run.log").open("w")),
         )
         stack.callback(run.wait)
@@ -79,7 +82,8 @@ def running_shop() -> Iterator[tuple[Shop, Warehouse]]:
             time.sleep(0.05)
         yield (
             Shop(Producer({"bootstrap.servers": broker.address, "log_level": 0})),
-            stack.enter_context(Warehouse(project)),
+            stack.enter_context(Warehouse(project, target="embedded")),
+            said.partition("listening on ")[2].split()[0],
         )
 
 

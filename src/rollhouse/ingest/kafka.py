@@ -42,7 +42,7 @@ class KafkaReader:
         self._config = client_config(source, writer.settings.source(source.table))
         self.table, self.identity = source.table, (source, self._config)
         self._stopping = threading.Event()
-        self._warnings = Warnings()
+        self._warnings = Warnings(writer)
         self._assigned: list[tuple[str, int]] | None = None
         self._untold: deque[Offsets] = deque()
         self._thread = threading.Thread(target=self._work, name=f"rollhouse-{source.table}", daemon=True)

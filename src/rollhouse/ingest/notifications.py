@@ -35,7 +35,7 @@ class NotificationReader:
         self.table, self.identity = table, aggregate
         self._writer, self._folder, self._aggregate = writer, folder, aggregate
         self._stopping = threading.Event()
-        self._warnings = Warnings()
+        self._warnings = Warnings(writer)
         self._thread = threading.Thread(target=self._work, name=f"rollhouse-{table}", daemon=True)
 
     def start(self) -> None:

@@ -42,7 +42,7 @@ class Requests:
         self._waiting: list[Request] = []
         self._changed = threading.Condition()
         self._closing = False
-        self._warnings = Warnings()
+        self._warnings = Warnings(writer)
         self._thread = threading.Thread(target=self._work, name="rollhouse-requests", daemon=True)
         self._thread.start()
 

@@ -2,9 +2,13 @@
 
 import logging
 import time
+from contextlib import suppress
 
-from rollhouse.errors import RollhouseError
+from rollhouse.engine.faults import UNANSWERED
+from rollhouse.errors import EngineError, RollhouseError
 from rollhouse.ingest.batch import Batch, Receipt
+from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.writer import Writer
 from rollhouse.sql.text import Name
 
 log = logging.getLogger("rollhouse")
@@ -13,7 +17,8 @@ _MOST_REMEMBERED = 1000
 
 
 class Warnings:
-    def __init__(self) -> None:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
         self._said: dict[object, float] = {}
 
     def is_due(self, subject: object, *, every: float = float("inf")) -> bool:
@@ -37,6 +42,10 @@ class Warnings:
                 log.warning("%s: dead letter from %s: %s", batch.table, batch.origin(each.event), each.reason)
 
     def fault(self, table: Name, error: Exception) -> None:
+        fault = self._writer.faults[table] = time.time(), str(error)
         if self.is_due((table, str(error)[:40]), every=30):
             unexpected = None if isinstance(error, RollhouseError) else error
             log.error("%s: cannot take events now, and none is skipped: %s", table, error, exc_info=unexpected)
+            if self._writer.engine.is_server and not (isinstance(error, EngineError) and error.kind == UNANSWERED):
+                with suppress(RollhouseError):
+                    self._writer.journal.commit([Mark("fault", str(table), fault)])

@@ -17,6 +17,7 @@ from rollhouse.engine.faults import is_transient, may_be_an_event
 from rollhouse.engine.server import Server, pauses
 from rollhouse.errors import EngineError, InputError, RollhouseError, WarehouseError
 from rollhouse.ingest import avro, dictionaries, letters, unique
+from rollhouse.ingest.activity import activity_mark
 from rollhouse.ingest.batch import Batch, Receipt
 from rollhouse.ingest.commit import Committer
 from rollhouse.ingest.convert import Converter, Rows
@@ -77,6 +78,8 @@ class Writer:
         kind: Any = ServerCommitter if engine.is_server else Committer
         self._committer: Committer | ServerCommitter = kind(engine, journal, fsync=settings.fsync)
         self._patience = engine.patience if isinstance(engine, Server) else 0
+        self.faults: dict[Name, tuple[float, str]] = {}
+        """When each source last failed in this process, and why."""
         self._depth = 0
         self._version: object = None
         self.stand_ins: dict[Name, Name] = {}
@@ -321,6 +324,7 @@ class Writer:
         # Rows that did not come from Kafka cannot be replayed, and those of a view's table cannot be recomputed.
         direct = [written_directly(batch.table)] if receipt.messages and not batch.virtual else []
         attempt.receipt, marks = receipt, [*batch.marks, *batch.replies(receipt), *direct]
+        marks += [activity_mark(self.journal, batch.table, receipt)] if batch.table not in self.stand_ins else []
         self._committer.commit(stage, [*marks, *(attempt.marks(self.journal) if self.engine.is_server else ())])
         written = self.pipeline.below([batch.table] if receipt.messages else [])
         dictionaries.reload(self.engine, self.pipeline.dictionaries_over(set(written)))

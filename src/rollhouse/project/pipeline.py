@@ -26,6 +26,11 @@ def is_own(name: Name) -> bool:
     return name.database.startswith(OWN_PREFIX) or name.table.startswith(OWN_PREFIX)
 
 
+def declared_name(view: Name) -> Name:
+    """A view without TO is known to its author by the name of its table."""
+    return Name(view.database, view.table.removeprefix(FEEDER_PREFIX))
+
+
 def holds_keys(name: Name) -> bool:
     """Whether the object is a table of seen keys, or its view."""
     return name.table.removeprefix(FEEDER_PREFIX).startswith(SEEN_PREFIX)
@@ -100,6 +105,12 @@ class Table:
     def key(self) -> tuple[Expr, ...]:
         """Rows that agree on these expressions are merged into one, if the engine merges rows."""
         return tuple(dict.fromkeys((*self.order_by, *self.partition_by)))
+
+    @cached_property
+    def time(self) -> Column | None:
+        """The time column that comes first in the key, or else in the table."""
+        names = [*(name for key in self.key for name in sorted(columns_of(key))), *(each.name for each in self.stored)]
+        return next((self.columns[n] for n in names if n in self.columns and self.columns[n].type.is_time), None)
 
     @cached_property
     def version(self) -> Expr | None:

@@ -29,6 +29,11 @@ class Schema:
     places: Mapping[Name, Place]
     sources: Mapping[Name, KafkaSource]
 
+    @property
+    def topics(self) -> list[Name]:
+        """The tables that are declared with ENGINE = Kafka."""
+        return [name for name in self.sources if self.pipeline.tables[name].is_null]
+
 
 def read_schema(engine: Engine, project: Path, settings: Settings) -> Schema:
     """Raises SchemaError with every mistake found. The warehouse's own objects are not touched."""

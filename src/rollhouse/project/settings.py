@@ -127,6 +127,9 @@ class Settings(Section):
     timezone: str = "UTC"
     fsync: bool = True
     keep_replaced_days: float = Field(default=7, ge=0, le=36500)
+    max_lag_seconds: float = Field(default=60, gt=0)
+    verify_every: Seconds | None = None
+    verify_window: Seconds = 86400
     renamed: dict[str, dict[str, str]] = {}
     http: HttpSettings = HttpSettings()
     queries: QuerySettings = QuerySettings()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rollhouse.sql.statement import Statement
@@ -78,7 +78,9 @@ class KafkaSource:
         """Any format and any setting will do, for Rollhouse reads none of it."""
         if brokers := os.environ.get("ROLLHOUSE_KAFKA_BROKERS"):
             table = table.with_settings({"kafka_broker_list": brokers})
-        return cls(table.name, "", (), "", "JSONEachRow", ",", "", {}, written=table)
+        words = table.engine_words
+        source = cls.of(table.with_settings({"kafka_format": "JSONEachRow"})) if len(words) != 1 else None
+        return replace(source or cls(table.name, "", (), "", "JSONEachRow", ",", "", {}), notes=(), written=table)
 
     @classmethod
     def of(cls, table: Statement) -> "KafkaSource":

@@ -10,20 +10,21 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from rollhouse.datasets.service import Datasets
 from rollhouse.errors import ForbiddenError, InputError, RollhouseError, UnanswerableError
 from rollhouse.ingest.requests import KeyReusedError, Requests
-from rollhouse.ingest.writer import Writer
-from rollhouse.web import datasets, ingest, tokens
+from rollhouse.owner import Owner
+from rollhouse.web import datasets, ingest, tokens, watching
 from rollhouse.web.guard import Guard, refuse_foreign
 
 _STATUSES = {ForbiddenError: 403, KeyReusedError: 422, UnanswerableError: 422, InputError: 400, ClientDisconnect: 400}
 
 
-def create_app(writer: Writer, intake: Requests, served: Datasets) -> FastAPI:
+def create_app(owner: Owner, intake: Requests) -> FastAPI:
+    writer, served = owner.writer, owner.datasets
     app = FastAPI(title="Rollhouse", version=version("rollhouse"), openapi_url=None)
     app.include_router(ingest.router(writer, intake, served))
     app.include_router(datasets.router(writer, served))
+    app.include_router(watching.router(owner))
     if origins := writer.settings.http.cors_origins:
         app.add_middleware(
             CORSMiddleware,

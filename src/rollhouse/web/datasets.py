@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
 
@@ -15,6 +16,7 @@ from rollhouse.datasets.service import Datasets
 from rollhouse.errors import EngineError, InputError, UnanswerableError, UnknownNameError, WarehouseError
 from rollhouse.ingest.writer import Writer
 from rollhouse.reports import DatasetInfo
+from rollhouse.web import metrics
 from rollhouse.web.guard import Guard
 
 log = logging.getLogger("rollhouse")
@@ -35,9 +37,11 @@ def router(writer: Writer, datasets: Datasets) -> APIRouter:
             values = json.loads(body)
         except (ValueError, RecursionError):
             raise InputError("the body is not valid JSON") from None
+        started, outcome = time.monotonic(), "refused"
         try:
-            found = datasets.answer(name, read_request(values), caller)
+            found, outcome = datasets.answer(name, read_request(values), caller), "answered"
         except EngineError as error:
+            outcome = "failed"
             # The engine's message may quote other tenants' values, or masked ones.
             log.error("a query of the dataset %s failed: %s", name, error)
             if error.kind in ("TIMEOUT_EXCEEDED", "TOO_SLOW", "MEMORY_LIMIT_EXCEEDED") or error.kind.startswith(
@@ -45,6 +49,8 @@ def router(writer: Writer, datasets: Datasets) -> APIRouter:
             ):
                 raise UnanswerableError(f"the query went past a limit ({error.kind}); narrow it") from None
             raise WarehouseError(f"the query failed with {error.kind}; the log has the details") from None
+        finally:
+            metrics.QUERIES.labels(name, outcome).observe(time.monotonic() - started)
         headers = {"Rollhouse-Truncated": str(found.truncated).lower(), "X-Content-Type-Options": "nosniff"}
         return Response(formats.render(found, format), headers=headers, media_type=formats.MEDIA_TYPES[format])
 

@@ -14,6 +14,7 @@ from rollhouse.errors import RollhouseError, SettingsError, WarehouseError
 from rollhouse.forwarding import NoOwnerError, forward
 from rollhouse.ingest.requests import Requests
 from rollhouse.owner import Owner
+from rollhouse.watch.schedule import verify_on_schedule
 from rollhouse.web import tokens
 from rollhouse.web.app import create_app
 from rollhouse.web.guard import is_loopback
@@ -42,17 +43,25 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
         stack.callback(owner.sources.stop)
         intake = Requests(owner.writer)
         stack.callback(intake.close)
-        app = create_app(owner.writer, intake, owner.datasets)
+        app = create_app(owner, intake)
         config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS)
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=[[listener]], name="rollhouse-http")
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         thread.start()
+        verifier = threading.Thread(target=verify_on_schedule, args=[owner.writer, stop], name="rollhouse-verify")
+        verifier.start()
+        stack.callback(verifier.join)
         try:
             while thread.is_alive() and not stop.wait(1):
-                with suppress(RollhouseError):
+                try:
                     owner.tidy()
+                except SettingsError as error:
+                    log.error("the settings stay as they were: %s", error)
+                except RollhouseError:
+                    pass  # The sources report it, and it is tried again.
         finally:
+            stop.set()
             server.should_exit = True
             thread.join()
 
@@ -61,7 +70,7 @@ def _become_owner(access: Access, stop: threading.Event) -> Owner | None:
     started, told = time.monotonic(), False
     while not access.own() and not stop.wait(0.2):
         with suppress(NoOwnerError):
-            process, is_running = forward(access.project / ".rollhouse", "describe", (), {})
+            process, is_running = forward(access.directory, "describe", (), {})
             if is_running:
                 raise WarehouseError(f"`rollhouse run` is already running on this project, as process {process}")
             if not told and time.monotonic() - started > 1:

@@ -1,0 +1,63 @@
+"""A few rows of a table, without the values that a dataset or an aggregate masks."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from rollhouse.datasets.dataset import Dataset
+from rollhouse.datasets.protection import Protection
+from rollhouse.ingest.writer import Writer
+from rollhouse.project.aggregates import Aggregate
+from rollhouse.project.pipeline import Pipeline
+from rollhouse.sql.expr import columns_of
+from rollhouse.sql.statement import Kind
+from rollhouse.sql.text import Name, quote
+
+Columns = set[tuple[Name, str]]
+ROWS = 20
+
+
+def masked_columns(writer: Writer, project: Path, datasets: Iterable[Dataset]) -> Columns:
+    """Those that are masked, those that they are made of, and all that is made of either."""
+    pipeline = writer.pipeline
+    found = {(d.table.name, c) for d in datasets for f in d.dimensions.values() if f.mask for c in columns_of(f.expr)}
+    aggregates = Aggregate.all(project, writer.settings)
+    for table in (name for each in aggregates for name in each.tables.values()):
+        found |= {(table, path[0]) for path in Protection.of(aggregates, table, pipeline.starred(table)).sensitive}
+    links = _links(pipeline) if found else []
+    for pairs in ([(made, part) for part, made in links], links):
+        while more := {after for before, after in pairs if before in found} - found:
+            found |= more
+    return found
+
+
+def sample(writer: Writer, table: Name, masked: Columns) -> tuple[list[str], list[list[str | None]]]:
+    """The columns, and rows as text. A state is shown by its value."""
+    columns = [column for column in writer.pipeline.definitions[table].columns if column.kind != "EPHEMERAL"]
+
+    def shown(name: str, type: str) -> str:
+        value = f"finalizeAggregation({quote(name)})" if type == "AggregateFunction" else quote(name)
+        return "'****'" if (table, name) in masked else f"leftUTF8(toString({value}), 500)"
+
+    values = ", ".join(shown(column.name, column.type.name) for column in columns)
+    is_null = table in writer.pipeline.tables and writer.pipeline.tables[table].is_null
+    query = f"SELECT {values} FROM {table.sql} LIMIT {ROWS} SETTINGS max_execution_time = 10"
+    return [column.name for column in columns], [] if is_null else writer.engine.rows(query)
+
+
+def _links(pipeline: Pipeline) -> list[tuple[tuple[Name, str], tuple[Name, str]]]:
+    """Each column with one that is computed from it. Where the SQL is not followed, columns go by their names."""
+    links = []
+    for name, each in pipeline.definitions.items():
+        made = each.destination or name
+        for column in each.columns:
+            links += [
+                ((name, part), (name, column.name)) for part in (columns_of(column.default) if column.default else ())
+            ]
+            links += [((read, column.name), (made, column.name)) for read in each.reads]
+        if (
+            each.kind in (Kind.VIEW, Kind.PLAIN_VIEW, Kind.REFRESHABLE)
+            and (select := each.select(pipeline.starred)).source
+        ):
+            for output, expr in select.outputs.items():
+                links += [((select.source, part.partition(".")[0]), (made, output)) for part in columns_of(expr)]
+    return links
