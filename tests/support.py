@@ -62,12 +62,12 @@ def wait_for(probe, expected, seconds=60):
 class Run:
     """A real `rollhouse run`."""
 
-    def __init__(self, project, *, broker=None, env=None, prefix=(), wait=True):
+    def __init__(self, project, *, broker=None, env=None, prefix=(), options=(), wait=True):
         self._log = project / f"run-{time.monotonic_ns()}.log"
         brokers = {"ROLLHOUSE_KAFKA_BROKERS": broker.address} if broker else {}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*prefix, *COMMAND, "run", "--port", "0"],
+                [*prefix, *COMMAND, "run", "--port", "0", *options],
                 cwd=project,
                 stderr=log,
                 env=os.environ | brokers | (env or {}),
@@ -87,7 +87,7 @@ class Run:
 
     def started(self):
         wait_for(lambda: "listening on" in self.log or not self.alive, True)
-        if found := re.search(r"listening on (\S+)", self.log):
+        if found := re.search(r"listening on ([^\s\"]+)", self.log):
             self.http.base_url = found[1]
         return bool(found)
 

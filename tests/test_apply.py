@@ -75,6 +75,7 @@ def test_an_edit_keeps_every_table_exact(live, before, after, steps):
     assert it.house.sql("SELECT id, seen FROM archive ORDER BY id LIMIT 120").rows == seen
 
 
+@pytest.mark.both
 def test_a_new_chain_is_filled_from_the_archive_of_a_null_source(live):
     it = live(BETS)
     total = "CREATE MATERIALIZED VIEW overall ENGINE = SummingMergeTree ORDER BY tuple() AS SELECT sum(n) AS n FROM by_sport"
@@ -315,6 +316,7 @@ def test_a_projection_is_materialized_and_cuts_a_lookup_eightfold(deploy, tmp_pa
     assert before >= 8 * rows_read() > 0
 
 
+@pytest.mark.both
 def test_repair_rebuilds_what_differs_and_feeds_nothing_twice(live):
     it = live(BETS + BY_SPORT.replace("FROM bets", "FROM bets WHERE id >= 10"))
     it.house.sql("DELETE FROM archive WHERE id < 10")

@@ -10,6 +10,7 @@ import rollhouse
 VISITS = "CREATE TABLE visits (at DateTime, n UInt8) ENGINE = MergeTree ORDER BY at"
 
 
+@pytest.mark.both
 def test_an_event_that_fails_the_last_view_is_in_no_table(deploy):
     house = deploy(bets_schema().replace("FROM hourly", "FROM hourly WHERE NOT throwIf(sport = 9, 'no such sport')"))
     bets = make_bets(60)
@@ -64,6 +65,7 @@ def test_an_event_that_only_the_engines_parser_refuses_is_isolated(deploy, monke
     assert house.sql("SELECT n FROM visits ORDER BY n").rows == [(1,), (3,)]
 
 
+@pytest.mark.both
 def test_a_retry_after_a_fix_stores_each_event_once(deploy, tmp_path):
     house = deploy(VISITS)
     house.load("visits", io.BytesIO(b"n;at\n1;03/01/2026\n300;04/01/2026\n"))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import cli
 from typer.main import get_command
 
@@ -33,8 +34,9 @@ def follow(page, folder):
         assert shown in cli(folder, *shlex.split(command)).stdout
 
 
-def test_the_shop_works_in_an_empty_folder(tmp_path):
-    follow((ROOT / "docs" / "aggregates.md").read_text(), tmp_path)
+@pytest.mark.parametrize("page", ["aggregates", "watching"])
+def test_a_pages_commands_work_in_an_empty_folder(tmp_path, page):
+    follow((ROOT / "docs" / f"{page}.md").read_text(), tmp_path)
 
 
 def test_the_readme_works_in_an_empty_folder(tmp_path, start):

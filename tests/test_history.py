@@ -80,8 +80,10 @@ def test_a_new_measure_covers_the_buckets_that_the_raw_rows_hold_whole(deploy, t
     sql = TIERS.replace("sport UInt8, n UInt64", "sport UInt8, again UInt64, n UInt64")
     write_project(tmp_path, sql.replace("count() AS n", "count() AS n, count() AS again"))
     house.apply()
+    # The first stored row may not be the first that its hour had, so that hour is kept as it was too.
+    first, edge = "(SELECT min(at) FROM archive)", "now() - INTERVAL 7 DAY - 60"
     hours = house.sql(
-        "SELECT now() - hour < 7 * 86400 - 60, sum(n), sum(again) FROM hourly WHERE abs(now() - hour - 7 * 86400) > 60 GROUP BY hour"
+        f"SELECT hour > {first}, sum(n), sum(again) FROM hourly WHERE hour NOT BETWEEN {edge} AND {first} GROUP BY hour"
     ).rows
     assert {is_whole for is_whole, _, _ in hours} == {0, 1}
     assert [again for _, _, again in hours] == [n * is_whole for is_whole, n, _ in hours]

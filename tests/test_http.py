@@ -47,6 +47,7 @@ def test_bodies_of_each_form_and_clear_refusals(serve):
     assert_bets_exact(house, bets)
 
 
+@pytest.mark.both
 def test_requests_share_commits_and_a_key_counts_once(serve, start):
     run, house = serve(bets_schema())
     house.sql("SYSTEM STOP MERGES archive")

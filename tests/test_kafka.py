@@ -1,4 +1,5 @@
 import json
+import os
 import time
 
 import pytest
@@ -205,6 +206,7 @@ def test_replay_rebuilds_from_the_log_while_events_flow(serve, tmp_path, broker,
     _, house = serve(BETS, broker=broker)
     wait_for(lambda: committed(broker, 3), 601)
     (tmp_path / "rollhouse.toml").write_text("[sources.bets]\nfields = { amount = 'stake' }")
+    time.sleep(3 if os.environ.get("ROLLHOUSE_URL") else 0)  # A worker reads the file by itself.
     unsent = lines(misnamed[600:])
 
     def send_more(*_):
@@ -221,6 +223,7 @@ def test_replay_rebuilds_from_the_log_while_events_flow(serve, tmp_path, broker,
     assert_bets_exact(house, bets + bets[:1])
 
 
+@pytest.mark.both
 def test_a_paused_source_waits_and_a_new_view_gets_virtual_columns(serve, tmp_path, broker):
     broker.create_topic("events", 1)
     sql = BETS.replace("now())", "now(), o UInt64)").replace("amount FROM", "amount, _offset AS o FROM")

@@ -37,6 +37,7 @@ def test_the_same_content_counts_once_unless_again(deploy, tmp_path):
     assert count(house, "rides") == 7
 
 
+@pytest.mark.both
 def test_an_interrupted_load_resumes(deploy, tmp_path, monkeypatch):
     monkeypatch.setattr(text, "BATCH_BYTES", 5000)
     house, bets = deploy(bets_schema()), make_bets(1000)

@@ -244,8 +244,8 @@ def test_explain_says_why_for_each_table(house):
     )
     assert answer.explanation.tables == {
         "daily": "used",
-        "events": "other tables answer for less",
-        "hourly": "other tables answer for less",
+        "events": "another table is cheaper to read",
+        "hourly": "another table is cheaper to read",
         "monthly": "it lacks country, for a filter",
         "prague": "its buckets, toDate(at, 'Europe/Prague'), do not fit into toStartOfMonth(at, 'UTC')",
         "sales": "it has only the events that meet kind = 'sale'",

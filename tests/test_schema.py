@@ -1,3 +1,4 @@
+import os
 from decimal import Decimal
 
 import pytest
@@ -31,6 +32,7 @@ CREATE DATABASE shop;
 """
 
 
+@pytest.mark.both
 def test_every_kind_of_object_works_in_any_order_and_after_reopening(deploy, tmp_path):
     house = deploy(EVERYTHING)
     house.insert("sports", [{"id": 1, "name": "golf"}])
@@ -167,8 +169,13 @@ def test_a_setting_without_effect_is_reported(deploy):
     assert [note for note in house.plan().notes if "kafka_num_consumers has no effect" in note]
 
 
+@pytest.mark.both
 def test_a_view_keeps_the_secret_arguments_of_its_functions(deploy):
     secret = "hex(encrypt('aes-128-ecb', toString(x), '0123456789abcdef'))"
     house = deploy(GOOD + f"CREATE MATERIALIZED VIEW v ENGINE = MergeTree ORDER BY s AS SELECT {secret} AS s FROM a")
+    if os.environ.get("ROLLHOUSE_URL"):
+        with pytest.raises(rollhouse.WarehouseError, match="hides a secret argument"):
+            house.insert("a", [{"x": 1}])
+        return
     house.insert("a", [{"x": 1}])
     assert house.sql("SELECT s FROM v").rows == house.sql(f"SELECT {secret} FROM a").rows

@@ -117,8 +117,9 @@ def test_loads_and_a_rebuild_through_random_faults(front, deploy, tmp_path, monk
     send()
     write_project(tmp_path, bets_schema().replace("id % 2", "(id + 1) % 2"))
     house.apply(progress=send)
-    send()
-    assert sum(front.control()["faults"].values()) - before > 8
+    while sum(front.control(rate=0.02)["faults"].values()) - before < 10:
+        send()
+    front.control()
     house.close()
     with rollhouse.open(tmp_path) as house:
         assert house.plan().steps == ()

@@ -232,6 +232,7 @@ def test_the_command(run, folder):
     assert "has no space" in cli(folder, "query", "sales", "--space", "x", expect=2).stderr
 
 
+@pytest.mark.both
 def test_a_tenant_cannot_write_anothers_rows(serve, tmp_path):
     write_dataset(tmp_path, "sales", DATASET)
     run, house = serve(SCHEMA, env={"ROLLHOUSE_JWT_SECRET": SECRET})

@@ -47,6 +47,7 @@ def test_across_sources_and_a_kill(serve, start, broker):
     assert_bets_exact(house, bets)
 
 
+@pytest.mark.both
 def test_it_is_added_to_stored_rows_has_a_window_and_is_removed(deploy, tmp_path):
     house, bets = deploy(bets_schema()), make_bets(5)
     house.insert("bets", bets[:3])

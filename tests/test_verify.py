@@ -127,6 +127,7 @@ def test_only_the_range_that_ttl_left_whole_is_compared(deploy, ttl):
     assert (statuses(house)["hourly"], statuses(house)["daily"]) == ("differing", "differing")
 
 
+@pytest.mark.both
 def test_it_is_right_while_events_arrive(deploy):
     house, sent, stop = deploy(bets_schema()), [], threading.Event()
 

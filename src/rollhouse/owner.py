@@ -195,7 +195,7 @@ class Owner:
 
     def graph(self, format: str) -> str:
         schema = self._schema()
-        graph = Graph.of(schema.pipeline, self.writer.settings.database, schema.topics)
+        graph = Graph.of(self.engine.parser, schema.pipeline, self.writer.settings.database, schema.topics)
         return json.dumps(asdict(graph)) if format == "json" else graph.render(format)
 
     def trace(self, event: bytes, table: str | None) -> Trace:

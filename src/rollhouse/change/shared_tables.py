@@ -13,7 +13,7 @@ from rollhouse.engine.server import Server
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import FEEDER_PREFIX, View, creation_order
+from rollhouse.project.pipeline import View, creation_order, declared_name
 from rollhouse.reports import Progress
 from rollhouse.sql.text import Name, quote, quote_all
 
@@ -25,10 +25,10 @@ CUT_OVER_SECONDS = 3
 def refuse_inexact(writer: Writer, change: Change) -> None:
     old, new = change.differences.old, change.differences.new
     touched = {ddl.subject for ddl in change.swap}
-    if fixed := sorted(name for name in touched if name in old.replicated or _stands_for(name) in old.homes):
+    if fixed := sorted(name for name in touched if name in old.replicated or declared_name(name) in old.homes):
         form = "replicated" if fixed[0] in old.replicated else "a view without TO that Rollhouse did not create"
         raise ChangeRefusedError(
-            f"{_stands_for(fixed[0])} is {form}, and has to be changed by hand; nothing was changed"
+            f"{declared_name(fixed[0])} is {form}, and has to be changed by hand; nothing was changed"
         )
     if old.sharded and not writer.engine.cluster:
         raise ChangeRefusedError("these tables are spread over a cluster; set `cluster` for the target")
@@ -129,7 +129,3 @@ def _joining(writer: Writer, change: Change) -> list[View]:
 
 def _can_populate(writer: Writer) -> bool:
     return isinstance(writer.engine, Server) and writer.engine.version >= ATOMIC_POPULATE
-
-
-def _stands_for(name: Name) -> Name:
-    return Name(name.database, name.table.removeprefix(FEEDER_PREFIX))

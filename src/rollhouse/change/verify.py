@@ -76,11 +76,14 @@ def verify(
                 later = keys_after(after[feed.table.name], check.table, check.how.keys, feed.lineage)
                 check.conditions += [later] if later else []
             verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, database)
+        # An insert that is half-way has reached some of its tables, and may not move while they are compared.
+        inserts = "SELECT count() FROM system.processes WHERE query_kind = 'Insert'"
+        is_busy = not is_exclusive and engine.value(inserts)
         after_all = {} if is_exclusive else _last_blocks(engine)
     for check in checks:
         homes = [pipeline.home(table.name) for table in (check.table, *(feed.table for feed in check.feeds))]
         verdict = verdicts[check.table.name]
-        if verdict.status == "differing" and any(before.get(name) != after_all.get(name) for name in homes):
+        if verdict.status == "differing" and (is_busy or any(before.get(n) != after_all.get(n) for n in homes)):
             doubt = "it differs, but rows arrived while it was being compared"
             verdicts[check.table.name] = replace(verdict, status="not checkable", notes=(doubt, *verdict.notes))
     return dict(sorted(verdicts.items()))

@@ -89,7 +89,7 @@ class Router:
         route.is_served = bool(ranked)
         for option, spans in (each for each in route.pieces if each[1]):
             verdicts[option.table.name] = "used" + "".join(f" {self._text(span)}" for span in spans if span != Span())
-        route.verdicts = {name: verdicts[name] or "other tables answer for less" for name in sorted(verdicts)}
+        route.verdicts = {name: verdicts[name] or "another table is cheaper to read" for name in sorted(verdicts)}
         return route
 
     def _divided(self, question: Question) -> Route:

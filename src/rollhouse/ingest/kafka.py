@@ -71,6 +71,8 @@ class KafkaReader:
             except KafkaException as error:
                 consumer.poll(0)
                 self._on_error(error.args[0])
+            except OvertakenError:
+                pass
             except Exception as error:
                 self._warnings.fault(self.source.table, error)
             finally:

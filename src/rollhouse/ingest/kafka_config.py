@@ -18,6 +18,7 @@ _DEFAULTS = {
     "reconnect.backoff.max.ms": 2000,
     "log_level": 0,
     "session.timeout.ms": 10_000,
+    "topic.metadata.refresh.interval.ms": 5000,
 }
 # Exactness rests on these, so nothing overrides them.
 _FIXED = {

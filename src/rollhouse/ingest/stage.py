@@ -69,6 +69,12 @@ class Stage(ABC):
         return Name(self.database, str(name))
 
     def _check(self, table: Table) -> None:
+        for each in (table.definition, *(view.definition for view in self._pipeline.views_from(table.name))):
+            if "'[HIDDEN]'" in each.sql:
+                raise WarehouseError(
+                    f"the server hides a secret argument in {each.name}, so a copy of it would compute other values; "
+                    "set display_secrets_in_show_and_select there, and grant displaySecretsInShowAndSelect"
+                )
         if not (table.has_parts or table.is_null):
             raise WarehouseError(
                 f"{table.name} has the engine {table.engine}, which cannot be written exactly once; "

@@ -61,7 +61,7 @@ class _Attempt:
 
 
 class OvertakenError(WarehouseError):
-    """Another worker has moved a source's checkpoint."""
+    """Another worker has moved a source's checkpoint, or paused it."""
 
 
 class Writer:
@@ -174,6 +174,8 @@ class Writer:
 
     def matcher(self, table: Name) -> Matcher:
         """Raises InputError if `table` takes no events."""
+        if table not in self.pipeline.tables:
+            self.refresh()
         self.approve(table)
         return self._converter(table).matcher
 
@@ -303,8 +305,11 @@ class Writer:
     def _stage_and_commit(self, prepared: _Prepared, spans: list[Sequence[int]] | None, attempt: _Attempt) -> Receipt:
         """`spans` are runs of rows that are known to go in together. Without them, all rows are tried at once."""
         batch, rows = prepared.batch, prepared.rows
-        if not batch.virtual and self.journal.get("paused source", str(batch.table)):
-            raise WarehouseError(f"{batch.table} is paused; `rollhouse resume` switches it on")
+        if self.journal.get("paused source", str(batch.table)):
+            # A reader starts over without a word, and is about to be stopped.
+            raise (OvertakenError if batch.virtual else WarehouseError)(
+                f"{batch.table} is paused; `rollhouse resume` switches it on"
+            )
         if any(self.journal.get(kind, key) != value for kind, key, value in batch.expects):
             raise OvertakenError(f"another process has written the same events to {batch.table}; try again")
         if self.journal.get("replaying", str(batch.table)):

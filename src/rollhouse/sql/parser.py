@@ -57,6 +57,11 @@ class Parser:
     def format(self, node: Node) -> str:
         return self.format_all([node])[0]
 
+    def lay_out(self, statements: Sequence[str]) -> list[str]:
+        """Each statement over several lines, for people."""
+        texts: list[str] = self._rows(f"SELECT arrayMap(t -> formatQuery(t), {literal([*statements])})")[0][0]
+        return texts
+
     def format_all(self, nodes: Sequence[Node]) -> list[str]:
         if not nodes:
             return []

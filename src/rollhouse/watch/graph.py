@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rollhouse.errors import UnknownNameError
 from rollhouse.project.pipeline import Pipeline, declared_name, holds_keys
+from rollhouse.sql.parser import Parser
 from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name, hide_secrets
 
@@ -36,7 +37,7 @@ class Graph:
     edges: list[Edge]
 
     @classmethod
-    def of(cls, pipeline: Pipeline, database: str, topics: Collection[Name]) -> "Graph":
+    def of(cls, parser: Parser, pipeline: Pipeline, database: str, topics: Collection[Name]) -> "Graph":
         nodes, edges = [], []
         for name, each in sorted(pipeline.definitions.items()):
             if holds_keys(name):
@@ -50,7 +51,7 @@ class Graph:
                 feeders = [other for other in pipeline.definitions.values() if other.destination == name]
                 kind = "Kafka" if name in topics else each.engine.removesuffix("MergeTree") or each.engine
                 columns = {column.name: column.type.sql for column in each.columns}
-                sql = hide_secrets(";\n\n".join(statement.sql for statement in (each, *feeders)))
+                sql = hide_secrets(";\n\n".join(parser.lay_out([statement.sql for statement in (each, *feeders)])))
                 nodes.append(
                     Node(name.short(database), kind if each.kind is Kind.TABLE else each.kind.value, columns, sql)
                 )

@@ -13,7 +13,8 @@ from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name, quote
 
 Columns = set[tuple[Name, str]]
-ROWS = 20
+_ROWS = 20
+_SETTINGS = "max_execution_time = 10, output_format_decimal_trailing_zeros = 1"
 
 
 def masked_columns(writer: Writer, project: Path, datasets: Iterable[Dataset]) -> Columns:
@@ -40,7 +41,7 @@ def sample(writer: Writer, table: Name, masked: Columns) -> tuple[list[str], lis
 
     values = ", ".join(shown(column.name, column.type.name) for column in columns)
     is_null = table in writer.pipeline.tables and writer.pipeline.tables[table].is_null
-    query = f"SELECT {values} FROM {table.sql} LIMIT {ROWS} SETTINGS max_execution_time = 10"
+    query = f"SELECT {values} FROM {table.sql} LIMIT {_ROWS} SETTINGS {_SETTINGS}"
     return [column.name for column in columns], [] if is_null else writer.engine.rows(query)
 
 

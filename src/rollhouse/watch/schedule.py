@@ -17,11 +17,14 @@ log = logging.getLogger("rollhouse")
 
 
 def remember(writer: Writer, verdicts: Mapping[Name, TableVerdict], *, is_partial: bool = False) -> None:
-    """A part that is exact does not clear a table that differed as a whole."""
+    """A verdict on recent rows does not clear a table that differed, nor cast doubt on one that has none."""
     journal, now = writer.journal, time.time()
-    differed = {name for name, (status, _) in journal.all("verification").items() if status == "differing"}
-    kept = [name for name in verdicts if not (is_partial and str(name) in differed)]
-    journal.commit([Mark("verification", str(name), [verdicts[name].status, now]) for name in kept])
+    known = {name: status for name, (status, _) in journal.all("verification").items()} if is_partial else {}
+    journal.commit(
+        Mark("verification", str(name), [each.status, now])
+        for name, each in verdicts.items()
+        if str(name) not in known or (known[str(name)] != "differing" and each.status != "not checkable")
+    )
 
 
 def verify_on_schedule(writer: Writer, stop: threading.Event) -> None:

@@ -37,6 +37,7 @@ class Watcher:
         self._lock = threading.Lock()
         self._last: tuple[float, Status] | None = None
         self._files: tuple[object, Schema | None, list[str]] = None, None, []
+        self._graph: Graph | None = None
 
     def status(self, *, may_be_recent: bool = False) -> Status:
         """With `may_be_recent`, many callers cost the warehouse no more than one."""
@@ -48,10 +49,14 @@ class Watcher:
             return self._last[1]
 
     def graph(self) -> Graph:
+        writer = self._writer
         with self._lock:
             pipeline, names, schema, _ = self._look()
-        ours = replace(pipeline, definitions={name: pipeline.definitions[name] for name in names})
-        return Graph.of(ours, self._writer.settings.database, schema.topics if schema else ())
+            if self._graph is None:
+                ours = replace(pipeline, definitions={name: pipeline.definitions[name] for name in names})
+                topics = schema.topics if schema else ()
+                self._graph = Graph.of(writer.engine.parser, ours, writer.settings.database, topics)
+            return self._graph
 
     def _look(self) -> tuple[Pipeline, set[Name], Schema | None, list[str]]:
         """What is deployed, the names in it that are the project's, the files, and how the two differ."""
@@ -77,6 +82,7 @@ class Watcher:
         paths = [*self._project.glob("schema/**/*"), *self._project.glob("*.json"), self._project / "rollhouse.toml"]
         key = self._writer.pipeline, [(path, path.stat().st_mtime_ns) for path in paths if path.exists()]
         if key != self._files[0]:
+            self._graph = None
             try:
                 schema = self._read_schema()
                 self._files = key, schema, list(self._drift(live, schema.pipeline))
@@ -186,19 +192,21 @@ class Watcher:
         most = self._writer.settings.max_lag_seconds
         for source in status.sources:
             if source.state != "on":
-                yield f"{source.name} is {source.state}" + (f": {source.error}" if source.error else "; see `resume`")
+                yield f"{source.name} is {source.state}" + (
+                    f": {source.error}" if source.error else "; see `rollhouse resume`"
+                )
             elif (source.lag_seconds or 0) > most:
-                yield f"{source.name} is {source.lag_seconds:,.0f} s and {source.lag:,} events behind; is `run` up?"
+                yield f"{source.name} is {source.lag_seconds:,.0f} s and {source.lag:,} events behind"
             if source.dead_letters:
-                yield f"{source.name} has dead letters ({source.dead_letters:,}); see `dead-letters`"
+                yield f"{source.name} has dead letters ({source.dead_letters:,}); see `rollhouse dead-letters`"
         yield from (f"{view.name} is {view.state}" for view in status.views if view.state != "on")
         for table in status.tables:
             if table.verification == "differing":
-                yield f"{table.name} differed from its rows when it was last verified; see `verify`"
+                yield f"{table.name} differed from its rows when it was last verified; see `rollhouse verify`"
         if any(not each.is_running for each in status.backfills):
-            yield "a change was interrupted; `apply` goes on with it"
+            yield "a change was interrupted; `rollhouse apply` goes on with it"
         elif status.drift and not status.backfills:
-            yield f"the warehouse differs from the files: {status.drift[0]}; see `plan`"
+            yield f"the warehouse differs from the files: {status.drift[0]}; see `rollhouse plan`"
 
     def _short(self, name: Name) -> str:
         return name.short(self._writer.settings.database)

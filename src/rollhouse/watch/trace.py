@@ -79,7 +79,8 @@ def _why_nothing(engine: Engine, view: View, database: str) -> str:
             continue  # It reads a joined column.
         if not any(row[0] for row in rows):
             seen = ", ".join(f"{name} is {value!r}" for name, value in zip(names, rows[0][1:], strict=True))
-            return f"dropped by the filter {show(condition)}" + (f": {seen}" if seen else "") + empty
+            looks_up = "dict" in condition.sql.lower() or "SELECT" in condition.sql
+            return f"dropped by the filter {show(condition)}" + (f": {seen}" if seen else "") + empty * looks_up
     return f"dropped by {' or '.join(sorted(each.value for each in view.select.features)) or 'its query'}{empty}"
 
 

@@ -1,7 +1,8 @@
 """The status in Prometheus's format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,7 +10,24 @@ from prometheus_client.registry import Collector
 
 from rollhouse.reports import Status
 
-Samples = Iterable[tuple[list[str], float | datetime | None]]
+_GAUGES: list[tuple[str, str, str, Callable[[Any], float | datetime | None]]] = [
+    ("problems", "", "What `status` finds wrong.", lambda status: len(status.problems)),
+    ("drift_objects", "", "Objects that differ from the files.", lambda status: len(status.drift)),
+    ("source_up", "source", "0 if paused or failing.", lambda source: source.state == "on"),
+    ("dead_letters", "source", "Dead letters that wait.", lambda source: source.dead_letters),
+    ("last_commit_timestamp_seconds", "source", "The last commit.", lambda source: source.last_commit),
+    ("lag_events", "source topic partition", "Messages not yet committed.", lambda lag: lag.events),
+    ("lag_seconds", "source topic partition", "The age of the oldest such message.", lambda lag: lag.seconds),
+    ("view_up", "view", "0 if paused or failing.", lambda view: view.state == "on"),
+    ("table_rows", "table", "Stored rows.", lambda table: table.rows),
+    ("table_bytes", "table", "Size on disk.", lambda table: table.bytes),
+    ("table_parts", "table", "Active parts.", lambda table: table.parts),
+    ("table_expired_rows", "table", "Rows that wait for their TTL.", lambda table: table.expired_rows),
+    ("table_newest_timestamp_seconds", "table", "The newest event or bucket.", lambda table: table.newest),
+    ("table_verified_timestamp_seconds", "table", "The last verification.", lambda table: table.verified),
+    ("table_differs", "table", "1 if it differed when verified.", lambda table: table.verification == "differing"),
+    ("backfill_ratio", "destination", "The share that is done.", lambda fill: fill.done / max(1, fill.total)),
+]
 
 QUERIES = Histogram("rollhouse_query_seconds", "Dataset queries over HTTP.", ["dataset", "outcome"], registry=None)
 
@@ -27,50 +45,24 @@ class _Status(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
-        sources = [([each.name], each) for each in status.sources]
-        tables = [([each.name], each) for each in status.tables]
-        partitions = [([s.name, p.topic, str(p.partition)], p) for s in status.sources for p in s.partitions]
         events = CounterMetricFamily("rollhouse_events", "Events committed.", labels=["source", "outcome"])
         for each in status.sources:
-            for outcome, count in (
-                ("stored", each.stored),
-                ("rejected", each.rejected),
-                ("duplicate", each.duplicates),
-            ):
-                events.add_metric([each.name, outcome], count)
+            events.add_metric([each.name, "stored"], each.stored)
+            events.add_metric([each.name, "rejected"], each.rejected)
+            events.add_metric([each.name, "duplicate"], each.duplicates)
         yield events
-        for name, help, labels, samples in [
-            ("problems", "What `status` finds wrong.", "", [([], len(status.problems))]),
-            ("drift_objects", "Objects that differ from the files.", "", [([], len(status.drift))]),
-            ("source_up", "0 if paused or failing.", "source", [(k, s.state == "on") for k, s in sources]),
-            ("dead_letters", "Dead letters that wait.", "source", [(k, s.dead_letters) for k, s in sources]),
-            ("last_commit_timestamp_seconds", "The last commit.", "source", [(k, s.last_commit) for k, s in sources]),
-            ("lag_events", "Messages not yet committed.", _PARTITION, [(k, p.events) for k, p in partitions]),
-            ("lag_seconds", "The age of the oldest of them.", _PARTITION, [(k, p.seconds) for k, p in partitions]),
-            ("view_up", "0 if paused or failing.", "view", [([v.name], v.state == "on") for v in status.views]),
-            ("table_rows", "Stored rows.", "table", [(k, t.rows) for k, t in tables]),
-            ("table_bytes", "Size on disk.", "table", [(k, t.bytes) for k, t in tables]),
-            ("table_parts", "Active parts.", "table", [(k, t.parts) for k, t in tables]),
-            ("table_expired_rows", "Rows that wait for their TTL.", "table", [(k, t.expired_rows) for k, t in tables]),
-            ("table_newest_timestamp_seconds", "The newest event.", "table", [(k, t.newest) for k, t in tables]),
-            ("verified_timestamp_seconds", "The last verification.", "table", [(k, t.verified) for k, t in tables]),
-            (
-                "table_differs",
-                "1 if it differed then.",
-                "table",
-                [(k, t.verification == "differing") for k, t in tables],
-            ),
-            ("backfill_ratio", "Done.", "table", [([b.table], b.done / max(1, b.total)) for b in status.backfills]),
-        ]:
-            yield _gauge(name, help, labels, samples)  # type: ignore[arg-type]
-
-
-_PARTITION = "source topic partition"
-
-
-def _gauge(name: str, help: str, labels: str, samples: Samples) -> Metric:
-    gauge = GaugeMetricFamily(f"rollhouse_{name}", help, labels=labels.split())
-    for values, value in samples:
-        if value is not None:
-            gauge.add_metric(values, value.timestamp() if isinstance(value, datetime) else float(value))
-    return gauge
+        partitions = [([s.name, p.topic, str(p.partition)], p) for s in status.sources for p in s.partitions]
+        subjects: dict[str, list[tuple[list[str], Any]]] = {
+            "": [([], status)],
+            "source": [([each.name], each) for each in status.sources],
+            "source topic partition": [*partitions],
+            "view": [([each.name], each) for each in status.views],
+            "table": [([each.name], each) for each in status.tables],
+            "destination": [([each.table], each) for each in status.backfills],
+        }
+        for name, labels, help, read in _GAUGES:
+            gauge = GaugeMetricFamily(f"rollhouse_{name}", help, labels=labels.split())
+            for values, subject in subjects[labels]:
+                if (value := read(subject)) is not None:
+                    gauge.add_metric(values, value.timestamp() if isinstance(value, datetime) else float(value))
+            yield gauge

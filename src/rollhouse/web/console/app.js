@@ -1,7 +1,7 @@
 // Chooses the page by the URL, and keeps it up to date. A page gives its element and a function that refreshes it.
 
 import { datasetsPage } from "./datasets.js";
-import { card, h, notice, show } from "./parts.js";
+import { card, h, notice, prose, show } from "./parts.js";
 import { lettersPage, pipelinePage, tablePage } from "./pipeline.js";
 
 const REFRESH_MS = 2000;
@@ -50,7 +50,7 @@ function askForToken(complaint) {
     { onsubmit: submit },
     complaint && notice("bad", complaint),
     h("label", { class: "field" }, "Token", input),
-    h("p", { class: "soft" }, "“rollhouse token --scope admin” prints one. It is kept until this tab is closed."),
+    h("p", { class: "soft" }, prose("`rollhouse token --scope admin` prints one. It is kept until this tab is closed.")),
     h("button", null, "Sign in"),
   );
   main.replaceChildren(h("div", { class: "sign-in" }, card("This warehouse needs a token", form)));

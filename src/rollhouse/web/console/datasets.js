@@ -111,9 +111,10 @@ function describe(dataset, path, request, answer) {
   const isNumber = (column) => /Int|Float|Decimal/.test(dataset.measures[column] ?? "");
   const text = (column, value) => (value == null ? "" : column === "time" ? when(value) : typeof value === "object" ? JSON.stringify(value) : String(value));
   const rows = answer.rows.slice(0, SHOWN_ROWS).map((row) => answer.columns.map((column) => text(column, row[column])));
-  const spans = (name) => answer.read.filter((each) => each.table === name).map((each) => `${when(each.from) ?? "the start"} to ${when(each.to) ?? "the end"}`);
+  const span = ({ from, to }) => [from && `from ${when(from)}`, to && `before ${when(to)}`].filter(Boolean).join(", ") || "all of it";
+  const spans = (name) => answer.read.filter((each) => each.table === name).map(span);
   const reasons = Object.entries(answer.explain.tables).map(([name, why]) =>
-    spans(name).length ? [name, h("span", { class: "good" }, `answered for ${spans(name).join(", and ")}`)] : [name, h("span", { class: "soft" }, why)],
+    spans(name).length ? [name, h("span", { class: "good" }, `answered ${spans(name).join(", and ")}`)] : [name, h("span", { class: "soft" }, why)],
   );
   const quoted = (words) => `'${words.replaceAll("'", "'\\''")}'`;
   const login = sessionStorage.getItem("token") ? ' -H "Authorization: Bearer $TOKEN"' : "";

@@ -48,9 +48,11 @@ export function show(place, ...children) {
 }
 
 export const card = (title, ...children) => h("section", null, h("h2", null, title), ...children);
-export const empty = (text) => h("p", { class: "empty" }, text);
+export const empty = (text) => h("p", { class: "empty" }, prose(text));
 export const notice = (kind, ...children) =>
   h("div", { class: `notice ${kind}`, role: kind === "bad" ? "alert" : "status" }, ...children);
+// Words between backticks are a command.
+export const prose = (text) => text.split("`").map((part, n) => (n % 2 ? h("code", null, part) : part));
 export const tableLink = (name) => h("a", { href: `#/tables/${encodeURIComponent(name)}` }, name);
 
 // A header that starts with # is of a column of numbers.

@@ -1,20 +1,21 @@
 // The pages about the pipeline: its graph, one table, and the dead letters.
 
-import { ago, api, card, count, empty, h, notice, show, size, table, tableLink } from "./parts.js";
+import { ago, api, card, count, empty, h, notice, prose, show, size, table, tableLink } from "./parts.js";
 
-const BOX = { width: 196, height: 76, across: 56, down: 18 };
+const BOX = { width: 196, height: 76, across: 48, down: 18 };
 const TONES = { on: "good", paused: "warn", failing: "bad", exact: "good", differing: "bad" };
 
 const tone = (word, text = word) => h("span", { class: TONES[word] ?? "soft" }, text);
 const verdict = (each) =>
   each.verification ? tone(each.verification, `${each.verification}, ${ago(each.verified)}`) : tone("not verified");
+const rowsOf = (each) => `${count(each.rows)} ${each.rows === 1 ? "row" : "rows"}`;
 const lag = (source) => (source.lag == null ? "" : `${count(source.lag)} events, ${count(source.lag_seconds ?? 0)} s`);
 
 export function pipelinePage() {
   const element = h("div", { class: "stack" });
   async function refresh() {
     const [status, graph] = await Promise.all([api("v1/status"), api("v1/pipeline")]);
-    const problems = h("ul", null, status.problems.map((text) => h("li", null, text)));
+    const problems = h("ul", null, status.problems.map((text) => h("li", null, prose(text))));
     const sources = status.sources.map((each) => [
       tableLink(each.name), each.kind, tone(each.state), count(each.rate), lag(each), ago(each.last_commit),
       each.dead_letters ? h("a", { href: "#/dead-letters" }, count(each.dead_letters)) : "0",
@@ -28,16 +29,17 @@ export function pipelinePage() {
       element,
       status.ok ? notice("good", h("strong", null, "All is well.")) : notice("warn", h("strong", null, "Needs attention"), problems),
       status.backfills.map((each) => notice("soft", `Filling ${each.table}: ${count(each.done)} of ${count(each.total)} rows`)),
-      card("Pipeline", graph.nodes.length ? drawing(graph, status) : empty("Nothing is deployed yet. Run “rollhouse apply”.")),
+      card("Pipeline", graph.nodes.length ? drawing(graph, status) : empty("Nothing is deployed yet. Run `rollhouse apply`.")),
       card("Sources", table(["Source", "Kind", "State", "#Events/s", "#Lag", "#Last commit", "#Dead letters"], sources)),
       troubled.length > 0 && card("Errors in views", table(["View", "State", "Last error"], troubled)),
-      card("Tables", table(["Table", "#Rows", "#Size", "#Parts", "#Expired", "#Newest event", "Verification"], tables)),
+      card("Tables", table(["Table", "#Rows", "#Size", "#Parts", "#Expired", "#Newest event or bucket", "Verification"], tables)),
     );
   }
   return { element, refresh };
 }
 
 // Each node is one column past its furthest input, and each leaf of the first tree that reaches it has its own row.
+// So has an edge that skips a column, which would otherwise seem to start at a node that it passes.
 function places({ nodes, edges }) {
   const inputs = (name) => edges.filter((edge) => edge.destination === name).map((edge) => edge.source);
   const columns = new Map();
@@ -52,6 +54,10 @@ function places({ nodes, edges }) {
     const next = edges.filter((edge) => edge.source === name && column(edge.destination) === column(name) + 1);
     const below = next.flatMap((edge) => (found.has(edge.destination) ? [] : [place(edge.destination)]));
     const row = below.length ? (below[0] + below.at(-1)) / 2 : rows++;
+    for (const edge of edges.filter((each) => each.source === name && !next.includes(each))) {
+      found.set(edge, { x: 0, y: rows * (BOX.height + BOX.down) });
+      rows += 0.2;
+    }
     found.set(name, { x: column(name) * (BOX.width + BOX.across), y: row * (BOX.height + BOX.down) });
     return row;
   };
@@ -71,9 +77,10 @@ function drawing(graph, status) {
   const lines = graph.edges.map((edge) => {
     const [a, b] = [at.get(edge.source), at.get(edge.destination)];
     const [x1, y1, x2, y2] = [a.x + BOX.width, a.y + BOX.height / 2, b.x, b.y + BOX.height / 2];
-    const turn = x2 - BOX.across;
+    const bend = (x, from, to) => `H${x}C${x + 24} ${from} ${x + 16} ${to} ${x + BOX.across - 2} ${to}`;
+    const lane = at.get(edge)?.y ?? y1;
     const kind = edge.is_lookup ? "lookup" : !isOn(edge) ? "paused" : flows(edge.source) && "flowing";
-    const curve = `M${x1} ${y1}H${turn}C${turn + 30} ${y1} ${x2 - 34} ${y2} ${x2 - 2} ${y2}`;
+    const curve = `M${x1} ${y1}${at.has(edge) ? bend(x1, y1, lane) : ""}${bend(x2 - BOX.across, lane, y2)}`;
     return h("path", { class: kind, d: `${curve}m-6 -4l6 4l-6 4` });
   });
   const boxes = graph.nodes.map((node) => {
@@ -84,7 +91,7 @@ function drawing(graph, status) {
       "a",
       { class: "node", href: tableLink(node.name).href, style: `left:${x}px;top:${y}px;width:${BOX.width}px;height:${BOX.height}px` },
       h("strong", { title: node.name }, node.name),
-      h("span", { class: "soft" }, stored ? `${node.kind} · ${count(stored.rows)} rows` : node.kind),
+      h("span", { class: "soft" }, stored ? `${node.kind} · ${rowsOf(stored)}` : node.kind),
       source ? tone(source.state, source.state === "on" ? flow : source.state) : stored && verdict(stored),
     );
   });
@@ -109,7 +116,7 @@ export function tablePage(name) {
       table(rows.columns, rows.rows.map((row) => row.map((value) => value ?? tone("NULL"))), stored ? undefined : "It stores no rows.");
     show(
       element,
-      h("div", null, h("h1", null, name), h("span", { class: "soft" }, node.kind, stored && ` · ${count(stored.rows)} rows · ${size(stored.bytes)} · `), stored && verdict(stored)),
+      h("div", null, h("h1", null, name), h("span", { class: "soft" }, node.kind, stored && ` · ${rowsOf(stored)} · ${size(stored.bytes)} · `), stored && verdict(stored)),
       h(
         "div",
         { class: "halves" },
@@ -128,12 +135,12 @@ export function lettersPage() {
   async function refresh() {
     const { groups } = await api("v1/dead-letters");
     const rows = groups.map((each) => [count(each.count), tableLink(each.source), each.cause, ago(each.latest), each.example]);
-    const advice = "After a fix, “rollhouse dead-letters retry” stores each once; “purge” deletes them.";
+    const advice = "After a fix, `rollhouse dead-letters retry` stores each once; `purge` deletes them.";
     show(
       element,
       h("h1", null, "Dead letters"),
       card("By reason", table(["#Events", "Source", "Cause", "#Latest", "The first"], rows, "There are none. Every event has been stored.")),
-      rows.length > 0 && h("span", { class: "soft" }, advice),
+      rows.length > 0 && h("span", { class: "soft" }, prose(advice)),
     );
   }
   return { element, refresh };

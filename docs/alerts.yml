@@ -1,0 +1,35 @@
+groups:
+  - name: rollhouse
+    rules:
+      - alert: RollhouseDown
+        expr: up{job="rollhouse"} == 0
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "Rollhouse does not answer" }
+      - alert: RollhouseTableDiffers
+        expr: rollhouse_table_differs == 1
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.table }} differs from its rows; run `rollhouse verify`" }
+      - alert: RollhouseSourceStopped
+        expr: rollhouse_source_up == 0
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.source }} is paused or failing; run `rollhouse status`" }
+      - alert: RollhouseBehind
+        expr: max by (source) (rollhouse_lag_seconds) > 300
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.source }} is {{ $value | humanizeDuration }} behind" }
+      - alert: RollhouseRejectsEvents
+        expr: increase(rollhouse_events_total{outcome="rejected"}[15m]) > 0
+        labels: { severity: ticket }
+        annotations: { summary: "{{ $labels.source }} has new dead letters; run `rollhouse dead-letters`" }
+      - alert: RollhouseNotVerified
+        expr: time() - max(rollhouse_table_verified_timestamp_seconds) > 86400
+        labels: { severity: ticket }
+        annotations: { summary: "Nothing has been verified for a day; set `verify_every`" }
+      - alert: RollhouseDrift
+        expr: rollhouse_drift_objects > 0
+        for: 1h
+        labels: { severity: ticket }
+        annotations: { summary: "The warehouse differs from the files; run `rollhouse plan`" }
