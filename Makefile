@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-server lint bench
+.PHONY: demo test test-server lint bench soak
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -27,3 +27,8 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks
+
+# Its own mount namespace lets it fill a small disk.
+soak: .venv/installed
+	$(BIN)/python -m benchmarks.limits
+	unshare --map-root-user --mount $(BIN)/python -m benchmarks.soak

@@ -1,13 +1,15 @@
 """Dashboard queries through a dataset, beside SQL on the raw table and hand-written SQL on the rollups."""
 
+import itertools
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import rollhouse
 from benchmarks.harness import apart, deploy
-from benchmarks.workload import COLUMNS
+from benchmarks.workload import COLUMNS, make_events
 from rollhouse import result
 
 _RAW = f"CREATE TABLE events ({COLUMNS}) ENGINE = MergeTree PARTITION BY toYYYYMM(event_time) ORDER BY event_time;"
@@ -75,12 +77,15 @@ _QUERIES = {
 
 def run(count, runs):
     with tempfile.TemporaryDirectory() as folder:
-        found = apart(_measure, Path(folder), count * 20, runs * 7)
+        Path(folder, "more.jsonl").write_bytes(b"\n".join(make_events(count)[0]))
+        found, busy, rate = apart(_measure, Path(folder), count * 20, runs * 7)
     print(f"\nDataset queries: {count * 20:,} events; milliseconds, median of {runs * 7}")
     print(f"  {'':42}   first dataset     raw by hand  raw / dataset  dataset / by hand")
     for name, (first, routed, raw, hand) in found.items():
         times = " ".join(f"{1000 * each:7.1f}" for each in (first, routed, raw, hand))
         print(f"  {name:42} {times} {raw / routed:13.1f}x {routed / hand:17.2f}x")
+    median, p99 = (1000 * statistics.quantiles(busy, n=100)[n] for n in (49, 98))
+    print(f"  {len(busy)} of these during a load of {rate:,.0f} events/s: median {median:.1f}, p99 {p99:.1f}")
 
 
 def _measure(folder, count, runs):
@@ -91,9 +96,8 @@ def _measure(folder, count, runs):
         deploy(folder, _RAW + house.suggest("web", dimensions=["country", "type"], grains=["hour", "day"]))
         house.sql(_FILL.format(count))
         house.sql("; ".join(f"OPTIMIZE TABLE {name} FINAL" for name in ("events", "web_by_hour", "web_by_day")))
-        engine = (
-            house._access.owner.engine
-        )  # `sql` opens a connection for each statement, which would count against it.
+        # `sql` opens a connection for each statement, which would count against it.
+        engine = house._access.owner.engine
 
         def direct(sql):
             return result.read_result(engine.output(sql, result.FORMAT, {}, result.SETTINGS))
@@ -112,4 +116,21 @@ def _measure(folder, count, runs):
                 if not answers[0] == answers[1] == answers[2]:
                     raise SystemExit(f"the answers to {name!r} differ")
             found[name] = seconds[0][0], *(statistics.median(times[1:]) for times in seconds)
-        return found
+        busy, rate = _during_intake(house, folder / "more.jsonl", runs // 3)
+        for name, (request, raw, _) in _QUERIES.items():
+            answers = [house.query("web", **request).rows, direct(raw).rows]
+            if len({tuple(row["grain" in request :] for row in rows) for rows in answers}) > 1:
+                raise SystemExit(f"after the load, the answers to {name!r} differ")
+        return found, busy, rate
+
+
+def _during_intake(house, path, loads):
+    """The seconds of each query that one client asks in turn, and the events a second meanwhile."""
+    seconds, began = [], time.perf_counter()
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(lambda: sum(house.load("events", path, again=True).stored for _ in range(loads)))
+        for request, _, _ in itertools.takewhile(lambda _: not loading.done(), itertools.cycle(_QUERIES.values())):
+            started = time.perf_counter()
+            house.query("web", **request)
+            seconds.append(time.perf_counter() - started)
+    return seconds, loading.result() / (time.perf_counter() - began)

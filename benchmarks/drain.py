@@ -1,67 +1,54 @@
-"""Draining a Kafka backlog, beside the consumer that a team would write itself."""
+"""Draining a Kafka backlog, beside the engine's own reader and the consumer that a team would write itself."""
 
 import gc
 import json
-import os
-import subprocess
-import sys
 import time
 from contextlib import closing
 from datetime import datetime
 from functools import partial
-from sqlite3 import connect
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
-import rollhouse
-from benchmarks.harness import apart, deploy, race
-from benchmarks.workload import COLUMNS, TABLES, TOTALS, make_events
-from rollhouse.demo.broker import Broker
+from benchmarks import kafka
+from benchmarks.harness import apart, race, running
+from benchmarks.workload import TABLES, TOTALS, make_events
 from tests.front import Front
 
-_EVENTS_PER_PARTITION = 15_625  # The test broker keeps about 5 MB a partition.
+_TUNED = "kafka_max_block_size = 100000, kafka_flush_interval_ms = 1000, kafka_poll_timeout_ms = 20"
 
 
 def run(count, runs):
     lines, expected = make_events(count)
-    partitions = -(-count // _EVENTS_PER_PARTITION)
-    with closing(Broker()) as broker:
-        broker.create_topic("events", partitions)
-        producer = Producer({"bootstrap.servers": broker.address, "queue.buffering.max.messages": 0})
-        for n, line in enumerate(lines):
-            producer.produce("events", line, partition=n // _EVENTS_PER_PARTITION)
-        producer.flush()
-        del lines, producer
+    with kafka.topic(lines, count) as brokers:
+        del lines
         contenders = {
-            "json.loads + clickhouse-connect, no fsync": partial(own_consumer, broker.address, partitions, count),
-            "Rollhouse, exactly once and fsynced": partial(with_rollhouse, broker.address, count),
+            "Rollhouse": partial(with_rollhouse, brokers, count),
+            "ENGINE = Kafka, defaults": partial(with_engine, brokers, count, "", None),
+            "ENGINE = Kafka, tuned": partial(with_engine, brokers, count, _TUNED, kafka.FETCHING),
+            "json.loads and clickhouse-connect, tuned": partial(own_consumer, brokers, count),
         }
-        race("Drain from Kafka", count, runs, {name: (expected, each) for name, each in contenders.items()})
+        contenders = {name: (expected, each) for name, each in contenders.items()}
+        race(f"Drain {count:,} events from Kafka", runs, contenders, events=count)
 
 
 def with_rollhouse(brokers, count, folder):
-    queue = f"""
-        CREATE TABLE queue ({COLUMNS}) ENGINE = Kafka('{brokers}', 'events', '{folder.name}', 'JSONEachRow');
-        CREATE MATERIALIZED VIEW queue_view TO events AS SELECT * FROM queue"""
-    apart(deploy, folder, TABLES + queue)
-    command = [sys.executable, "-m", "rollhouse", "run", "--port", "0"]
-    environment = os.environ | {"ROLLHOUSE_KAFKA_BROKERS": brokers}
-    with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE) as process:
-        try:
-            process.stderr.readline()  # It says that it is about to connect.
-            started = time.perf_counter()
-            with rollhouse.open(folder) as house, closing(connect(folder / ".rollhouse/journal.db")) as journal:
-                # Asking the journal how many messages are committed costs the shared cores next to nothing.
-                committed = "SELECT max(json_extract(value, '$[0]')) FROM marks WHERE kind = 'messages'"
-                while journal.execute(committed).fetchone()[0] != count:
-                    time.sleep(0.02)
-                house.sql("SYSTEM FLUSH LOGS")  # Waits at the fence for the last commit to reach the rollup.
-                return time.perf_counter() - started, house.sql(TOTALS).rows[0]
-        finally:
-            process.terminate()
+    kafka.project(folder, brokers)
+    with running(folder) as process:
+        process.stderr.readline()  # It says that it is about to connect.
+        started = time.perf_counter()
+        totals = kafka.rollhouse_totals(folder, count)
+        return time.perf_counter() - started, totals
 
 
-def own_consumer(brokers, partitions, count, folder):
+def with_engine(brokers, count, settings, client, folder):
+    with kafka.engine_reader(folder, brokers, settings, client) as (front, _):
+        started = time.perf_counter()
+        totals = kafka.engine_totals(front, count)
+        return time.perf_counter() - started, totals
+
+
+def own_consumer(brokers, count, folder):
+    partitions = -(-count // kafka.EVENTS_PER_PARTITION)
     with closing(Front(folder)) as front:
         front.sql(TABLES)
         return apart(_consume, brokers, partitions, count, int(front.url.rpartition(":")[2]), folder.name)
@@ -77,8 +64,9 @@ def _consume(brokers, partitions, count, port, group):
     gc.freeze()
     gc.set_threshold(500_000)
     started = time.perf_counter()
-    tuning = {"fetch.wait.max.ms": 50, "fetch.queue.backoff.ms": 10, "queued.min.messages": 200_000}
-    consumer = Consumer({"bootstrap.servers": brokers, "group.id": group, "enable.auto.commit": False, **tuning})
+    consumer = Consumer(
+        {"bootstrap.servers": brokers, "group.id": group, "enable.auto.commit": False, **kafka.FETCHING}
+    )
     consumer.assign([TopicPartition("events", n, OFFSET_BEGINNING) for n in range(partitions)])
     rows = []
     while count:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import rollhouse
 from benchmarks.harness import apart, deploy, race
-from benchmarks.workload import TABLES, TOTALS, make_events
+from benchmarks.workload import DURABLE_TABLES, TABLES, TOTALS, make_events
 
 
 def run(count, runs):
@@ -23,16 +23,14 @@ def run(count, runs):
             path = Path(folder, f"{bad_every}.jsonl")
             path.write_bytes(b"\n".join(lines))
             contenders[name] = expected, partial(apart, function, path)
-        medians = race("Load JSON lines", count, runs, contenders)
-    print(f"  1% bad events against clean: {medians['Rollhouse'] / medians['Rollhouse, 1% bad events']:.2f}x")
+        race(f"Load {count:,} JSON lines", runs, contenders, events=count)
 
 
 def _bare(path, folder):
     from chdb import session
 
-    durable = "SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1"
     engine = session.Session(str(folder))
-    engine.query(TABLES.replace("user_id);", f"user_id) {durable};").replace("hour);", f"hour) {durable};"))
+    engine.query(DURABLE_TABLES)
     started = time.perf_counter()
     engine.query(f"INSERT INTO events FROM INFILE '{path}' SETTINGS async_insert = 0 FORMAT JSONEachRow")
     elapsed = time.perf_counter() - started

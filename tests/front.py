@@ -27,7 +27,8 @@ from urllib.request import ProxyHandler, build_opener
 CONFIG = """<clickhouse><tcp_port>9999</tcp_port><macros><shard>1</shard><replica>r</replica></macros><remote_servers>
 <main><shard><replica><host>127.0.0.1</host><port>9999</port></replica></shard></main>
 </remote_servers><merge_tree><non_replicated_deduplication_window>%d</non_replicated_deduplication_window></merge_tree>
-<kafka><session_timeout_ms>3000</session_timeout_ms><heartbeat_interval_ms>300</heartbeat_interval_ms></kafka></clickhouse>"""
+<kafka>%s</kafka></clickhouse>"""
+QUICK_GROUP = {"session.timeout.ms": 3000, "heartbeat.interval.ms": 300}
 AS_CLUSTER = bool(os.environ.get("AS_CLUSTER"))
 TRANSPORT = {"query", "query_id", "wait_end_of_query", "client_protocol_version", "database", "enable_http_compression"}
 FAULTS = ["lost", "reset", "502", "slow"]
@@ -36,13 +37,15 @@ FAULTS = ["lost", "reset", "502", "slow"]
 class Front:
     """The process, from outside."""
 
-    def __init__(self, folder, certificate=None, *, as_cluster=False):
+    def __init__(self, folder, certificate=None, *, as_cluster=False, kafka=QUICK_GROUP):
+        """`kafka` has the librdkafka properties for ENGINE = Kafka."""
+        properties = "".join("<{0}>{1}</{0}>".format(name.replace(".", "_"), value) for name, value in kafka.items())
         command = [sys.executable, __file__, str(folder), *([str(certificate)] if certificate else [])]
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"TZ": "UTC", "AS_CLUSTER": "1" * as_cluster},
+            env=os.environ | {"TZ": "UTC", "AS_CLUSTER": "1" * as_cluster, "KAFKA": properties},
         )
         self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{int(self._process.stdout.readline())}"
 
@@ -74,7 +77,7 @@ class Engine:
         self._chdb = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self._chdb)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.xml").write_text(CONFIG % (1000 * AS_CLUSTER))
+        (folder / "config.xml").write_text(CONFIG % (1000 * AS_CLUSTER, os.environ["KAFKA"]))
         self._address, self._idle = f"{folder}?config-file={folder / 'config.xml'}", defaultdict(list)
         self.run("DROP DATABASE default SYNC; CREATE DATABASE default")
 
@@ -212,6 +215,7 @@ def error(name):
 
 
 if __name__ == "__main__":
+    ThreadingHTTPServer.request_queue_size = 128
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.engine, server.handle_error = Engine(Path(sys.argv[1])), lambda *_: None
     if sys.argv[2:]:

@@ -1,0 +1,110 @@
+"""What a release has offered stays: its interface, and its stored format."""
+
+import ast
+import dataclasses
+import inspect
+import tarfile
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+from support import assert_bets_exact, count, lines, make_bets, produce, wait_for
+from typer.main import get_command
+
+import rollhouse
+from rollhouse.cli import app
+from rollhouse.datasets import declaration
+from rollhouse.ingest.journal import FORMAT_VERSION
+from rollhouse.project import settings
+
+RELEASED = Path(__file__).parent / "released"
+LAYERS = (
+    "errors reports result decoding forwarding sql engine project check ingest change datasets watch trial "
+    "owner access scratch warehouse web demo cli pytest_plugin __init__ __main__"
+)
+
+
+def interface(routes):
+    """A line for each thing that a program may rely on."""
+    for name in rollhouse.__all__:
+        value = getattr(rollhouse, name)
+        yield f"python {name}"
+        yield from (
+            f"python {name}.{each.name}"
+            for each in (dataclasses.fields(value) if dataclasses.is_dataclass(value) else ())
+        )
+        members = {f"{name}.{key}": each for key, each in vars(value).items() if not key.startswith("_")}
+        for label, each in {name: value, **members}.items():
+            if isinstance(each, property):
+                yield f"python {label}"
+            elif inspect.isfunction(each):
+                for n, parameter in enumerate(inspect.signature(each).parameters.values()):
+                    yield f"python {label} {'*' if parameter.kind is parameter.KEYWORD_ONLY else n} {parameter.name}"
+
+    def commands(prefix, command):
+        yield f"command {prefix}"
+        yield from (
+            f"command {prefix} {flag}"
+            for each in command.params
+            for flag in [*each.opts, *each.secondary_opts]
+            if flag[0] == "-"
+        )
+        for name, each in getattr(command, "commands", {}).items():
+            yield from commands(f"{prefix} {name}", each)
+
+    yield from commands("rollhouse", get_command(app))
+    for model in [*vars(settings).values(), *vars(declaration).values()]:
+        if inspect.isclass(model) and issubclass(model, BaseModel):
+            yield from (f"setting {model.__name__}.{name}" for name in model.model_fields)
+    yield from (f"route {method} {path}" for path, methods in routes.items() for method in methods)
+
+
+@pytest.mark.embedded
+def test_the_interface_is_the_listed_one(serve, tmp_path):
+    """Add lines to the list for what is new. Never remove one."""
+    run, _ = serve("CREATE TABLE t (x UInt8) ENGINE = Null")
+    found = sorted(set(interface(run.http.get("/openapi.json").json()["paths"])))
+    (tmp_path / "interface.txt").write_text("\n".join([*found, ""]))
+    assert found == (RELEASED / "interface.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_warehouse_of_each_format_opens_whole(tmp_path, start, broker, version):
+    with tarfile.open(RELEASED / f"format-{version}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    bets = make_bets(40)
+    with rollhouse.open(tmp_path) as house:
+        assert_bets_exact(house, bets)
+        assert (house.plan().steps, house.load("shop_order", tmp_path / "commits.jsonl").already_loaded) == ((), True)
+        assert house.load("bets", tmp_path / "bets.jsonl").notes == ("resumed after the first 10 records",)
+        assert house.insert("bets", bets[:3]).duplicates == 3
+        assert house.query("sales", ["revenue"]).rows == [(Decimal("61.90"),)]
+        house.resume("sports")
+        assert (house.sql("SELECT uniqMerge(ids) FROM sports").rows, house.verify().ok) == ([(40,)], True)
+        assert [each.origin for each in house.dead_letters()] == ["events[0]@20"]
+        with (tmp_path / "rollhouse.toml").open("r+") as file:
+            text = file.read()
+            file.seek(0)
+            file.write('sources.bets.date_order = "dmy"\n' + text)
+        assert house.retry_dead_letters().stored == 1
+    broker.create_topic("events", 1)
+    produce(broker, "events", [b"was read before"] * 21 + lines(make_bets(1, 100)))
+    run = start(broker=broker)
+    assert (
+        run.post("bets", b"another body", idempotency_key="first", content_type="application/json").status_code == 422
+    )
+    with rollhouse.open(tmp_path) as house:
+        wait_for(lambda: count(house, "archive"), 42)
+        assert list(house.dead_letters()) == []
+
+
+def test_imports_run_one_way():
+    root, order = Path(rollhouse.__file__).parent, LAYERS.split()
+    for path in root.rglob("*.py"):
+        own = order.index(Path(path.relative_to(root).parts[0]).stem)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "rollhouse":
+                assert order.index([*node.module.split("."), node.names[0].name][1]) <= own, (
+                    f"{path} imports {node.module}"
+                )
