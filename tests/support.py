@@ -59,6 +59,11 @@ def wait_for(probe, expected, seconds=60):
     assert found == expected
 
 
+def let_workers_read_the_settings():
+    """On a server, no command passes through `run`."""
+    time.sleep(4 if os.environ.get("ROLLHOUSE_URL") else 0)
+
+
 class Run:
     """A real `rollhouse run`."""
 

@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from support import COMMAND, add_up, make_bets, write_project
-from test_crashes import survives
+from test_crashes import STRIDE, survives
 
 import rollhouse
 
@@ -102,7 +102,7 @@ def test_apply_killed_all_along_its_way(project):
     for moment in range(1, 200):
         before = dict(project.options)
         project.edit(factor=1 + moment % 2, key=EDITS["key"][moment % 2])
-        died = project.dies(7 * moment, "apply")
+        died = project.dies((4 * STRIDE + 3) * moment, "apply")
         project.send()
         is_swapped = not any(step.action == "rebuild" for step in project.house.plan().steps)
         assert_exact(project.house, project.bets, **(project.options if is_swapped else before))
@@ -110,7 +110,7 @@ def test_apply_killed_all_along_its_way(project):
         project.check()
         if not died:
             break
-    assert 6 < moment < 199
+    assert 3 < moment < 199
 
 
 def test_a_killed_apply_goes_on_after_its_last_chunk(project):

@@ -1,5 +1,4 @@
 import json
-import os
 import time
 
 import pytest
@@ -10,6 +9,7 @@ from support import (
     cli,
     count,
     kafka_engine,
+    let_workers_read_the_settings,
     lines,
     make_bets,
     produce,
@@ -206,7 +206,7 @@ def test_replay_rebuilds_from_the_log_while_events_flow(serve, tmp_path, broker,
     _, house = serve(BETS, broker=broker)
     wait_for(lambda: committed(broker, 3), 601)
     (tmp_path / "rollhouse.toml").write_text("[sources.bets]\nfields = { amount = 'stake' }")
-    time.sleep(3 if os.environ.get("ROLLHOUSE_URL") else 0)  # A worker reads the file by itself.
+    let_workers_read_the_settings()
     unsent = lines(misnamed[600:])
 
     def send_more(*_):

@@ -10,7 +10,7 @@ from decimal import Decimal
 import jwt
 import pyarrow as pa
 import pytest
-from support import Run, cli, count, lines, wait_for, write_dataset, write_project
+from support import Run, cli, count, let_workers_read_the_settings, lines, wait_for, write_dataset, write_project
 
 import rollhouse
 
@@ -253,4 +253,5 @@ def test_a_tenant_cannot_write_anothers_rows(serve, tmp_path):
     (tmp_path / "rollhouse.toml").write_text('sources.queue.date_order = "dmy"')
     assert house.retry_dead_letters().causes == {"the event is outside the scope of the token that sent it": 7}
     assert house.sql("SELECT shop, count() FROM orders GROUP BY shop").rows == [(44, 2)]
+    let_workers_read_the_settings()
     assert run.post("queue", body, **bearer("write")).json() == {"accepted": 7, "rejected": 0}

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from rollhouse.errors import EngineUnavailableError, InputError, RollhouseError, WarehouseError
 from rollhouse.forwarding import Listener, NoOwnerError, forward
-from rollhouse.project.targets import choose_target
 
 if TYPE_CHECKING:
     from rollhouse.owner import Owner
@@ -23,6 +22,8 @@ _PATIENCE = 300
 class Access:
     def __init__(self, project: Path, target: str | None = None, directory: Path | None = None) -> None:
         """On a server every Access has its own owner, which keeps its local engine in a temporary `directory`."""
+        from rollhouse.project.targets import choose_target
+
         self.project = project.resolve()
         self.owner: Owner | None = None
         self._held = ExitStack()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rollhouse.access import Access
 from rollhouse.errors import InputError
-from rollhouse.project.targets import EMBEDDED
 
 
 @contextmanager
@@ -17,5 +16,5 @@ def scratch_access(project: Path) -> Iterator[Access]:
     with tempfile.TemporaryDirectory(prefix="rollhouse-") as folder:
         for name in ("schema", "datasets", "tests", "rollhouse.toml"):
             Path(folder, name).symlink_to(project.resolve() / name)
-        with closing(Access(Path(folder), EMBEDDED)) as access:
+        with closing(Access(Path(folder), "embedded")) as access:
             yield access

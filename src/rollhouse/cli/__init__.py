@@ -1,5 +1,7 @@
 """The command line. Exit status: 0 all well, 1 it ran and found problems, 2 it could not run."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -9,13 +11,16 @@ import typer
 from rollhouse.cli import checking, data, datasets, letters, schema, serving, watching
 from rollhouse.cli.app import app, with_target
 from rollhouse.cli.output import say_error
-from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, RollhouseError, SchemaError, UnanswerableError
 
 __all__ = ["checking", "data", "datasets", "letters", "main", "schema", "serving", "watching"]
 
 
 def main() -> None:
+    # Imports and batches make hundreds of thousands of live objects without cycles. The collector would walk them
+    # again and again, and once more at exit.
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -23,6 +28,8 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (RollhouseError, OSError) as error:
+        from rollhouse.engine.faults import is_transient
+
         say_error(error)
         in_the_sql = isinstance(error, SchemaError) or (isinstance(error, EngineError) and not is_transient(error))
         sys.exit(1 if in_the_sql or isinstance(error, UnanswerableError) else 2)

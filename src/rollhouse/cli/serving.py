@@ -33,9 +33,7 @@ def run(
     start_logging(as_json=as_json)
     from rollhouse.web.service import serve
 
-    # A batch is 100,000 live objects without cycles, which the collector would otherwise walk again and again.
     gc.freeze()
-    gc.set_threshold(500_000)
     serve(project, host, port, stop)
 
 

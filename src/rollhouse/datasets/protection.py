@@ -44,7 +44,7 @@ class Protection:
 
         def guarded(part: Expr) -> Expr | None:
             if isinstance(part, Call) and part.name in _AS_TEXT and _path(part)[:1] == ("body",):
-                is_object = Call("position", (Call("toString", (part,)), Const("'{'")))
+                is_object = Call("like", (Call("toString", (part,)), Const("'%{%'")))
                 return Call("if", (is_object, Const("'****'"), Call("toString", (part,))))
             return None if isinstance(part, Call) else part
 

@@ -14,10 +14,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-import clickhouse_connect
-from clickhouse_connect.driver.exceptions import ClickHouseError
-from urllib3.exceptions import HTTPError
-
 from rollhouse.engine.base import SETTINGS, USER_SETTINGS, Engine, engine_error
 from rollhouse.engine.embedded import Embedded
 from rollhouse.engine.faults import UNANSWERED, is_transient
@@ -162,6 +158,8 @@ class Server(Engine):
         self._compresses = None if _is_loopback(host) else "gzip"
 
         def connect(_: str) -> Any:
+            import clickhouse_connect  # Not at the top, for the embedded engine starts faster without it.
+
             return clickhouse_connect.get_client(
                 host=f"[{host}]" if ":" in host else host,
                 port=port,
@@ -232,6 +230,9 @@ class Server(Engine):
         raise failure
 
     def _attempt(self, request: Callable[[str], _T], query_id: str) -> _T:
+        from clickhouse_connect.driver.exceptions import ClickHouseError
+        from urllib3.exceptions import HTTPError
+
         try:
             return request(query_id)
         except (ClickHouseError, HTTPError, OSError) as error:

@@ -6,15 +6,13 @@ from pathlib import Path
 from rollhouse.errors import SettingsError, UnknownNameError
 from rollhouse.project.settings import FILE, TargetSettings, read_settings
 
-EMBEDDED = "embedded"
-
 
 def choose_target(project: Path, name: str | None) -> TargetSettings | None:
     """None for the embedded engine. `name` wins over ROLLHOUSE_TARGET, and either over ROLLHOUSE_URL."""
     name = name or os.environ.get("ROLLHOUSE_TARGET")
     if not name:
         return TargetSettings(url=url) if (url := os.environ.get("ROLLHOUSE_URL")) else None
-    if name == EMBEDDED:
+    if name == "embedded":
         return None
     targets = read_settings(project).targets
     if name not in targets:
