@@ -58,7 +58,7 @@ def _consume(brokers, partitions, count, port, group):
     """It gets the fetch settings, batch size and garbage collection of Rollhouse, and waits for no rebalance."""
     import clickhouse_connect
 
-    client = clickhouse_connect.get_client(host="127.0.0.1", port=port, compress=False)
+    client = clickhouse_connect.get_client(host="127.0.0.1", port=port, compress=False, autogenerate_session_id=False)
     context = client.create_insert_context("events")
     names = context.column_names
     gc.freeze()

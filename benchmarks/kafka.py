@@ -14,7 +14,7 @@ from rollhouse.demo.broker import Broker
 from tests.front import Front
 
 EVENTS_PER_PARTITION = 15_625  # The test broker keeps about 5 MB a partition.
-FETCHING = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10, "queued.min.messages": 200_000}
+FETCHING = {"fetch.wait.max.ms": 20, "fetch.queue.backoff.ms": 10, "queued.min.messages": 200_000}
 """What Rollhouse tells librdkafka. The tuned peers get it too."""
 PROMPT = "kafka_flush_interval_ms = 50, kafka_poll_timeout_ms = 10, kafka_consumer_reschedule_ms = 10"
 

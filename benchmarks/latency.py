@@ -23,6 +23,7 @@ def run(_, runs):
     contenders = {
         "Rollhouse": _rollhouse,
         "ENGINE = Kafka, defaults": partial(_engine, "", None),
+        "ENGINE = Kafka, 200 ms flush": partial(_engine, "kafka_flush_interval_ms = 200", None),
         "ENGINE = Kafka, tuned": partial(_engine, kafka.PROMPT, kafka.FETCHING),
     }
     contenders = {name: (expected, partial(_measure, each, lines)) for name, each in contenders.items()}

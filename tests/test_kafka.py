@@ -176,14 +176,14 @@ def test_json_as_string(serve, broker):
 
 def test_a_trickle_shares_commits(serve, broker):
     broker.create_topic("events", 1)
-    _, house = serve(BETS, broker=broker)
+    _, house = serve(BETS, "sources.bets.batch_seconds = 0.5", broker=broker)
     house.sql("SYSTEM STOP MERGES daily")
     started = time.monotonic()
     for bet in make_bets(150):
         produce(broker, "events", [json.dumps(bet).encode()])
     wait_for(lambda: count(house, "archive"), 150)
     # Two views feed the chain, so a commit makes up to two parts.
-    assert count(house, "system.parts WHERE active AND table = 'daily'") <= 2 * (5 * (time.monotonic() - started) + 1)
+    assert count(house, "system.parts WHERE active AND table = 'daily'") <= 2 * (2 * (time.monotonic() - started) + 1)
 
 
 def test_credentials_come_from_the_environment_and_are_never_printed(deploy, start, tmp_path, broker):

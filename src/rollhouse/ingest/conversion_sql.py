@@ -88,13 +88,35 @@ class Conversion:
         bad_text = ["__bad = 0, ''", *(f"__bad = {n + 1}, {text}" for n, text in checks.items())]
         select.append(f"multiIf({', '.join(first_bad)}, 0) AS __bad" if first_bad else "0 AS __bad")
         select.append(f"multiIf({', '.join(bad_text)}, '') AS __text")
-        virtual = [f"__k{n}" for n in range(len(self.virtual))]
+        virtual = self._virtual_inputs
         outer = f"SELECT {', '.join(select + virtual)} FROM"
         if not is_nested and len(inner) == len(texts):
             return f"WITH {', '.join(inner + texts)} {outer}", ""
         # The engine plans an alias anew for each use, and a subquery's column once.
         before, after = nested.around()
         return f"WITH {', '.join(texts)} {outer} (SELECT {', '.join(inner + virtual)} FROM {before}", f"{after})"
+
+    def read_clean(self, cells: Mapping[str, str], paths: Paths, efforts: Mapping[str, Effort]) -> str | None:
+        """`read` for rows that have a good value at every path: its `__bad` only says that a row has not.
+
+        It takes a third less time. None for nested paths, containers, and a required column without a path.
+        """
+        select, checks = ["rowNumberInAllBlocks() AS __row"], ["1"]
+        for n, column in enumerate(self.columns):
+            type, found = column.type, paths.get(column.name, [])
+            if any(len(path) > 1 for path in found) if found else self._is_required(column):
+                return None
+            if not (text := self._text(column, cells, paths, documents.Paths())):
+                select.append(f"defaultValueOfTypeName({literal(type.sql)}) AS __v{n}, {MISSING} AS __s{n}")
+                continue
+            if values.as_document(type, text):
+                return None
+            style = self._style(efforts.get(column.name, Effort.PLAIN))
+            value, ok = values.read(type, f"assumeNotNull({text})", style, f"__n{n}")
+            select.append(f"{value} AS __v{n}")
+            # No word for a missing value reads as a number or a time.
+            checks += [ok] if type.is_number or type.is_time else [ok, f"NOT {values.is_missing(type, text)}"]
+        return f"SELECT {', '.join(select + self._virtual_inputs)}, NOT ({' AND '.join(checks)}) AS __bad FROM"
 
     def can_read(self, column: Column, effort: Effort) -> str:
         """Whether `__text` is a value of `column`."""
@@ -124,6 +146,10 @@ class Conversion:
             return f"{column.name} is missing", "send it, or give the column a DEFAULT"
         advice = values.advice(column.type, text, self.rules.settings)
         return f"{column.name} is not a valid {column.type.bare.sql}", excerpt(text) + advice
+
+    @property
+    def _virtual_inputs(self) -> list[str]:
+        return [f"__k{n}" for n in range(len(self.virtual))]
 
     def _text(self, column: Column, cells: Mapping[str, str], paths: Paths, nested: documents.Paths) -> str | None:
         found = [

@@ -35,6 +35,11 @@ _PARSING = (
 )
 _EFFORT_SECONDS = 60
 """How long one odd spelling makes its column slower to plan."""
+_WARY_BATCHES = 8
+"""After a bad or a missing value, this many clean batches pass before one is expected to be clean."""
+
+_Counts = tuple[int, int, list[int]]
+"""The rows, the bad ones, and for each column the good rows that lack it."""
 
 
 @dataclass
@@ -90,7 +95,8 @@ class Converter:
         self._virtual = _virtual_columns(pipeline, table)
         self._efforts: dict[str, Effort] = {}
         self._efforts_since = time.monotonic()
-        self._structure = "", ""
+        self._structures: dict[str, str] = {}
+        self._wary = 0
         self._familiar: Paths | None = None
 
     def is_for(self, pipeline: Pipeline, rules: Rules) -> bool:
@@ -191,27 +197,15 @@ class Converter:
         conversion = Conversion(self._table, self.rules, batch.layout, self._virtual if batch.virtual else ())
         if time.monotonic() - self._efforts_since > _EFFORT_SECONDS:
             self._efforts, self._efforts_since = {}, time.monotonic()
-        efforts = self._efforts
         settings = (
             f"{_PARSING}, input_format_skip_unknown_fields = {not only_these_fields:d}, "
             f"format_csv_delimiter = {literal(batch.layout.delimiter)}, "
             f"input_format_csv_allow_whitespace_or_tab_as_delimiter = {batch.layout.delimiter.isspace():d}"
         )
-        numbers = range(len(conversion.columns))
         try:
             with self._source(batch, rows.events, paths, conversion.virtual) as (source, cells):
-                while True:
-                    head, tail = conversion.read(cells, paths, efforts)
-                    self._fill(rows.table, head, f"{source}{tail} SETTINGS {settings}")
-                    count, bad, missing, unreadable = self._engine.rows(
-                        f"SELECT count(), countIf(__bad != 0), "
-                        f"[{', '.join(f'countIf(__s{n} = {MISSING} AND __bad = 0)' for n in numbers)}], "
-                        f"[{', '.join(f'max(__s{n} = {UNREADABLE})' for n in numbers)}] FROM {rows.table} "
-                        "SETTINGS max_threads = 1"
-                    )[0]
-                    if not (raised := self._more_effort(conversion, rows, efforts, unreadable)):
-                        break
-                    efforts = self._efforts = efforts | raised
+                arguments = conversion, rows, cells, paths, source, settings
+                count, bad, missing = self._read_clean(*arguments) or self._read_with_care(*arguments)
         except EngineError as error:
             if may_be_an_event(error):
                 return error
@@ -228,6 +222,35 @@ class Converter:
         rows.query = f"{conversion.complete(names)} SELECT {conversion.filled} FROM {rows.table}"
         rows.named = conversion.complete(names, computed=True)
         return None
+
+    def _read_clean(
+        self, conversion: Conversion, rows: Rows, cells: dict[str, str], paths: Paths, source: str, settings: str
+    ) -> _Counts | None:
+        if self._wary or not (select := conversion.read_clean(cells, paths, self._efforts)):
+            return None
+        self._fill(rows.table, select, f"{source} SETTINGS {settings}")
+        count, bad = self._engine.rows(f"SELECT count(), sum(__bad) FROM {rows.table} SETTINGS max_threads = 1")[0]
+        return None if bad else (count, 0, [0 if paths.get(each.name) else count for each in conversion.columns])
+
+    def _read_with_care(
+        self, conversion: Conversion, rows: Rows, cells: dict[str, str], paths: Paths, source: str, settings: str
+    ) -> _Counts:
+        efforts, numbers = self._efforts, range(len(conversion.columns))
+        while True:
+            head, tail = conversion.read(cells, paths, efforts)
+            self._fill(rows.table, head, f"{source}{tail} SETTINGS {settings}")
+            count, bad, missing, unreadable = self._engine.rows(
+                f"SELECT count(), countIf(__bad != 0), "
+                f"[{', '.join(f'countIf(__s{n} = {MISSING} AND __bad = 0)' for n in numbers)}], "
+                f"[{', '.join(f'max(__s{n} = {UNREADABLE})' for n in numbers)}] FROM {rows.table} "
+                "SETTINGS max_threads = 1"
+            )[0]
+            if not (raised := self._more_effort(conversion, rows, efforts, unreadable)):
+                break
+            efforts = self._efforts = efforts | raised
+        has_gaps = any(n and paths.get(each.name) for each, n in zip(conversion.columns, missing, strict=True))
+        self._wary = _WARY_BATCHES if bad or has_gaps else max(0, self._wary - 1)
+        return count, bad, missing
 
     def _more_effort(
         self, conversion: Conversion, rows: Rows, efforts: dict[str, Effort], unreadable: list[int]
@@ -249,11 +272,10 @@ class Converter:
 
     def _fill(self, table: str, select: str, source: str) -> None:
         # Planning is most of a small batch's cost, and CREATE ... AS SELECT would plan twice.
-        known, structure = self._structure
-        if known != select:
+        if not (structure := self._structures.get(select)):
             described = self._engine.rows(f"DESCRIBE ({select} {source})")
             structure = ", ".join(f"{name} {type}" for name, type, *_ in described)
-            self._structure = select, structure
+            self._structures = dict([*self._structures.items(), (select, structure)][-4:])
         self._engine.execute(
             f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} ({structure}) ENGINE = Memory; "
             f"INSERT INTO {table} {select} {source}"

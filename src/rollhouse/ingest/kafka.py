@@ -16,15 +16,13 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 from rollhouse.errors import RollhouseError, WarehouseError
 from rollhouse.ingest.batch import BATCH_BYTES, Batch, Event, Rejection
 from rollhouse.ingest.kafka_config import client_config
-from rollhouse.ingest.kafka_log import POLL, Offsets, Read, batch_of, checkpointed
+from rollhouse.ingest.kafka_log import POLL, Offsets, Read, checkpointed
 from rollhouse.ingest.warnings import Warnings
 from rollhouse.ingest.writer import OvertakenError, Writer
 from rollhouse.project.topics import KafkaSource
 
 log = logging.getLogger("rollhouse")
 
-_SHORTEST_GAP = 0.2
-"""Seconds between commits under light traffic. Each commit adds a part to every table that it feeds."""
 _LONGEST_WAIT = 1.0
 _METADATA_EVERY = 3.0
 _TIMEOUT = 3.0
@@ -44,6 +42,7 @@ class KafkaReader:
         self._stopping = threading.Event()
         self._warnings = Warnings(writer)
         self._assigned: list[tuple[str, int]] | None = None
+        self._sent = self._written = 0
         self._untold: deque[Offsets] = deque()
         self._thread = threading.Thread(target=self._work, name=f"rollhouse-{source.table}", daemon=True)
 
@@ -116,9 +115,10 @@ class KafkaReader:
         starts = self._starts(consumer, partitions, read)
         consumer.assign([TopicPartition(*each, starts.get(each, OFFSET_BEGINNING)) for each in partitions])
         self._untold = deque([starts])
-        tombstones = read.tombstones
+        tombstones, self._sent, self._written = read.tombstones, 0, 0
         with closing(self._writer.write_all(self._batches(consumer, partitions, read))) as written:
             for batch, receipt in written:
+                self._written += 1
                 self._untold.append(
                     {tuple(json.loads(key)[1:]): at for kind, key, at in batch.marks if kind == "offset"}
                 )
@@ -182,10 +182,12 @@ class KafkaReader:
         """A batch goes when it is full, or when the backlog has run out and the last one is not too recent."""
         messages: list[Any] = []
         size, sent, checked = 0, 0.0, time.monotonic()
-        ending, most = False, self._writer.settings.source(self.table).batch_size
+        ending = False
         while not ending:
             self._tell_group(consumer)
-            polled = consumer.consume(min(POLL, most - len(messages)), 0.02)
+            settings = self._writer.settings.source(self.table)
+            most, gap = settings.batch_size, settings.batch_seconds
+            polled = consumer.consume(max(1, min(POLL, most - len(messages))), 0.01)
             if self._writer.engine.is_server and self._assigned is not partitions:
                 return  # What was polled is read again by whoever has the partitions now.
             ending = self._stopping.is_set()
@@ -199,9 +201,12 @@ class KafkaReader:
             messages += polled
             size += sum(map(len, polled))
             now = time.monotonic()
-            is_full = size >= BATCH_BYTES or len(messages) >= most or now - first > _LONGEST_WAIT
-            if messages and (ending or is_full or (len(polled) < POLL // 10 and now - sent >= _SHORTEST_GAP)):
-                yield checkpointed(self._writer.journal, batch_of(self.source, self.table, messages), messages, read)
+            is_full = size >= BATCH_BYTES or len(messages) >= most or now - first > max(gap, _LONGEST_WAIT)
+            # A small batch that queued behind another would only grow older.
+            is_due = len(polled) < POLL // 10 and now - sent >= gap and self._sent == self._written
+            if messages and (ending or is_full or is_due):
+                self._sent += 1
+                yield checkpointed(self._writer.journal, self.source, messages, read)
                 messages, size, sent = [], 0, now
             elif not messages:
                 yield None

@@ -12,7 +12,7 @@ from rollhouse.project.topics import KafkaSource
 _PREFIX = "ROLLHOUSE_KAFKA_"
 _DEFAULTS = {
     "client.id": "rollhouse",
-    "fetch.wait.max.ms": 50,
+    "fetch.wait.max.ms": 20,
     "fetch.queue.backoff.ms": 10,
     "queued.min.messages": 200_000,
     "reconnect.backoff.max.ms": 2000,

@@ -69,16 +69,17 @@ def batch_of(source: KafkaSource, table: Name, messages: list[Any]) -> Batch:
     values: list[Any] = list(map(Message.value, messages))
     return Batch(
         table,
-        [value or b"" for value in values] if None in values else values,
+        values if all(values) else [value or b"" for value in values],
         partial(_origin, messages),
         Layout(source.format, source.delimiter, binary=source.format == "AvroConfluent"),
         virtual=partial(_virtual, messages),
     )
 
 
-def checkpointed(journal: Journal, batch: Batch, messages: list[Any], read: Read) -> Batch:
-    """`batch`, with the marks that record its messages as read."""
-    table, last = batch.table, _last_offsets(messages)
+def checkpointed(journal: Journal, source: KafkaSource, messages: list[Any], read: Read) -> Batch:
+    """A batch with the marks that record its messages as read."""
+    table, last = source.table, _last_offsets(source, messages)
+    batch = batch_of(source, table, messages)
     marks, expects = read.advance(table, {each: at + 1 for each, at in last.items()})
     firsts = _first_offsets(messages, last.keys() - read.first.keys())
     read.first |= firsts
@@ -169,9 +170,10 @@ def _consumer(writer: Writer, source: KafkaSource) -> Iterator[Consumer]:
         raise WarehouseError(f"cannot read the log of {source.table}: {error.args[0].str()}") from None
 
 
-def _last_offsets(messages: list[Any]) -> dict[Any, Any]:
-    keys = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
-    return {key: message.offset() for key, message in dict(zip(keys, messages, strict=True)).items()}
+def _last_offsets(source: KafkaSource, messages: list[Any]) -> Offsets:
+    partitions: Iterator[Any] = map(Message.partition, messages)
+    keys = partitions if len(source.topics) == 1 else zip(map(Message.topic, messages), partitions, strict=True)
+    return {(last.topic(), last.partition()): last.offset() for last in dict(zip(keys, messages, strict=True)).values()}
 
 
 def _first_offsets(messages: list[Any], wanted: set[Any]) -> Offsets:

@@ -18,7 +18,7 @@ from rollhouse.ingest.writer import OvertakenError, Writer
 from rollhouse.sql.text import Name
 
 KEY_LIFETIME = 7 * 24 * 3600
-_QUIET, _LINGER = 0.003, 0.03
+_LINGER = 0.05
 
 
 class KeyReusedError(InputError):
@@ -41,7 +41,7 @@ class Requests:
         self._writer = writer
         self._waiting: list[Request] = []
         self._changed = threading.Condition()
-        self._closing = False
+        self._expected, self._closing = 1, False
         self._warnings = Warnings(writer)
         self._thread = threading.Thread(target=self._work, name="rollhouse-requests", daemon=True)
         self._thread.start()
@@ -50,7 +50,8 @@ class Requests:
         request.reply.set_running_or_notify_cancel()
         with self._changed:
             self._waiting.append(request)
-            self._changed.notify()
+            if len(self._waiting) >= self._expected:
+                self._changed.notify()
 
     def close(self) -> None:
         """Commit what is waiting."""
@@ -60,8 +61,8 @@ class Requests:
         self._thread.join()
 
     def _work(self) -> None:
-        forgotten = 0.0
-        while taken := self._take():
+        forgotten, taken = 0.0, list[Request]()
+        while taken := self._take(len(taken)):
             groups: dict[tuple[Name, Layout], list[Request]] = defaultdict(list)
             for request in taken:
                 groups[request.table, request.chunks[0].layout if request.chunks else Layout()].append(request)
@@ -78,12 +79,13 @@ class Requests:
                         if not request.reply.done():
                             request.reply.set_exception(WarehouseError(str(error)))
 
-    def _take(self) -> list[Request]:
+    def _take(self, answered: int) -> list[Request]:
+        """Senders that have just been answered tend to send again, and one commit for all is cheaper than two."""
         with self._changed:
+            self._expected = len(self._waiting) + answered
+            self._changed.wait_for(lambda: len(self._waiting) >= self._expected or self._closing, _LINGER)
+            self._expected = 1
             self._changed.wait_for(lambda: self._waiting or self._closing)
-            deadline = time.monotonic() + _LINGER
-            while time.monotonic() < deadline and self._changed.wait(_QUIET):
-                pass
             taken, self._waiting = self._waiting, []
         return taken
 

@@ -179,6 +179,13 @@ class Writer:
         self.approve(table)
         return self._converter(table).matcher
 
+    def known_matcher(self, table: Name) -> Matcher | None:
+        """`matcher`, if that is known without waiting for the engine."""
+        converter, pipeline = self._converters.get(table), self._pipeline
+        if not (converter and pipeline and table in pipeline.tables):
+            return None
+        return converter.matcher if converter.is_for(pipeline, rules_for(self.settings, table)) else None
+
     def get_ready(self, table: Name) -> None:
         """Do now what the first batch for `table` would have to."""
         self.approve(table)

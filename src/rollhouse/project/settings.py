@@ -34,6 +34,7 @@ class SourceSettings(Section):
     on_log_reset: Literal["stop", "earliest"] = "stop"
     kafka: dict[str, str | int | bool] = Field(default={}, repr=False)
     batch_size: int = Field(default=100_000, gt=0)
+    batch_seconds: float = Field(default=0.1, ge=0, le=60)
     unique: Unique | None = None
     reader: Literal["rollhouse", "engine"] = "rollhouse"
     dead_letters: bool = True

@@ -21,11 +21,13 @@ from rollhouse.datasets.question import Caller
 from rollhouse.datasets.service import Datasets
 from rollhouse.errors import InputError, UnknownNameError
 from rollhouse.ingest import requests, text
+from rollhouse.ingest.fields import Matcher
 from rollhouse.ingest.writer import Writer
 from rollhouse.sql.text import Name
 from rollhouse.web.guard import Guard
 
 _LONGEST_KEY = 255
+_SMALL_BODY = 16 << 10
 
 
 class Stored(BaseModel):
@@ -89,11 +91,15 @@ def router(writer: Writer, intake: requests.Requests, datasets: Datasets) -> API
             grow_to(len(body))
         return body
 
-    def frame(name: Name, body: bytes, content_type: str, key: str | None, caller: Caller) -> requests.Request:
+    def matcher_of(name: Name) -> Matcher:
         try:
-            matcher = writer.matcher(name)
+            return writer.matcher(name)
         except InputError as error:
             raise HTTPException(404, str(error)) from None
+
+    def frame(
+        name: Name, matcher: Matcher, body: bytes, content_type: str, key: str | None, caller: Caller
+    ) -> requests.Request:
         header = Message()
         header["content-type"] = content_type
         kind = header.get_content_subtype()
@@ -112,7 +118,12 @@ def router(writer: Writer, intake: requests.Requests, datasets: Datasets) -> API
             raise HTTPException(400, f"an Idempotency-Key has 1 to {_LONGEST_KEY} characters")
         with room.share() as grow_to:
             body = await read(request, grow_to)
-            waiting = await run_in_threadpool(frame, table, body, request.headers.get("content-type", ""), key, caller)
+            rest = body, request.headers.get("content-type", ""), key, caller
+            # For a few events, going to a thread and back costs more than the work.
+            if len(body) < _SMALL_BODY and not caller.claims and (matcher := writer.known_matcher(table)):
+                waiting = frame(table, matcher, *rest)
+            else:
+                waiting = await run_in_threadpool(lambda: frame(table, matcher_of(table), *rest))
             intake.submit(waiting)
             return Stored(**await asyncio.wrap_future(waiting.reply))
 

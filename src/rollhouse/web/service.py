@@ -81,8 +81,10 @@ def _become_owner(access: Access, stop: threading.Event) -> Owner | None:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=1024)
     except OSError as error:
         raise WarehouseError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    # asyncio does this only for sockets of its own. Without it, each reply's body waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
