@@ -24,9 +24,11 @@ def topic(lines, count):
     """A broker with `lines` waiting in its topic `events`."""
     with closing(Broker()) as broker:
         broker.create_topic("events", -(-count // EVENTS_PER_PARTITION))
-        producer = Producer({"bootstrap.servers": broker.address, "queue.buffering.max.messages": 0})
+        producer = Producer({"bootstrap.servers": broker.address, "log_level": 0})
         for n, line in enumerate(lines):
             producer.produce("events", line, partition=n // EVENTS_PER_PARTITION)
+            if n % 50_000 == 0:
+                producer.flush()
         producer.flush()
         del producer
         yield broker.address

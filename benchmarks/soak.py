@@ -205,6 +205,7 @@ class Soak:
             assert house.verify().ok
             assert house.sql("SELECT name FROM system.detached_parts").rows == []
         self.run.stop()
+        assert not [*self.project.glob(".rollhouse/engine/*/rollhouse_scratch_*")]
         assert not any("Traceback" in log.read_text() or "differs" in log.read_text() for log in self.logs.iterdir())
         print(f"Exact: {books.events:,} events and {books.broken:,} dead letters.\nFaults: {dict(self.faults)}")
         print(f"HTTP answers: {dict(self.answers)}")

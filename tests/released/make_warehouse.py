@@ -3,6 +3,7 @@
 Run it once for each new format version. The archives of earlier versions are never made again.
 """
 
+import io
 import json
 import shutil
 import subprocess
@@ -37,7 +38,7 @@ def fill(project):
     (project / "bets.jsonl").write_bytes(b"\n".join(lines(bets[30:])))
     with rollhouse.open(project) as house:
         house.apply()
-        house.load("shop_order", project / "commits.jsonl")
+        house.load("shop_order", io.BytesIO((project / "commits.jsonl").read_bytes()))
         house.pause("sports")
     with closing(Broker()) as broker, rollhouse.open(project) as house:
         broker.create_topic("events", 1)

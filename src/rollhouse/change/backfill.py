@@ -52,6 +52,7 @@ def backfill(writer: Writer, change: Change, fill: Fill, progress: Progress) -> 
             writer.commit(
                 stage, [Mark("change", key, [position + 1, *limits]), Mark("change", f"progress {name}", share)]
             )
+            engine.local.execute("SYSTEM JEMALLOC PURGE")  # The next chunk would not reuse what this one has freed.
     if not writer.journal.get("change", f"frozen {name}"):
         engine.execute(f"DROP TABLE IF EXISTS {frozen_name(name, is_filled=True).sql} SYNC")
         snapshot(engine, writer.pipeline.tables[filled_name(name)], frozen_name(name, is_filled=True))

@@ -13,7 +13,7 @@ import pyarrow as pa
 from rollhouse.engine import Embedded
 from rollhouse.engine.faults import may_be_an_event
 from rollhouse.errors import EngineError, InputError, WarehouseError
-from rollhouse.ingest import screen, values
+from rollhouse.ingest import json_events, screen, values
 from rollhouse.ingest.batch import Batch, Rejection
 from rollhouse.ingest.conversion_sql import MISSING, UNREADABLE, VIRTUAL, Conversion, Paths, gets_zero
 from rollhouse.ingest.fields import NO_MATCH, Matcher
@@ -97,7 +97,8 @@ class Converter:
         self._efforts_since = time.monotonic()
         self._structures: dict[str, str] = {}
         self._wary = 0
-        self._familiar: Paths | None = None
+        self._familiar: Paths = {}
+        self._is_varied = False
 
     def is_for(self, pipeline: Pipeline, rules: Rules) -> bool:
         name = self._table.name
@@ -137,11 +138,19 @@ class Converter:
                 rows.bad.add(row)
 
     def _read_familiar(self, batch: Batch, rows: Rows) -> bool:
-        """Flat objects with no other fields than the last batch had need no screening."""
-        paths = self._familiar
-        if paths is None or batch.layout.format != "JSONEachRow" or not screen.are_flat_objects(rows.events):
+        """Flat objects with no other fields than the last batch had, or else the first object, need no screening."""
+        if batch.layout.format != "JSONEachRow" or self._is_varied or not screen.are_flat_objects(rows.events):
+            return False
+        paths = self._familiar = self._familiar or self._paths_of(rows.events.lines[0])
+        if not paths:
             return False
         return self._read(batch, rows, paths, only_these_fields=True) is None
+
+    def _paths_of(self, line: bytes) -> Paths:
+        """Empty unless each field is a column's."""
+        match = self.matcher.match(next(json_events.scan(line.decode())).fields)
+        is_simple = not (match.fault or match.ignored) and all(len(path) == 1 for path in match.fields.values())
+        return {column: [path] for column, path in match.fields.items()} if is_simple else {}
 
     def _screen_and_read(self, batch: Batch, rows: Rows) -> None:
         events, layout = rows.events, batch.layout
@@ -153,7 +162,7 @@ class Converter:
         paths = {self._table.insertable[0].name: [("line",)]} if whole else self._match(batch, rows)
         is_simple = layout.format == "JSONEachRow" and not rows.ignored
         is_simple = is_simple and all(len(found) == 1 == len(found[0]) for found in paths.values())
-        self._familiar = paths if is_simple and paths else None
+        self._familiar, self._is_varied = paths if is_simple else {}, not is_simple
         if events.lines and (error := self._read(batch, rows, paths)):
             events.reject_all(dict(self._unparsable(batch, rows, paths, range(len(events.lines)), error)))
             if events.lines and (error := self._read(batch, rows, paths)):

@@ -9,6 +9,7 @@ import numpy
 from rollhouse.ingest.batch import MAX_EVENT_BYTES
 
 BOM = b"\xef\xbb\xbf"
+_PIECE = 1 << 19
 
 
 class Lines(Sequence[bytes]):
@@ -17,12 +18,17 @@ class Lines(Sequence[bytes]):
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.array = numpy.frombuffer(data, numpy.uint8)
-        self._starts = numpy.concatenate([[0], numpy.flatnonzero(self.array == ord("\n")) + 1])
+        ends = (numpy.flatnonzero(piece == ord("\n")) + (start + 1) for start, piece in self.pieces())
+        self._starts = numpy.concatenate([[0], *ends])
 
     @classmethod
     def of(cls, messages: Sequence[bytes]) -> "Lines":
         """It has more lines than there are messages if any of them holds a newline."""
         return messages if isinstance(messages, Lines) else cls(b"\n".join([*messages, b""]))
+
+    def pieces(self) -> Iterator[tuple[int, "numpy.typing.NDArray[numpy.uint8]"]]:
+        """With their positions. What is computed from one stays in the CPU's cache."""
+        return ((start, self.array[start : start + _PIECE]) for start in range(0, len(self.data), _PIECE))
 
     def all_start_with(self, prefix: bytes) -> bool:
         return all((self.array.take(self._starts[:-1] + n, mode="clip") == byte).all() for n, byte in enumerate(prefix))

@@ -100,7 +100,8 @@ def are_flat_objects(events: Events) -> bool:
         and lines.all_end_with(b"}")
         and b"[" not in data
         and b"\\" not in data
-        and numpy.count_nonzero(lines.array == ord("{")) == numpy.count_nonzero(lines.array < ord(" ")) == len(lines)
+        and sum(numpy.count_nonzero((piece == ord("{")) | (piece < ord(" "))) for _, piece in lines.pieces())
+        == 2 * len(lines)
         and (data.isascii() or data.decode(errors="ignore").encode() == data)
     )
 
