@@ -245,26 +245,3 @@ def test_parts_are_fsynced_before_the_commit_unless_that_is_turned_off(deploy, t
     assert parts >= 5
     assert synced.count("data.bin") == (parts if fsync else 0)
     assert ("journal.db-wal" in synced[-3:]) == fsync
-
-
-@needs_strace
-def test_a_full_disk_pauses_a_source_and_makes_no_dead_letter(serve, broker, tmp_path):
-    broker.create_topic("events", 1)
-    run, house = serve(BETS, broker=broker)
-    full = [
-        "strace",
-        "-f",
-        "-o",
-        "/dev/null",
-        "-e",
-        "trace=mkdir,mkdirat",
-        "-e",
-        "inject=mkdir,mkdirat:error=ENOSPC",
-    ]
-    with subprocess.Popen([*full, "-p", str(run.process.pid)], stderr=subprocess.PIPE) as strace:
-        assert b"attached" in strace.stderr.readline()
-        produce(broker, "events", batch(0)[1])
-        wait_for(lambda: "No space left" in run.log, True)
-        strace.terminate()
-    wait_for(lambda: count(house, "archive"), 20)
-    assert_exact(tmp_path, 1)

@@ -12,7 +12,7 @@ from rollhouse.errors import (
     WarehouseError,
 )
 from rollhouse.reports import (
-    Backfill,
+    BackfillStatus,
     CaseResult,
     DatasetInfo,
     DeadLetter,
@@ -37,7 +37,7 @@ from rollhouse.warehouse import Warehouse, open
 
 __all__ = [
     "Answer",
-    "Backfill",
+    "BackfillStatus",
     "CaseResult",
     "ChangeRefusedError",
     "DatasetInfo",

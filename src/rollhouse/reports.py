@@ -211,7 +211,7 @@ class TableStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Backfill:
+class BackfillStatus:
     table: str
     done: int
     total: int
@@ -224,7 +224,7 @@ class Status:
     sources: tuple[SourceStatus, ...]
     views: tuple[ViewStatus, ...]
     tables: tuple[TableStatus, ...]
-    backfills: tuple[Backfill, ...]
+    backfills: tuple[BackfillStatus, ...]
     drift: tuple[str, ...]
 
     @property

@@ -14,16 +14,21 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rollhouse.engine.base import SETTINGS, USER_SETTINGS, Engine, engine_error
+from rollhouse.engine.base import SCRATCH_PREFIX, SETTINGS, USER_SETTINGS, Engine, engine_error
+from rollhouse.engine.disk import RESERVE, Disk
 from rollhouse.errors import EngineUnavailableError, WarehouseError
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.text import Name, literal, quote
 
 # These caches know a file by its path and its time in seconds, and batches reuse both.
-_SETTINGS = {**SETTINGS, "schema_inference_use_cache_for_file": 0, "use_cache_for_count_from_files": 0}
+_UNCACHED = {"schema_inference_use_cache_for_file": 0, "use_cache_for_count_from_files": 0}
+_SETTINGS = {**SETTINGS, **_UNCACHED, "min_free_disk_space_for_temporary_data": RESERVE}
 
 _CONFIG = """<clickhouse>
     <display_secrets_in_show_and_select>1</display_secrets_in_show_and_select>
+    <storage_configuration>
+        <disks><default><keep_free_space_bytes>{reserve}</keep_free_space_bytes></default></disks>
+    </storage_configuration>
     <merge_tree>
         <!-- A merge deletes its inputs, so its output has to be as durable as they were. -->
         <min_rows_to_fsync_after_merge>{fsync}</min_rows_to_fsync_after_merge>
@@ -43,6 +48,7 @@ class Embedded(Engine):
         self.timezone = timezone
         self.local = self
         self.parser = Parser(self.rows)
+        self.disk = Disk(directory, self.rows)
         self._idle: defaultdict[str, list[Any]] = defaultdict(list)
         try:
             self._start(fsync)
@@ -57,6 +63,7 @@ class Embedded(Engine):
         self._slot.release()
 
     def execute(self, sql: str) -> None:
+        self.disk.make_sure_of_room(sql)
         self.output(sql, "Null")
 
     def insert(self, table: str, columns: str, local_query: str) -> None:
@@ -77,6 +84,7 @@ class Embedded(Engine):
             idle.append(connection)
 
     def output_for_user(self, sql: str, format: str, database: str, settings: Mapping[str, object] = {}) -> bytes:
+        self.disk.make_sure_of_room(sql)
         with closing(self._connect()) as connection:
             _run(connection, f"USE {quote(database)}; {_set({**USER_SETTINGS, **settings})}")
             return _run(connection, sql, format)
@@ -123,14 +131,18 @@ class Embedded(Engine):
         if "?" in str(self.directory) or "&" in str(self.directory):
             raise WarehouseError(f"the embedded engine cannot open a path with ? or &: {self.directory}")
         self.directory.mkdir(parents=True, exist_ok=True)
-        (self.directory / "config.xml").write_text(_CONFIG.format(fsync=int(fsync)))
+        (self.directory / "config.xml").write_text(_CONFIG.format(fsync=int(fsync), reserve=RESERVE))
+        for path in self.directory.glob(f"metadata/{SCRATCH_PREFIX}*.sql"):
+            if not path.stat().st_size:  # It was created on a full disk, and would keep the engine from starting.
+                path.unlink()
         is_new = not (self.directory / "metadata" / "default.sql").exists()
         self._chdb = _import_chdb(self.timezone)
         zone = self.value("SELECT serverTimezone()")
         if zone.removeprefix("Etc/") != self.timezone.removeprefix("Etc/"):
             raise EngineUnavailableError(f"chDB already runs in this process with the time zone {zone}")
-        for name in self.scratches():
+        for name in {*self.scratches(), *(path.name for path in self.directory.glob(f"data/{SCRATCH_PREFIX}*"))}:
             self.drop_scratch(name)
+        self.disk.start()
         # chDB starts with a `default` that is an overlay on the working directory, and that cannot
         # hold refreshable views. Make it the ordinary database that a server has.
         self.execute(

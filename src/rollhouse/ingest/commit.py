@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollhouse.engine import Embedded
-from rollhouse.errors import RollhouseError
+from rollhouse.errors import EngineError, RollhouseError
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.stage import Stage
 from rollhouse.project.pipeline import Pipeline
@@ -48,6 +48,11 @@ class LocalStage(Stage):
         super().__init__(engine, pipeline, "Memory")
         self._directories: dict[Name, Path] = {}
         self._filled: set[Name] = set()
+        self._disk, self._failures = engine.disk, engine.disk.failures
+
+    def check_writes(self) -> None:
+        if self._disk.count_failures() != self._failures:
+            raise EngineError("not enough space: a write to the disk has failed", "NOT_ENOUGH_SPACE")
 
     def parts(self) -> list[Part]:
         """What has been inserted since the last `clear`, in order. The caller may move them away."""
@@ -95,6 +100,8 @@ class Committer:
         """Once this returns, the rows and marks are durable."""
         assert stage is None or isinstance(stage, LocalStage)
         parts = stage.parts() if stage else []
+        if stage and parts:
+            stage.check_writes()
         self.settle()
         self.is_settled = False
         if unknown := {part.table for part in parts} - self._directories.keys():

@@ -86,7 +86,8 @@ class Writer:
         """Tables of Rollhouse's own that take events, each as a source does."""
         if not engine.is_server:
             self._committer.settle()
-            letters.create_tables(engine)
+            if not engine.value(f"EXISTS {letters.VIEW.sql}"):
+                letters.create_tables(engine)
         self._letters = letters.Letters(engine)
         self._scratch = engine.local.create_scratch()
         self._pipeline: Pipeline | None = None
@@ -111,6 +112,9 @@ class Writer:
             try:
                 if self._depth == 1:
                     self._catch_up()
+                if self._depth == 1 and self.engine.local.disk.needs_healing:
+                    self._forget_schema()
+                    self.engine.local.disk.heal()
                 self._committer.settle()
                 if self._has_script and not to_repair:
                     self._forget_schema()
@@ -130,7 +134,7 @@ class Writer:
 
     def settle(self) -> None:
         """Finish what has been committed and could not be carried out."""
-        if self._has_script or not self._committer.is_settled:
+        if self._has_script or not self._committer.is_settled or self.engine.local.disk.needs_healing:
             with self.fence():
                 pass
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from rollhouse.change import pause, plan
 from rollhouse.change.differences import is_same
-from rollhouse.errors import RollhouseError
+from rollhouse.errors import RollhouseError, SchemaError, SettingsError
 from rollhouse.ingest import dead_letters
 from rollhouse.ingest.activity import Activity
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.cluster import local_name
 from rollhouse.project.pipeline import Pipeline, Table, declared_name, holds_keys
 from rollhouse.project.schema import Schema
-from rollhouse.reports import Backfill, DeadLetterGroup, SourceStatus, Status, TableStatus, ViewStatus
+from rollhouse.reports import BackfillStatus, DeadLetterGroup, SourceStatus, Status, TableStatus, ViewStatus
 from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name, literal, quote
 from rollhouse.watch.graph import Graph
@@ -36,8 +36,10 @@ class Watcher:
         self._writer, self._project, self._read_schema = writer, project, read_schema
         self._lock = threading.Lock()
         self._last: tuple[float, Status] | None = None
-        self._files: tuple[object, Schema | None, list[str]] = None, None, []
-        self._graph: Graph | None = None
+        self._stamps: object = None
+        self._schema: Schema | None = None
+        self._mistake: str | None = None
+        self._drawn: tuple[Pipeline, Graph] | None = None
 
     def status(self, *, may_be_recent: bool = False) -> Status:
         """With `may_be_recent`, many callers cost the warehouse no more than one."""
@@ -52,11 +54,11 @@ class Watcher:
         writer = self._writer
         with self._lock:
             pipeline, names, schema, _ = self._look()
-            if self._graph is None:
+            if not (self._drawn and self._drawn[0] is writer.pipeline):
                 ours = replace(pipeline, definitions={name: pipeline.definitions[name] for name in names})
                 topics = schema.topics if schema else ()
-                self._graph = Graph.of(writer.engine.parser, ours, writer.settings.database, topics)
-            return self._graph
+                self._drawn = writer.pipeline, Graph.of(writer.engine.parser, ours, writer.settings.database, topics)
+            return self._drawn[1]
 
     def _look(self) -> tuple[Pipeline, set[Name], Schema | None, list[str]]:
         """What is deployed, the names in it that are the project's, the files, and how the two differ."""
@@ -78,17 +80,19 @@ class Watcher:
         )
 
     def _compare_files(self, live: Pipeline) -> tuple[Schema | None, list[str]]:
-        """Reading the files is slow, so it waits until they or the warehouse have changed."""
+        """Reading the files is slow, so it waits until they have changed."""
         paths = [*self._project.glob("schema/**/*"), *self._project.glob("*.json"), self._project / "rollhouse.toml"]
-        key = self._writer.pipeline, [(path, path.stat().st_mtime_ns) for path in paths if path.exists()]
-        if key != self._files[0]:
-            self._graph = None
+        stamps = [(path, path.stat().st_mtime_ns) for path in paths if path.exists()]
+        if stamps != self._stamps:
+            self._stamps, self._mistake, self._drawn = stamps, None, None
             try:
-                schema = self._read_schema()
-                self._files = key, schema, list(self._drift(live, schema.pipeline))
+                self._schema = self._read_schema()
             except RollhouseError as error:
-                self._files = key, self._files[1], [f"the files cannot be read: {error}"]
-        return self._files[1:]
+                self._mistake = f"the files cannot be read: {error}"
+                self._stamps = stamps if isinstance(error, SchemaError | SettingsError) else None
+        if self._mistake or not self._schema:
+            return self._schema, [str(self._mistake)]
+        return self._schema, list(self._drift(live, self._schema.pipeline))
 
     def _drift(self, live: Pipeline, wanted: Pipeline) -> Iterator[str]:
         for name, definition in wanted.definitions.items():
@@ -178,7 +182,7 @@ class Watcher:
                 verified=_moment(when),
             )
 
-    def _backfills(self) -> Iterator[Backfill]:
+    def _backfills(self) -> Iterator[BackfillStatus]:
         journal = self._writer.journal
         begun = journal.get("change", "begun")
         lock = journal.lock("change")
@@ -186,7 +190,9 @@ class Watcher:
             lock.release()
         for name in begun["tables"] if begun else ():
             done, total = journal.get("change", f"progress {name}", (0, 0))
-            yield Backfill(table=self._short(Name.parse(name, "")), done=done, total=total, is_running=not is_free)
+            yield BackfillStatus(
+                table=self._short(Name.parse(name, "")), done=done, total=total, is_running=not is_free
+            )
 
     def _problems(self, status: Status) -> Iterator[str]:
         most = self._writer.settings.max_lag_seconds
