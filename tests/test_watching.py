@@ -165,6 +165,55 @@ def test_tokens_and_masks_cover_what_the_console_reads(serve, tmp_path):
     ]
 
 
+def test_masks_follow_joins_dictionaries_and_errors(serve, tmp_path):
+    mask = 'table = "{}"\nmeasures.n = "count()"\ndimensions.d = {{ sql = "{}", mask = {{ keep_last = 0 }} }}'
+    write_dataset(tmp_path, "users", mask.format("users", "email"))
+    write_dataset(tmp_path, "calls", mask.format("calls", "tel"))
+    sql = """CREATE TABLE users (uid UInt64, email String) ENGINE = MergeTree ORDER BY uid;
+    CREATE TABLE phones (id UInt64, phone String) ENGINE = MergeTree ORDER BY id;
+    CREATE TABLE `pay.a/b` (payer UInt64, amount UInt8) ENGINE = MergeTree ORDER BY payer;
+    CREATE DICTIONARY ud (uid UInt64, email String) PRIMARY KEY uid SOURCE(CLICKHOUSE(TABLE 'users')) LAYOUT(HASHED()) LIFETIME(0);
+    CREATE VIEW joined AS SELECT p.amount AS amount, u.email AS contact FROM `pay.a/b` p JOIN users u ON p.payer = u.uid;
+    CREATE VIEW looked_up AS SELECT amount, dictGet('ud', 'email', payer) AS contact FROM `pay.a/b`;
+    CREATE VIEW nested AS SELECT amount, (SELECT any(email) FROM users) AS contact FROM `pay.a/b`;
+    CREATE VIEW united AS SELECT 'a' AS contact FROM `pay.a/b` UNION ALL SELECT email FROM users;
+    CREATE VIEW calls AS SELECT f.phone AS tel FROM `pay.a/b` p JOIN phones f ON p.payer = f.id;
+    CREATE VIEW failing AS SELECT uid FROM users WHERE toUInt64(email) > 0"""
+    run, house = serve(sql)
+    house.sql("INSERT INTO users VALUES (1, 'secret'); INSERT INTO phones VALUES (1, 'secret')")
+    house.insert("default.pay.a/b", [{"payer": 1, "amount": 7}])
+    replies = {
+        node["name"]: run.http.get(f"/v1/tables/{node['name']}/sample")
+        for node in run.http.get("/v1/pipeline").json()["nodes"]
+    }
+    assert [name for name, reply in replies.items() if "secret" in reply.text or not reply.is_success] == ["failing"]
+    assert ("secret" in replies["failing"].text, replies["joined"].json()["rows"]) == (False, [["7", "****"]])
+    write_dataset(tmp_path, "calls", mask.format("calls", "nope"))
+    assert house.status().problems[0].startswith("datasets/calls.toml:3")
+
+
+def test_a_bucket_longer_than_the_window_is_verified(serve):
+    sql = """CREATE TABLE ev (at DateTime DEFAULT now(), n UInt8) ENGINE = MergeTree ORDER BY at;
+    CREATE MATERIALIZED VIEW years ENGINE = SummingMergeTree ORDER BY year AS SELECT toStartOfYear(at) AS year, count() AS c FROM ev GROUP BY year"""
+    _, house = serve(sql, 'verify_every = "1s"')
+    house.sql("INSERT INTO years VALUES (toStartOfYear(today()), 5)")
+    wait_for(lambda: named(house.status().tables)["years"].verification, "differing")
+
+
+def test_a_trace_of_odd_events(tmp_path):
+    sql = f"""CREATE TABLE q (k String, tags Array(String)) {kafka_engine("orders")};
+    CREATE MATERIALIZED VIEW mine ENGINE = MergeTree ORDER BY k AS SELECT k FROM q WHERE _topic = 'orders';
+    CREATE MATERIALIZED VIEW tagged ENGINE = MergeTree ORDER BY tag AS SELECT tag FROM q ARRAY JOIN tags AS tag WHERE tag != 'x'"""
+    with rollhouse.open(write_project(tmp_path, sql)) as house:
+        assert [step.dropped for step in house.trace('[{"k": "a", "tags": []}]').steps] == [
+            None,
+            "dropped by ARRAY JOIN",
+        ]
+        with pytest.raises(rollhouse.InputError, match="this has 2"):
+            house.trace('{"k": "a"}\n{"tags": 3}')
+    assert "No such file" in cli(tmp_path, "graph", "--trace", "nofile.json", expect=2).stderr
+
+
 def test_the_graph_in_each_format_keeps_names_as_text(tmp_path):
     sql = bets_schema() + 'CREATE VIEW `a"]-->b` AS SELECT * FROM daily'
     with rollhouse.open(write_project(tmp_path, sql)) as house:

@@ -66,7 +66,7 @@ class Owner:
             self.writer = Writer(self.engine, journal, settings)
             stack.callback(self.writer.close)
             self.datasets = Datasets(self.writer, project)
-            self.watcher = Watcher(self.writer, project, self._schema)
+            self.watcher = Watcher(self.writer, project, self._schema, self.datasets)
             self.sink = Sink(self.writer, project, self._changing)
             self.writer.approve = self.sink.prepare
             self.sources = Sources(self.writer, home(project), self._schema)
@@ -200,7 +200,7 @@ class Owner:
 
     def trace(self, event: bytes, table: str | None) -> Trace:
         """For a scratch project only."""
-        return trace(self.writer, self._schema().pipeline, table, event)
+        return trace(self.writer, self._schema(), table, event)
 
     def describe_datasets(self) -> list[DatasetInfo]:
         return self.datasets.describe_all(Caller())

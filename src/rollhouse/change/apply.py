@@ -49,7 +49,8 @@ def apply(
     change = plan_change(writer, wanted, forced, is_repair=is_repair)
     shown = show(writer, change)
     if change.losses and not allow_drop:
-        raise ChangeRefusedError("\n".join([*change.losses, "nothing was changed; --allow-drop accepts that"]))
+        way = "delete those rows with `rollhouse sql`, if they are wrong" if is_repair else "--allow-drop accepts that"
+        raise ChangeRefusedError("\n".join([*change.losses, f"nothing was changed; {way}"]))
     shared_tables.refuse_inexact(writer, change)
     cluster = writer.engine.cluster
     if change.first:

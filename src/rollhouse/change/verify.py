@@ -47,10 +47,12 @@ def verify(
     *,
     despite_ttl: bool = False,
     after: Mapping[Name, Horizon] = {},
+    with_edge: bool = False,
 ) -> dict[Name, TableVerdict]:
     """With `despite_ttl`, rows are compared even where those above them may have expired.
 
-    `after` leaves out the keys that a table's rows up to a horizon feed, as far as a key tells.
+    `after` leaves out the keys that a table's rows up to a horizon feed, as far as a key tells. `with_edge` keeps
+    the bucket that the horizon falls in.
     """
     engine, database = writer.engine, writer.settings.database
     verdicts: dict[Name, TableVerdict] = {}
@@ -73,7 +75,9 @@ def verify(
             progress("verifying", done, len(checks))
             limit_to_whole_range(writer, check, now, despite_ttl=despite_ttl)
             for feed in (feed for feed in check.feeds if feed.table.name in after):
-                later = keys_after(after[feed.table.name], check.table, check.how.keys, feed.lineage)
+                later = keys_after(
+                    after[feed.table.name], check.table, check.how.keys, feed.lineage, ">=" if with_edge else ">"
+                )
                 check.conditions += [later] if later else []
             verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, database)
         # An insert that is half-way has reached some of its tables, and may not move while they are compared.

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from rollhouse.cli.app import HERE, Json, Project, app
-from rollhouse.cli.output import say, say_json, say_table
+from rollhouse.cli.output import say, say_error, say_json, say_table
+from rollhouse.errors import RollhouseError
 from rollhouse.reports import Status, Trace
 from rollhouse.warehouse import Warehouse
 
@@ -21,17 +22,23 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show whether the numbers are fresh and right. Exits with 1 if something is wrong."""
-    while True:
-        # It is opened each time, so that watching does not keep `run` from starting.
-        with Warehouse(project) as house:
-            found = house.status()
-        if watch and sys.stdout.isatty() and not as_json:
-            print("\x1b[H\x1b[J", end="")
-        say_json(found.to_dict()) if as_json else _say_status(found)
-        if not watch:
-            raise typer.Exit(0 if found.ok else 1)
+    while watch:
+        try:
+            _show_status(project, as_json=as_json, clears=sys.stdout.isatty() and not as_json)
+        except RollhouseError as error:
+            say_error(error)
         sys.stdout.flush()
         time.sleep(2)
+    raise typer.Exit(0 if _show_status(project, as_json=as_json, clears=False).ok else 1)
+
+
+def _show_status(project: Path, *, as_json: bool, clears: bool) -> Status:
+    """The warehouse is opened each time, so that watching does not keep `run` from starting."""
+    with Warehouse(project) as house:
+        found = house.status()
+    print("\x1b[H\x1b[J" * clears, end="")
+    say_json(found.to_dict()) if as_json else _say_status(found)
+    return found
 
 
 @app.command()
@@ -49,8 +56,8 @@ def graph(
         if trace is None:
             text = house.graph(format="json" if as_json else format)
             return say(text)
-        is_file = not trace.lstrip().startswith("{") and len(trace) < 250 and Path(trace).is_file()
-        event = sys.stdin.buffer.read() if trace == "-" else Path(trace).read_bytes() if is_file else trace
+        is_json = trace.lstrip().startswith(("{", "["))
+        event = trace if is_json else sys.stdin.buffer.read() if trace == "-" else Path(trace).read_bytes()
         found = house.trace(event, table=table)
     say_json(found) if as_json else _say_trace(found)
     raise typer.Exit(1 if found.rejected else 0)

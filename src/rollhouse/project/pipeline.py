@@ -251,7 +251,12 @@ class Pipeline:
         found = []
         for view in self.views_from(null):
             table = self.tables.get(view.destination)
-            if not table or not view.select.copies_rows or len(self.views_into(table.name)) > 1:
+            if (
+                not table
+                or holds_keys(table.name)
+                or not view.select.copies_rows
+                or len(self.views_into(table.name)) > 1
+            ):
                 continue
             source = self.tables[null].columns
             kept = {

@@ -67,7 +67,7 @@ class Name(NamedTuple):
 
     def short(self, database: str) -> str:
         """The name as a user of `database` would write it."""
-        return self.table if self.database == database else str(self)
+        return self.table if self.database == database and "." not in self.table else str(self)
 
     def __str__(self) -> str:
         return f"{self.database}.{self.table}"

@@ -1,6 +1,7 @@
 """A few rows of a table, without the values that a dataset or an aggregate masks."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Set
 from pathlib import Path
 
 from rollhouse.datasets.dataset import Dataset
@@ -8,11 +9,13 @@ from rollhouse.datasets.protection import Protection
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.pipeline import Pipeline
-from rollhouse.sql.expr import columns_of
+from rollhouse.sql.expr import Expr, Opaque, columns_of, parts_of
+from rollhouse.sql.select import Feature
 from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name, quote
 
-Columns = set[tuple[Name, str]]
+Place = tuple[Name, str]
+Columns = set[Place]
 _ROWS = 20
 _SETTINGS = "max_execution_time = 10, output_format_decimal_trailing_zeros = 1"
 
@@ -42,23 +45,36 @@ def sample(writer: Writer, table: Name, masked: Columns) -> tuple[list[str], lis
     values = ", ".join(shown(column.name, column.type.name) for column in columns)
     is_null = table in writer.pipeline.tables and writer.pipeline.tables[table].is_null
     query = f"SELECT {values} FROM {table.sql} LIMIT {_ROWS} SETTINGS {_SETTINGS}"
-    return [column.name for column in columns], [] if is_null else writer.engine.rows(query)
+    return [column.name for column in columns], [] if is_null or not columns else writer.engine.rows(query)
 
 
-def _links(pipeline: Pipeline) -> list[tuple[tuple[Name, str], tuple[Name, str]]]:
-    """Each column with one that is computed from it. Where the SQL is not followed, columns go by their names."""
+def _links(pipeline: Pipeline) -> list[tuple[Place, Place]]:
+    """Each column with one that may be computed from it. A dictionary counts as one column, `*`."""
     links = []
     for name, each in pipeline.definitions.items():
-        made = each.destination or name
+        made, words = each.destination or name, set(re.findall(r"\w+|\*", each.sql))
         for column in each.columns:
             links += [
                 ((name, part), (name, column.name)) for part in (columns_of(column.default) if column.default else ())
             ]
-            links += [((read, column.name), (made, column.name)) for read in each.reads]
-        if (
-            each.kind in (Kind.VIEW, Kind.PLAIN_VIEW, Kind.REFRESHABLE)
-            and (select := each.select(pipeline.starred)).source
-        ):
-            for output, expr in select.outputs.items():
-                links += [((select.source, part.partition(".")[0]), (made, output)) for part in columns_of(expr)]
+        unclear = each.column_names if each.kind is not Kind.DICTIONARY else ["*"]
+        if each.kind in (Kind.VIEW, Kind.PLAIN_VIEW, Kind.REFRESHABLE):
+            select = each.select(pipeline.starred)
+            own = pipeline.starred(select.source) if select.source else {}
+            if source := select.source:
+                for output, expr in select.outputs.items():
+                    links += [((source, part.partition(".")[0]), (made, output)) for part in columns_of(expr)]
+            if Feature.UNION not in select.features:
+                unclear = [output for output, expr in select.outputs.items() if not _is_made_of(expr, own.keys())]
+        for read in each.reads:
+            columns = pipeline.starred(read) or {"*": True}
+            named = [
+                c for c in columns if "*" in (c, *words) or set(re.findall(r"\w+", c)) <= words or unclear == ["*"]
+            ]
+            links += [((read, column), (made, output)) for column in named for output in unclear]
     return links
+
+
+def _is_made_of(expr: Expr, columns: Set[str]) -> bool:
+    looks_up = re.search(r"\b(dict\w+|joinGet\w*)\(", expr.sql, re.IGNORECASE)
+    return columns_of(expr) <= columns and not looks_up and not any(isinstance(part, Opaque) for part in parts_of(expr))

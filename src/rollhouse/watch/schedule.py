@@ -38,10 +38,10 @@ def verify_on_schedule(writer: Writer, stop: threading.Event) -> None:
             since = int(time.time()) - writer.settings.verify_window
             tables = writer.pipeline.without_own().tables.values()
             after = {table.name: found for table in tables if (found := horizon_at(writer.engine, table, since))}
-            verdicts = verify.verify(writer, [], lambda *_: None, after=after)
+            verdicts = verify.verify(writer, [], lambda *_: None, after=after, with_edge=True)
             remember(writer, verdicts, is_partial=True)
         except RollhouseError as error:
             log.warning("cannot verify now: %s", error)
             continue
         for each in (each for each in verdicts.values() if each.status == "differing"):
-            log.error("%s differs from its rows in %d keys; see `rollhouse verify`", each.table, each.differing_keys)
+            log.error("%s differs from its rows; see `rollhouse verify`", each.table)

@@ -11,6 +11,7 @@ from typing import Any
 
 from rollhouse.change import pause, plan
 from rollhouse.change.differences import is_same
+from rollhouse.datasets.service import Datasets
 from rollhouse.errors import RollhouseError, SchemaError, SettingsError
 from rollhouse.ingest import dead_letters
 from rollhouse.ingest.activity import Activity
@@ -32,7 +33,8 @@ _FAULT_SECONDS = 45
 class Watcher:
     """Safe to share between threads."""
 
-    def __init__(self, writer: Writer, project: Path, read_schema: Callable[[], Schema]) -> None:
+    def __init__(self, writer: Writer, project: Path, read_schema: Callable[[], Schema], datasets: Datasets) -> None:
+        self._datasets = datasets
         self._writer, self._project, self._read_schema = writer, project, read_schema
         self._lock = threading.Lock()
         self._last: tuple[float, Status] | None = None
@@ -92,16 +94,16 @@ class Watcher:
                 self._stamps = stamps if isinstance(error, SchemaError | SettingsError) else None
         if self._mistake or not self._schema:
             return self._schema, [str(self._mistake)]
-        return self._schema, list(self._drift(live, self._schema.pipeline))
+        return self._schema, list(dict.fromkeys(self._drift(live, self._schema.pipeline)))
 
     def _drift(self, live: Pipeline, wanted: Pipeline) -> Iterator[str]:
         for name, definition in wanted.definitions.items():
             if name not in live.definitions:
-                yield f"{self._short(name)} is not deployed"
+                yield f"{self._short(declared_name(name))} is not deployed"
             elif not is_same(live.definitions[name], definition):
-                yield f"{self._short(name)} differs from its file"
+                yield f"{self._short(declared_name(name))} differs from its file"
         for name in sorted(plan.managed(self._writer) & live.definitions.keys() - wanted.definitions.keys()):
-            yield f"{self._short(name)} is in no file"
+            yield f"{self._short(declared_name(name))} is in no file"
 
     def _sources(
         self, pipeline: Pipeline, names: set[Name], schema: Schema | None, groups: list[DeadLetterGroup]
@@ -213,6 +215,10 @@ class Watcher:
             yield "a change was interrupted; `rollhouse apply` goes on with it"
         elif status.drift and not status.backfills:
             yield f"the warehouse differs from the files: {status.drift[0]}; see `rollhouse plan`"
+        try:
+            list(self._datasets.all())
+        except SchemaError as error:
+            yield from () if status.drift else map(str, error.problems)
 
     def _short(self, name: Name) -> str:
         return name.short(self._writer.settings.database)

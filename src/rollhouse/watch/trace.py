@@ -1,16 +1,19 @@
 """One event's way through a scratch copy of the pipeline."""
 
-import json
+import time
+from dataclasses import replace
 from graphlib import TopologicalSorter
 
 from rollhouse.change import apply
 from rollhouse.datasets.totals import conjuncts
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, InputError
+from rollhouse.ingest import json_events
 from rollhouse.ingest.batch import Batch
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.pipeline import Pipeline, Table, View, declared_name, holds_keys
+from rollhouse.project.schema import Schema
 from rollhouse.reports import Trace, TraceStep
 from rollhouse.sql.expr import columns_of, show
 from rollhouse.sql.text import Name, quote
@@ -18,8 +21,9 @@ from rollhouse.sql.text import Name, quote
 _MOST_ROWS = 20
 
 
-def trace(writer: Writer, declared: Pipeline, table: str | None, event: bytes) -> Trace:
+def trace(writer: Writer, schema: Schema, table: str | None, event: bytes) -> Trace:
     """`writer` belongs to an empty scratch warehouse, where Null tables are made to keep their rows."""
+    declared = schema.pipeline
     engine, database = writer.engine, writer.settings.database
     keeping = {
         n: t.definition.with_engine("MergeTree ORDER BY tuple()") for n, t in declared.tables.items() if t.is_null
@@ -27,10 +31,14 @@ def trace(writer: Writer, declared: Pipeline, table: str | None, event: bytes) -
     apply.apply(writer, build_pipeline({**declared.definitions, **keeping}), lambda *_: None)
     pipeline = writer.pipeline
     source = writer.named(table) if table else _likeliest(writer, declared, event)
-    receipt = writer.write(Batch(pipeline.table(source).name, [event], lambda _: "the event"))
-    if not receipt.messages:
-        reason = receipt.rejections[0].reason if receipt.rejections else "there is no event in it"
-        return Trace(source=source.short(database), rejected=reason)
+    batch = Batch(pipeline.table(source).name, [event], lambda _: "the event")
+    if topic := schema.sources.get(source):
+        batch = replace(batch, virtual=lambda name, rows: [_virtual(name, topic.topics[0])] * len(rows))
+    receipt = writer.write(batch)
+    if (events := len(receipt.messages) + len(receipt.rejections) + len(receipt.repeats)) != 1:
+        raise InputError(f"a trace takes one event, and this has {events}")
+    if receipt.rejections:
+        return Trace(source=source.short(database), rejected=receipt.rejections[0].reason)
     below = pipeline.below([source])
     order = TopologicalSorter({name: [view.source for view in pipeline.views_into(name)] for name in below})
     steps = []
@@ -50,18 +58,24 @@ def trace(writer: Writer, declared: Pipeline, table: str | None, event: bytes) -
     return Trace(source=source.short(database), rows=stored, ignored=tuple(receipt.ignored), steps=tuple(steps))
 
 
+def _virtual(name: str, topic: str) -> object:
+    if name.startswith("_timestamp"):
+        return int(time.time() * 1000)
+    return {"_topic": topic.encode(), "_partition": 0, "_offset": 0, "_key": b""}.get(name, [])
+
+
 def _likeliest(writer: Writer, declared: Pipeline, event: bytes) -> Name:
     """The source whose columns the event's fields match best."""
     roots = [name for name, table in declared.tables.items() if table.has_parts or table.is_null]
     roots = [name for name in roots if not declared.views_into(name)]
-    try:
-        fields = list(json.loads(event))
-    except (ValueError, TypeError, RecursionError):
-        fields = []
-    scores = {name: writer.matcher(name).fits([str(each) for each in fields]) for name in roots}
+    pieces = json_events.scan_message(event.decode(errors="surrogateescape"), binary=False)
+    if not roots or (len(roots) > 1 and pieces and pieces[0].fault):
+        raise InputError(f"{pieces[0].fault}: {pieces[0].detail}" if roots else "no table takes events")
+    fields = pieces[0].fields if pieces else ()
+    scores = {name: writer.matcher(name).fits(fields) for name in roots}
     best = [name for name in roots if scores[name] == max(scores.values())]
     if len(best) != 1:
-        raise InputError(f"name the event's table with --table: {', '.join(map(str, best)) or 'there is none'}")
+        raise InputError(f"name the event's table with --table: {', '.join(map(str, best))}")
     return best[0]
 
 
@@ -77,7 +91,7 @@ def _why_nothing(engine: Engine, view: View, database: str) -> str:
             rows = engine.rows(f"SELECT ifNull({condition.sql}, 0){values} FROM {view.source.sql}")
         except EngineError:
             continue  # It reads a joined column.
-        if not any(row[0] for row in rows):
+        if rows and not any(row[0] for row in rows):
             seen = ", ".join(f"{name} is {value!r}" for name, value in zip(names, rows[0][1:], strict=True))
             looks_up = "dict" in condition.sql.lower() or "SELECT" in condition.sql
             return f"dropped by the filter {show(condition)}" + (f": {seen}" if seen else "") + empty * looks_up

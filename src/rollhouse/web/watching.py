@@ -10,7 +10,7 @@ from fastapi.responses import FileResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollhouse.datasets.question import Caller
-from rollhouse.errors import ForbiddenError, SchemaError
+from rollhouse.errors import EngineError, ForbiddenError, SchemaError, WarehouseError
 from rollhouse.owner import Owner
 from rollhouse.project.pipeline import is_own
 from rollhouse.reports import DeadLetterGroup, Status
@@ -38,7 +38,9 @@ def router(owner: Owner) -> APIRouter:
     def operator(scope: str) -> Any:
         def check(caller: Annotated[Caller, Depends(Guard(scope, writer))]) -> Caller:
             if caller.claims:
-                raise ForbiddenError("this is about all tenants, and the token is limited to some rows")
+                raise ForbiddenError(
+                    "this is about all tenants, and the token is limited to some rows; it can ask datasets"
+                )
             return caller
 
         return Depends(check)
@@ -70,13 +72,20 @@ def router(owner: Owner) -> APIRouter:
         """The deployed tables with their columns and SQL, and the views between them."""
         return owner.watcher.graph()
 
-    @routes.get("/v1/tables/{table}/sample")
+    @routes.get("/v1/tables/{table:path}/sample")
     def sample(table: str, caller: Annotated[Caller, admin]) -> dict[str, Any]:
         """A few rows, as text. Masked values need `unmask`."""
         name = writer.settings.name(table)
         if is_own(name) or name not in writer.pipeline.definitions:
             raise HTTPException(404, f"there is no table {name}")
-        return dict(zip(("columns", "rows"), samples.sample(writer, name, masked(caller)), strict=True))
+        hidden = masked(caller)
+        try:
+            columns, rows = samples.sample(writer, name, hidden)
+        except EngineError as error:
+            if hidden:
+                raise WarehouseError(f"the query failed with {error.kind} {_HIDDEN}") from None
+            raise
+        return {"columns": columns, "rows": rows}
 
     @routes.get("/v1/dead-letters")
     def dead_letters(caller: Annotated[Caller, admin]) -> dict[str, list[DeadLetterGroup]]:
