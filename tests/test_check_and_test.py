@@ -75,11 +75,13 @@ def test_a_case_runs_four_ways_and_update_writes_what_they_agree_on(tmp_path):
             "unmerged": CASE.replace("sum(mean) AS mean FROM by_dock GROUP BY dock", "mean FROM by_dock"),
             "new": CASE.replace("expect =", "# expect ="),
             "rejected": CASE.replace("20 }", "-1 }"),
+            "field": CASE.replace("minutes =", "minuets ="),
             "typo": CASE.replace("expect", "expected"),
         }
         for name, text in others.items():
             (tmp_path / "tests" / f"{name}.toml").write_text(text)
-        assert [result.name for result in house.test(update=True) if result.updated] == ["mean", "new"]
+        assert "no column takes the field minuets" in house.test(["field"])[0].failure
+        assert [result.name for result in house.test(update=True) if result.updated] == ["field", "mean", "new"]
         failures = {result.name: result.failure for result in house.test()}
     assert (failures["mean"], failures["new"]) == (None, None)
     assert "minutes is not a valid UInt32" in failures["rejected"]

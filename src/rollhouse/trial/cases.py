@@ -34,7 +34,7 @@ def run_case(writer: Writer, case: Case) -> tuple[Rows, str | None]:
     engine = writer.engine
     is_ordered = engine.parser.is_ordered(case.query)
     first: Rows | None = None
-    for way, rejected in _ways(writer, case):
+    for way, rejected, ignored in _ways(writer, case):
         if len(rejected) != case.rejected:
             return [], f"{way}, {len(rejected)} events were rejected, not {case.rejected}" + "".join(
                 f"\n{each}" for each in rejected[:3]
@@ -48,29 +48,31 @@ def run_case(writer: Writer, case: Case) -> tuple[Rows, str | None]:
         expected, found = (_lines(each, is_ordered) for each in (first if case.expect is None else case.expect, rows))
         if expected != found:
             diff = [line for line in difflib.ndiff(expected, found) if not line.startswith("?")]
-            return rows, "\n".join([f"{way}, the rows differ (- expected, + found):", *diff])
+            hints = [f"no column takes the field {name}" for name in sorted(ignored)]
+            return rows, "\n".join([f"{way}, the rows differ (- expected, + found):", *diff, *hints])
     return first or [], None
 
 
-def _ways(writer: Writer, case: Case) -> Iterator[tuple[str, list[str]]]:
-    """Puts the warehouse into each state in turn, and names it."""
+def _ways(writer: Writer, case: Case) -> Iterator[tuple[str, list[str], set[str]]]:
+    """Puts the warehouse into each state in turn. Gives its name, the rejections and the ignored fields."""
     engine, pipeline = writer.engine, writer.pipeline.without_own()
     stored = [name for name, table in pipeline.tables.items() if table.has_parts]
     for way, count in (("as one insert", 1), ("as several inserts", _MOST_INSERTS)):
         bench.empty(engine, stored)
+        ignored: set[str] = set()
         for table, rows in case.insert.items():
             step = max(1, -(-len(rows) // count))
             for start in range(0, len(rows), step):
                 for parcel in objects.parcels(rows[start : start + step]):
-                    objects.insert(writer, writer.named(table), parcel, start + 1)
+                    ignored.update(objects.insert(writer, writer.named(table), parcel, start + 1).ignored)
         rejected = [
             reason for (reason,) in engine.rows("SELECT reason FROM default.rollhouse_dead_letters ORDER BY id")
         ]
         bench.refresh(engine, pipeline, also_appending=True)
-        yield f"{way}, before merges", rejected
+        yield f"{way}, before merges", rejected, ignored
         bench.merge(engine, stored)
         bench.refresh(engine, pipeline, also_appending=False)
-        yield f"{way}, after merges", rejected
+        yield f"{way}, after merges", rejected, ignored
 
 
 def _lines(rows: Sequence[Mapping[str, Any]], is_ordered: bool) -> list[str]:
