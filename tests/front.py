@@ -50,7 +50,7 @@ class Front:
         self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{int(self._process.stdout.readline())}"
 
     def control(self, **state):
-        """Replaces `password`, `version`, `denied`, `rate` and `rules`. Returns the faults and the statements so far.
+        """Replaces `password`, `version`, `denied`, `queued`, `rate` and `rules`. Returns the faults and the statements so far.
 
         A rule is a pattern, a fault and how often it strikes. The fault is one of FAULTS, or an error's name.
         `rules=None` changes nothing.
@@ -179,6 +179,10 @@ class Handler(BaseHTTPRequestHandler):
         """chDB refuses ON CLUSTER and cannot write to Replicated tables. The statement is parsed as it was sent."""
         if "ON CLUSTER" in sql:
             self.server.engine.run(f"SELECT formatQuery(unhex('{sql.encode().hex()}'))")
+        queue = (
+            f"(SELECT 'Active' AS status, map('log_comment', 'rollhouse') AS settings WHERE {'queued' in self.state:d})"
+        )
+        sql = sql.replace("FROM system.distributed_ddl_queue", f"FROM {queue}")
         if sql.startswith("SYSTEM SYNC REPLICA"):
             return "SELECT 1 FORMAT Null"
         sql = re.sub(

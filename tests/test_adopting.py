@@ -1,7 +1,9 @@
 """A server that others use too: `pull`, other writers, and the engine's own Kafka reader."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 from support import (
@@ -86,6 +88,22 @@ def test_a_chain_is_added_exactly_while_others_write(front, deploy, tmp_path, mo
         house.apply()
 
 
+def test_an_insert_that_runs_into_the_cut_over_is_noticed(front, deploy, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_tables, "CUT_OVER_SECONDS", 1)
+    house = deploy(RAW, 'sources.ev = { other_writers = true, cut_over = "at" }')
+    write_project(tmp_path, RAW + CHAIN)
+    slow = "INSERT INTO ev SELECT sleepEachRow(0.1), nowInBlock() FROM numbers(600) SETTINGS max_block_size = 1, max_threads = 1"
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(front.sql, slow)
+        wait_for(lambda: count(house, "system.processes WHERE query_kind = 'Insert'"), 1)
+        try:
+            with pytest.raises(rollhouse.ChangeRefusedError, match="its later rows would be missed"):
+                house.apply()
+        finally:
+            front.sql("KILL QUERY WHERE query_kind = 'Insert'")
+    assert front.sql("SHOW TABLES LIKE '%rest'") == ""
+
+
 def test_what_cannot_be_exact_is_refused(front, deploy, tmp_path):
     front.control(version="25.8.1.1")
     house = deploy(RAW, "sources.ev.other_writers = true")
@@ -102,21 +120,36 @@ def test_what_cannot_be_exact_is_refused(front, deploy, tmp_path):
     assert house.sql("SELECT sum(n) FROM total").rows == [(count(house, "ev"),)]
 
 
-def test_the_engine_reads_a_topic_with_no_process_of_ours(front, deploy, broker, tmp_path, monkeypatch):
+def test_the_engine_reads_a_topic_with_no_process_of_ours(front, deploy, start, broker, tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
     broker.create_topic("events", 1)
     sql, bets = (
         bets_schema(kafka_engine(more=", kafka_flush_interval_ms = 200, kafka_poll_timeout_ms = 100")),
         make_bets(60),
     )
-    produce(broker, "events", [*lines(bets[:30]), b"broken"])
-    house = deploy(sql, 'sources.bets.reader = "engine"')
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_SESSION_TIMEOUT_MS", "3000")
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_HEARTBEAT_INTERVAL_MS", "300")
+    house = deploy(sql)
+
+    def read_it_ourselves(more, total):
+        produce(broker, "events", lines(more))
+        run = start()
+        wait_for(lambda: count(house, "archive") >= total, True)
+        run.stop()
+
+    read_it_ourselves(bets[:10], 10)
+    produce(broker, "events", [*lines(bets[10:30]), b"broken"])
+    write_project(tmp_path, sql, 'sources.bets.reader = "engine"')
+    house.apply()
     try:
         assert front.sql("SELECT engine FROM system.tables WHERE name = 'bets'") == "Kafka\n"
         wait_for(lambda: house.sql("SELECT sum(n) FROM daily").rows, [(30,)])
         wait_for(lambda: [(each.origin, each.payload) for each in house.dead_letters()], [("events[0]@30", b"broken")])
         assert house.plan().steps == ()
         write_project(tmp_path, sql.replace("id % 2", "(id + 1) % 2"))
+        with pytest.raises(KeyboardInterrupt):
+            house.apply(progress=Mock(side_effect=KeyboardInterrupt))
+        assert "the engine does not read its topic" in house.status().problems[0]
         sent = iter([lines(bets[30:])])
         house.apply(progress=lambda *_: produce(broker, "events", next(sent, [])))
         wait_for(lambda: house.sql("SELECT sum(n) FROM daily").rows, [(60,)], 90)
@@ -125,3 +158,5 @@ def test_the_engine_reads_a_topic_with_no_process_of_ours(front, deploy, broker,
         (tmp_path / "rollhouse.toml").unlink()
         house.apply()
     assert (front.sql("SELECT engine FROM system.tables WHERE name = 'bets'"), house.plan().steps) == ("Null\n", ())
+    read_it_ourselves(last := make_bets(1, 60), 61)
+    assert_bets_exact(house, bets + last)

@@ -1,6 +1,7 @@
 """A cluster of one node. The front parses each statement, and then runs it without ON CLUSTER and replication."""
 
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 from conftest import emptied
@@ -8,6 +9,8 @@ from front import Front
 from support import assert_bets_exact, bets_schema, count, make_bets, write_project
 
 import rollhouse
+from rollhouse.ingest import script
+from rollhouse.sql.text import Name
 
 pytestmark = pytest.mark.xdist_group("cluster")
 LATEST = """CREATE MATERIALIZED VIEW latest ENGINE = ReplacingMergeTree(at) ORDER BY (game, day) AS
@@ -71,6 +74,36 @@ def test_the_same_files_become_cluster_ddl_and_stay_exact(house, node, tmp_path)
         sql for sql in node.control()["statements"] if sql.startswith(("CREATE", "ALTER", "DROP", "RENAME", "EXCHANGE"))
     ]
     assert [sql for sql in changes if "ON CLUSTER" not in sql and "rollhouse_s" not in sql] == []
+
+
+def test_a_statement_without_an_answer_waits_for_the_queue_and_runs_once(house, node, tmp_path, monkeypatch):
+    house.apply()
+    house.insert("bets", bets := make_bets(20))
+    write_project(tmp_path, bets_schema().replace("id % 2", "(id + 1) % 2") + LATEST)
+    monkeypatch.setattr(house._access.owner.writer, "_patience", 0)
+    node.control(rules=[["^EXCHANGE", "lost", 1]], queued=True)
+    for words in ["no answer", "some nodes have yet to run it"]:
+        with pytest.raises(rollhouse.WarehouseError, match=words):
+            house.apply()
+    node.control()
+    house.apply()
+    assert_bets_exact(house, bets)
+    assert house.verify().ok
+
+
+def test_a_statement_that_ran_on_some_nodes_is_neither_skipped_nor_repeated():
+    engine, before = Mock(cluster="main"), {"1": "old", "2": "old"}
+    engine.value.side_effect = lambda sql: 2 * ("system.clusters" in sql)
+    name = Name("default", "t")
+    for states, sql, has_run in [
+        ("old old", "EXCHANGE", False),
+        ("new new", "EXCHANGE", True),
+        ("new old", "CREATE OR REPLACE", False),
+    ]:
+        engine.rows.return_value = [*zip("12", states.split(), strict=True)]
+        assert script._took_effect(engine, script.Ddl(name, sql), before) is has_run
+    with pytest.raises(rollhouse.EngineError, match="on some nodes only"):
+        script._took_effect(engine, script.Ddl(name, "EXCHANGE"), before)
 
 
 def test_a_replacing_key_is_never_spread_over_shards(house, tmp_path):

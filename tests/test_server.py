@@ -2,7 +2,9 @@
 
 import re
 import subprocess
+import time
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 from front import Front
@@ -45,6 +47,11 @@ def test_version_privileges_and_ownership_are_checked_first(front, tmp_path):
     front.control()
     with rollhouse.open(tmp_path) as house:
         house.apply()
+    front.control(denied=True)
+    with rollhouse.open(tmp_path) as house, pytest.raises(rollhouse.WarehouseError, match="TRUNCATE"):
+        house.insert("bets", make_bets(1))
+    front.control()
+    with rollhouse.open(tmp_path) as house:
         (tmp_path / "rollhouse.toml").write_text('database = "other"')
         with pytest.raises(rollhouse.SettingsError, match="a server takes one project"):
             house.apply()
@@ -148,3 +155,54 @@ def test_no_setting_in_a_statement_is_newer_than_the_oldest_server(front, deploy
         ).rows
         == []
     )
+
+
+MIXED = """CREATE TABLE a (id UInt64) ENGINE = MergeTree ORDER BY id;
+    CREATE TABLE b_local (id UInt64) ENGINE = MergeTree ORDER BY id SETTINGS non_replicated_deduplication_window = 9;
+    CREATE TABLE b AS b_local ENGINE = Distributed(main, default, b_local, id);
+    CREATE TABLE anywhere AS b_local ENGINE = Distributed(main, default, b_local, rand());
+    CREATE TABLE total (n UInt64) ENGINE = SummingMergeTree ORDER BY tuple();
+    CREATE MATERIALIZED VIEW of_a TO total AS SELECT count() AS n FROM a;
+    CREATE MATERIALIZED VIEW of_b TO total AS SELECT count() AS n FROM b_local"""
+
+
+def test_a_distributed_table_is_written_only_if_a_repeated_insert_counts_once(front, tmp_path):
+    front.sql(MIXED)
+    with rollhouse.open(tmp_path) as house:
+        for table, words in [("anywhere", "sharded at random"), ("b", "total would count a repeated insert twice")]:
+            with pytest.raises(rollhouse.WarehouseError, match=words):
+                house.insert(table, [{"id": 1}])
+        house.sql("ALTER TABLE total MODIFY SETTING non_replicated_deduplication_window = 9")
+        front.control(rules=[["^INSERT INTO `default`.`b`", "lost", 1]])
+        for n, table in enumerate(["a", "a", "b", "a", "b_local"]):
+            house.insert(table, [{"id": n}])
+        assert (count(house, "a"), count(house, "b"), house.sql("SELECT sum(n) FROM total").rows) == (3, 2, [(5,)])
+
+
+def test_a_worker_outlives_the_sweep_for_orphaned_stages(front, deploy, monkeypatch):
+    house, now = deploy(bets_schema()), time.time
+    house.insert("bets", make_bets(1))
+    house.insert("bets", make_bets(1, 1))
+    monkeypatch.setattr(time, "time", lambda: now() + 25 * 3600)
+    assert (house.insert("bets", make_bets(1, 2)).stored, count(house, "archive")) == (1, 3)
+
+
+def test_a_new_process_knows_a_dead_holder_from_a_live_one(front, deploy, tmp_path):
+    house = deploy(bets_schema())
+    write_project(tmp_path, bets_schema().replace("id % 2", "(id + 1) % 2"))
+    with pytest.raises(KeyboardInterrupt):
+        house.apply(progress=Mock(side_effect=KeyboardInterrupt))
+    house.close()
+    for age, is_running in [(0, True), (60, False)]:
+        lock = front.sql("SELECT name FROM system.tables WHERE name LIKE 'change-%'").strip()
+        held = f"change-0_0_0-other-{int(time.time() - age) * 1000}-0"
+        front.sql(f"RENAME TABLE rollhouse_state.`{lock}` TO rollhouse_state.`{held}`")
+        with rollhouse.open(tmp_path) as house:
+            assert {each.is_running for each in house.status().backfills} == {is_running}
+
+
+def test_an_error_is_asked_for_as_plain_text(front, deploy):
+    house = deploy(bets_schema())
+    assert house.sql(
+        "SELECT changed FROM system.settings WHERE name = 'http_write_exception_in_output_format'"
+    ).rows == [(1,)]

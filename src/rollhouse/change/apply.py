@@ -12,7 +12,7 @@ from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest import dictionaries
 from rollhouse.ingest.journal import Mark
-from rollhouse.ingest.script import Ddl
+from rollhouse.ingest.script import Ddl, refuse_hidden
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.pipeline import Pipeline
 from rollhouse.reports import Plan, Progress, Step
@@ -52,6 +52,9 @@ def apply(
         way = "delete those rows with `rollhouse sql`, if they are wrong" if is_repair else "--allow-drop accepts that"
         raise ChangeRefusedError("\n".join([*change.losses, f"nothing was changed; {way}"]))
     shared_tables.refuse_inexact(writer, change)
+    tables = (Ddl(name, fill.table.definition.sql) for name, fill in change.fills.items())
+    views = (Ddl(view.name, view.definition.sql) for fill in change.fills.values() for view in fill.views)
+    refuse_hidden(writer.engine, [*change.swap, *tables, *views])
     cluster = writer.engine.cluster
     if change.first:
         made = {str(ddl.subject) for ddl in change.first}

@@ -12,8 +12,9 @@ from rollhouse.project.pipeline import Pipeline, Table, View
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.sql.alter import alter_commands
 from rollhouse.sql.expr import Expr, Ref, substitute
+from rollhouse.sql.secrets import may_stand_for
 from rollhouse.sql.statement import Kind, Statement
-from rollhouse.sql.text import Name, hide_secrets, quote
+from rollhouse.sql.text import Name, quote
 
 
 @dataclass
@@ -110,11 +111,10 @@ class Differences:
 def is_same(a: Statement, b: Statement) -> bool:
     if a == b:
         return True
-    if a.kind is b.kind is Kind.TABLE:
-        return a.outline == b.outline
+    if a.kind is b.kind is Kind.TABLE and a.outline == b.outline:
+        return True
     texts = [each.without_table_aliases().sql for each in (a, b)]
-    # A server does not show passwords.
-    return texts[0] == texts[1] or ("[HIDDEN]" in texts[0] and hide_secrets(texts[0]) == hide_secrets(texts[1]))
+    return texts[0] == texts[1] or may_stand_for(*texts) or may_stand_for(*reversed(texts))
 
 
 def chores_after(commands: list[str], table: Table) -> list[str]:

@@ -12,16 +12,19 @@ from dataclasses import asdict, replace
 from rollhouse.change.plan import managed, plan_change
 from rollhouse.errors import ChangeRefusedError, RollhouseError
 from rollhouse.ingest.batch import Layout
+from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.kafka_log import Read, offset_marks
 from rollhouse.ingest.letters import LOG
-from rollhouse.ingest.script import Ddl
-from rollhouse.ingest.writer import Writer
+from rollhouse.ingest.script import Ddl, refuse_hidden
+from rollhouse.ingest.writer import Writer, written_directly
 from rollhouse.project.catalog import read_as_written
 from rollhouse.project.pipeline import OWN_PREFIX
 from rollhouse.project.schema import Schema
 from rollhouse.project.topics import as_null_table
 from rollhouse.reports import Plan, Step
+from rollhouse.sql.secrets import HIDDEN, hide_secrets
 from rollhouse.sql.statement import Statement
-from rollhouse.sql.text import Name, hide_secrets, literal
+from rollhouse.sql.text import Name, literal
 
 
 def with_steps(writer: Writer, schema: Schema, plan: Plan) -> Plan:
@@ -38,15 +41,29 @@ def stopped(writer: Writer, schema: Schema) -> Iterator[list[Step]]:
         return
     if writer.engine.cluster:
         raise ChangeRefusedError("the engine's own reader needs a target without `cluster`")
+    starting = [ddl for each in wanted.values() for ddl in _start(each)]
+    refuse_hidden(writer.engine, starting)
     writer.commit(None, [], [ddl for each in running.values() for ddl in _stop(each)])
     try:
         yield steps
     except ChangeRefusedError:
         with suppress(RollhouseError):
-            before = (wanted.get(name, each) if "[HIDDEN]" in each.sql else each for name, each in running.items())
-            writer.commit(None, [], [ddl for each in before for ddl in _start(each)])
+            before = (wanted.get(name, each) if HIDDEN in each.sql else each for name, each in running.items())
+            writer.commit(None, [], [ddl for each in before if HIDDEN not in each.sql for ddl in _start(each)])
         raise
-    writer.commit(None, [], [ddl for each in wanted.values() for ddl in _start(each)])
+    writer.commit(None, [mark for name in wanted for mark in _hand_over(writer, name)], starting)
+
+
+def idle(writer: Writer, schema: Schema) -> list[Name]:
+    """The tables that the engine should read from Kafka, and does not."""
+    wanted = _wanted(schema)
+    return sorted(wanted.keys() - _running(writer, schema).keys()) if wanted else []
+
+
+def _hand_over(writer: Writer, table: Name) -> list[Mark]:
+    """From now on only the group knows how far the topic has been read, and a replay would not cover it."""
+    checkpoint = Read.stored(writer.journal, table).next
+    return [*offset_marks(table, dict.fromkeys(checkpoint)), written_directly(table)]
 
 
 def _wanted(schema: Schema) -> dict[Name, Statement]:
@@ -57,7 +74,7 @@ def _running(writer: Writer, schema: Schema) -> dict[Name, Statement]:
     if not writer.engine.is_server:
         return {}
     ours = {*managed(writer), *schema.sources}
-    found = read_as_written(writer.engine, {name.database for name in ours}) if ours else {}
+    found = read_as_written(writer.engine, {name.database for name in ours}, with_secrets=True) if ours else {}
     return {name: each for name, each in found.items() if each.engine == "Kafka" and name in ours}
 
 

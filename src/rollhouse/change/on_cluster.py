@@ -14,8 +14,9 @@ from rollhouse.ingest.writer import Writer
 from rollhouse.project.cluster import Layout, local_name
 from rollhouse.reports import Progress
 from rollhouse.sql.parser import Parser
+from rollhouse.sql.secrets import hide_secrets
 from rollhouse.sql.statement import Statement
-from rollhouse.sql.text import Name, hide_secrets, literal, quote_all
+from rollhouse.sql.text import Name, literal, quote_all
 
 _NAME = r"`(?:[^`\\]|\\.)*`\.`(?:[^`\\]|\\.)*`"
 

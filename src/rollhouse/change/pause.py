@@ -7,7 +7,7 @@ from rollhouse.change.outsiders import outside_writers
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError, InputError
 from rollhouse.ingest.journal import Mark
-from rollhouse.ingest.script import Ddl
+from rollhouse.ingest.script import Ddl, refuse_hidden
 from rollhouse.ingest.writer import Writer
 from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.pipeline import FEEDER_PREFIX, View
@@ -50,6 +50,7 @@ def switch(writer: Writer, name: Name, *, on: bool) -> None:
 
 
 def _pause_view(writer: Writer, view: View) -> None:
+    refuse_hidden(writer.engine, [Ddl(view.name, view.definition.sql)])
     source, buffer, feeder = writer.pipeline.table(view.source), _buffer(view.name), _feeder(view.name)
     columns = [column for column in source.stored if column.name in view.select.columns] or source.stored[:1]
     structure = ", ".join(f"{quote(column.name)} {column.type.sql}" for column in columns)

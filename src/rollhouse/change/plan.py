@@ -19,8 +19,9 @@ from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.pipeline import Pipeline, creation_order, holds_keys
 from rollhouse.project.unique import seen_view
 from rollhouse.reports import Plan, Step
+from rollhouse.sql.secrets import hide_secrets
 from rollhouse.sql.statement import Kind, Statement
-from rollhouse.sql.text import Name, hide_secrets, quote
+from rollhouse.sql.text import Name, quote
 
 WORKSHOP = "rollhouse_change"
 """The database in which tables are built beside the live ones."""

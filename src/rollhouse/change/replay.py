@@ -106,7 +106,7 @@ def _refuse_other_rows(writer: Writer, source: Name, below: list[Name], only_fed
     for name in only_fed:
         others = [view.name for view in pipeline.views_into(name) if view.source not in below]
         if others or str(name) in direct:
-            origin = others[0] if others else "a file, HTTP or an INSERT"
+            origin = others[0] if others else "a file, HTTP, an INSERT or the engine's reader"
             raise ChangeRefusedError(
                 f"{name} also has rows from {origin}, which are not in the log of {source}; --allow-drop accepts that"
             )

@@ -20,6 +20,7 @@ from rollhouse.sql.text import Name, quote, quote_all
 ATOMIC_POPULATE = (26, 8)
 CUT_OVER_SECONDS = 3
 """How far ahead the cut-over lies, and how long after it an insert may take to begin."""
+_BEGAN_BEFORE = "query_kind = 'Insert' AND elapsed > now64() - toDateTime64({}, 3)"
 
 
 def refuse_inexact(writer: Writer, change: Change) -> None:
@@ -81,7 +82,11 @@ def add_views(writer: Writer, change: Change, progress: Progress) -> bool:
         for view in joining:
             progress(f"filling {view.destination}", 0, 1)
             if column := writer.settings.source(view.source).cut_over:
-                _cut_over(writer, change, view, column)
+                try:
+                    _cut_over(writer, change, view, column)
+                except ChangeRefusedError:
+                    undo_interrupted(writer)
+                    raise
             else:
                 engine.output_for_user(view.definition.populating().sql, "TSV", "default")
         writer.journal.commit([Mark("change", "populating", None), *(Mark("object", str(name), name) for name in made)])
@@ -103,11 +108,20 @@ def _cut_over(writer: Writer, change: Change, view: View, column: str) -> None:
     moment = engine.value("SELECT toUnixTimestamp(now())") + CUT_OVER_SECONDS
     edge = f"{quote(source.name.table)}.{quote(column)} >= toDateTime({moment})"
     engine.execute(view.definition.filtered(source.name, edge).sql)
+    created = engine.value("SELECT toFloat64(now64())")
     if engine.value(f"SELECT count() FROM {source.name.sql} WHERE {quote(column)} >= {moment} AND now() < {moment}"):
         raise ChangeRefusedError(f"{source.name} has rows whose {column} is in the future, so it is no time of arrival")
-    running = "query_kind = 'Insert' AND elapsed > now64() - toDateTime64({}, 3)"
+    older = f"SELECT count() FROM system.processes WHERE {_BEGAN_BEFORE.format(created)}"
+    while (found := engine.rows(f"SELECT now() >= {moment}, ({older})")[0]) != [0, 0]:
+        if found[0]:
+            raise ChangeRefusedError(
+                f"an insert that began before {view.name} was there may have run into the cut-over, and its later rows "
+                "would be missed; nothing was changed, so try again"
+            )
+        time.sleep(0.1)
     late = moment + CUT_OVER_SECONDS
-    while engine.value(f"SELECT now() < {late} OR (SELECT count() FROM system.processes WHERE {running.format(late)})"):
+    running = f"SELECT count() FROM system.processes WHERE {_BEGAN_BEFORE.format(late)}"
+    while engine.value(f"SELECT now() < {late} OR ({running})"):
         time.sleep(0.1)
     columns = {name: name for name, each in source.columns.items() if each.kind != "EPHEMERAL"}
     rows = f"(SELECT {quote_all(columns)} FROM {source.name.sql} WHERE {quote(column)} < toDateTime({moment}))"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollhouse.errors import EngineError
 from rollhouse.sql.parser import Parser
-from rollhouse.sql.text import hide_secrets
+from rollhouse.sql.secrets import hide_secrets
 
 if TYPE_CHECKING:
     from rollhouse.engine.embedded import Embedded

@@ -18,13 +18,15 @@ from rollhouse.engine.base import SETTINGS, USER_SETTINGS, Engine, engine_error
 from rollhouse.engine.embedded import Embedded
 from rollhouse.engine.faults import UNANSWERED, is_transient
 from rollhouse.errors import EngineError, SettingsError, WarehouseError
-from rollhouse.sql.text import hide_secrets, literal
+from rollhouse.sql.secrets import hide_secrets
+from rollhouse.sql.text import literal
 
 OLDEST = (25, 3)
 
 _T = TypeVar("_T")
 _SERVER_SETTINGS = {
     **SETTINGS,
+    "distributed_ddl_output_mode": "throw",
     "distributed_foreground_insert": 1,
     "deduplicate_insert": "disable",
     "insert_deduplicate": 0,
@@ -37,7 +39,10 @@ _REPEATABLE = re.compile(
 )
 _NOT_RUN = ("TOO_MANY_SIMULTANEOUS_QUERIES", "QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING")
 _REFUSALS = ("AUTHENTICATION_FAILED", "REQUIRED_PASSWORD", "UNKNOWN_USER", "WRONG_PASSWORD", "IP_ADDRESS_NOT_ALLOWED")
-_WRITING = ("CREATE DATABASE", "DROP DATABASE", "CREATE TABLE", "DROP TABLE", "CREATE VIEW", "INSERT", "ALTER TABLE")
+_WRITING = (
+    *("CREATE DATABASE", "DROP DATABASE", "CREATE TABLE", "DROP TABLE", "CREATE VIEW", "DROP VIEW"),
+    *("SELECT", "INSERT", "ALTER TABLE", "ALTER VIEW", "TRUNCATE", "OPTIMIZE"),
+)
 
 # Its warnings quote the URL of each request that fails, and Rollhouse reports those itself.
 logging.getLogger("clickhouse_connect").setLevel(logging.ERROR)
@@ -211,7 +216,9 @@ class Server(Engine):
     ) -> bytes:
         is_repeatable = bool(query_id or _REPEATABLE.match(sql)) if is_repeatable is None else is_repeatable
         headers = {"Accept-Encoding": "gzip"} if self._compresses else {}
-        settings = settings | self._allowed({"enable_http_compression": 1} if headers else {})
+        # Before 25.11 an error would come wrapped in the result's format.
+        transport = {"http_write_exception_in_output_format": 0, "enable_http_compression": int(bool(headers))}
+        settings = settings | self._allowed(transport)
         bound = {name: _Escaped(value) for name, value in parameters.items()}
         doubts = self.doubts
 

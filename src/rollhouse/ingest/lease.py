@@ -1,7 +1,8 @@
 """A lock that processes share through a ClickHouse server, with a value that only its holder can change.
 
-Both are the name of an empty table: `NAME-VALUE-HOLDER-NONCE`. A RENAME succeeds only from the present name, so it is a
-compare-and-swap. A holder that has stalled is replaced, and can then change nothing.
+Both are the name of an empty table: `NAME-VALUE-HOLDER-MOMENT-NONCE`. A RENAME succeeds only from the present name, so
+it is a compare-and-swap. A holder that has stalled is replaced, and can then change nothing. MOMENT is when the name
+was given, in milliseconds by the server's clock; a wrong one replaces a holder early or late, and breaks nothing.
 """
 
 import threading
@@ -33,7 +34,7 @@ class Lease:
         self._table = ""
         """Its name while this process holds it."""
         self._renaming = threading.Lock()
-        self._renewed = 0.0
+        self._renewed = self._clock = 0.0
         self._closed = threading.Event()
         self._wanted = Name(DATABASE, f"wanted_{name}")
         self.value = ""
@@ -43,7 +44,7 @@ class Lease:
 
     @staticmethod
     def first_table(name: str, value: str) -> str:
-        return f"{name}-{value}-{_FREE}-0"
+        return f"{name}-{value}-{_FREE}-0-0"
 
     def close(self) -> None:
         self._closed.set()
@@ -51,20 +52,21 @@ class Lease:
     def look(self) -> tuple[str, bool]:
         """The table's name, and whether somebody waits."""
         for _ in pauses(self._engine.patience):  # A table may be missed while it is being renamed.
-            names = [
-                name for (name,) in self._engine.rows(f"SELECT name FROM system.tables WHERE database = '{DATABASE}'")
-            ]
+            rows = self._engine.rows(
+                f"SELECT name, toFloat64(now64()) FROM system.tables WHERE database = '{DATABASE}'"
+            )
+            names = [name for name, _ in rows]
             if len(found := [name for name in names if name.startswith(f"{self._name}-")]) == 1:
+                self._clock = rows[0][1] - time.monotonic()
                 return found[0], self._wanted.table in names
         raise WarehouseError(f"{DATABASE} has no table {self._name}-..., or several; restore it from a backup")
 
     def acquire(self, blocking: bool = True) -> bool:
-        seen, since, has_waited, has_yielded = "", time.monotonic(), False, False
+        has_waited = has_yielded = False
         while True:
             table, is_wanted = self.look()
-            _, value, holder, _ = table.split("-")
-            seen, since = (seen, since) if table == seen else (table, time.monotonic())
-            if holder in (_FREE, self._me) or time.monotonic() - since > self._seconds:
+            _, value, holder, moment, _ = table.split("-")
+            if holder in (_FREE, self._me) or self._now - int(moment) > 1000 * self._seconds:
                 if is_wanted and not has_waited and not has_yielded:
                     has_yielded = True
                     time.sleep(5 * _POLL)
@@ -100,8 +102,12 @@ class Lease:
     def is_held(self) -> bool:
         return bool(self._table)
 
+    @property
+    def _now(self) -> int:
+        return int(1000 * (self._clock + time.monotonic()))
+
     def _swap(self, old: str, value: str, holder: str) -> bool:
-        new = f"{self._name}-{value}-{holder}-{uuid.uuid4().hex[:8]}"
+        new = f"{self._name}-{value}-{holder}-{self._now}-{uuid.uuid4().hex[:8]}"
         is_doubtful = False
         for _ in pauses(self._engine.patience):
             try:

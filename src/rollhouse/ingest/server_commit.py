@@ -25,6 +25,7 @@ from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.stage import STILL, Stage
 from rollhouse.project.cluster import behind
 from rollhouse.project.pipeline import Pipeline
+from rollhouse.sql.expr import is_volatile
 from rollhouse.sql.text import Name, literal, quote
 
 log = logging.getLogger("rollhouse")
@@ -54,6 +55,8 @@ class ServerStage(Stage):
         self._settings = {"fsync_after_insert": int(fsync), "fsync_part_directory": int(fsync), "old_parts_lifetime": 1}
         self._passed: set[str] = set()
         """Copies that the rows only pass through."""
+        self._repeatable: set[Name] = set()
+        self._born = time.time()
         self.is_pledged = False
         """A commit may name it, and so its rows must stay."""
         super().__init__(engine, pipeline, "Atomic")
@@ -70,6 +73,8 @@ class ServerStage(Stage):
         has_virtual = any(not each.insertable and quote(each.name) in columns for each in stored)
         if not (is_local and (is_replicated or has_virtual)):
             return super().insert(table, columns, query, is_local=is_local)
+        if is_replicated and table not in self._repeatable:
+            self._refuse_unrepeatable(table, local)
         kept = Name(self.database, f"rows {uuid.uuid4().hex}").sql
         structure = ", ".join(f"{quote(each.name)} {each.type.sql}" for each in stored)
         settings = ", ".join(f"{name} = {value}" for name, value in {**STILL, **self._settings}.items())
@@ -82,6 +87,10 @@ class ServerStage(Stage):
             self.inserts.append((kept, table.sql, columns))
             self._passed |= {str(name) for name in pipeline.below([local or table])}
         return None
+
+    @property
+    def is_stale(self) -> bool:
+        return time.time() - self._born > _ORPHAN_SECONDS / 2
 
     def close(self) -> None:
         if not self.is_pledged:
@@ -99,7 +108,7 @@ class ServerStage(Stage):
                 self._engine.execute(f"TRUNCATE TABLE {Name(self.database, table).sql}")
             for kept in self._kept:
                 self._engine.execute(f"DROP TABLE IF EXISTS {kept} SYNC")
-        self._is_dirty, self._kept, self.inserts = False, [], []
+        self._is_dirty, self._kept, self.inserts, self._passed = False, [], [], set()
 
     def moved(self) -> None:
         self.is_pledged = self._is_dirty = False
@@ -107,6 +116,22 @@ class ServerStage(Stage):
     def moves(self) -> list[Move]:
         homes = {str(name): self._pipeline.home(name).sql for name in self._copied if str(name) not in self._passed}
         return sorted((table, homes[table], partition) for table, partition in self._partitions() if table in homes)
+
+    def _refuse_unrepeatable(self, table: Name, local: Name | None) -> None:
+        """An insert that is made again has to go to the same shards, and be known there by its token."""
+        pipeline, problem = self._pipeline, f"{table} cannot be written exactly once"
+        if local and any(map(is_volatile, pipeline.definitions[table].engine_arguments[3:4])):
+            raise WarehouseError(f"{problem}: it is sharded at random; shard it by a hash of its columns")
+        query = "SELECT name, value FROM system.merge_tree_settings WHERE name LIKE '%deduplication_window'"
+        defaults = dict(map(tuple, self._engine.rows(query)))
+        for name in pipeline.below([local or table]):
+            window = (
+                "non_" * (name not in {*pipeline.replicated, *pipeline.sharded}) + "replicated_deduplication_window"
+            )
+            each = pipeline.tables.get(name)
+            if each and each.has_parts and not int({**defaults, **each.definition.settings}[window]):
+                raise WarehouseError(f"{problem}: {name} would count a repeated insert twice; give it {window} = 1000")
+        self._repeatable.add(table)
 
     def _partitions(self) -> list[list[str]]:
         """Raises WarehouseError if the stage has been taken for an orphan."""

@@ -25,6 +25,8 @@ _LOCKS = ("change", "letters")
 _START = "0_0_0"
 """The lease's value: the last commit's number and id, and a count of the changes to the schema."""
 SNAPSHOT_EVERY = 1000
+_ONE_LONG_ROW = {"input_format_parallel_parsing": 0}
+"""Parallel parsing refuses a row of more than 100 MiB, which a snapshot may be."""
 
 
 class ServerJournal(Journal):
@@ -37,7 +39,7 @@ class ServerJournal(Journal):
         self._marks: defaultdict[str, dict[str, tuple[Any, float]]] = defaultdict(dict)
         self._number, self._id, self._since_snapshot = 0, "0", 0
         self._epoch = 0
-        self.exists = False
+        self.exists = self._may_write = False
         self.refresh()
 
     def close(self) -> None:
@@ -119,10 +121,11 @@ class ServerJournal(Journal):
 
     def _create(self) -> None:
         """The database is built under another name, so that it appears whole and once."""
+        if not self._may_write and (lacking := self._engine.lacking_privileges()):
+            raise WarehouseError(f"to write to {self._engine.name}, the user needs {', '.join(lacking)} on *.*")
+        self._may_write = True
         if self.exists or (self.refresh() and self.exists):
             return
-        if lacking := self._engine.lacking_privileges():
-            raise WarehouseError(f"to write to {self._engine.name}, the user needs {', '.join(lacking)} on *.*")
         with self._engine.scratch("Atomic") as draft:
             self._engine.execute(
                 f"CREATE TABLE {draft}.journal (number UInt64, id String, parent String, marks String) "
@@ -146,7 +149,7 @@ class ServerJournal(Journal):
         for _ in pauses(self._engine.patience):
             try:
                 return self._engine.send_rows(
-                    _LOG, "number, id, parent, marks", json.dumps(row).encode(), "JSONCompactEachRow"
+                    _LOG, "number, id, parent, marks", json.dumps(row).encode(), "JSONCompactEachRow", _ONE_LONG_ROW
                 )
             except EngineError as error:
                 failure = error

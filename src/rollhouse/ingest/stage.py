@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, WarehouseError
 from rollhouse.project.pipeline import Pipeline, Table, View
+from rollhouse.sql.secrets import HIDDEN
 from rollhouse.sql.text import Name
 
 STILL = {
@@ -32,6 +33,11 @@ class Stage(ABC):
         self._pipeline = pipeline
         self._copied: set[Name] = set()
         self._is_dirty = False
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it may soon be taken for an orphan."""
+        return False
 
     def close(self) -> None:
         self._engine.drop_scratch(self.database)
@@ -70,7 +76,7 @@ class Stage(ABC):
 
     def _check(self, table: Table) -> None:
         for each in (table.definition, *(view.definition for view in self._pipeline.views_from(table.name))):
-            if "'[HIDDEN]'" in each.sql:
+            if self._engine.is_server and HIDDEN in each.sql:
                 raise WarehouseError(
                     f"the server hides a secret argument in {each.name}, so a copy of it would compute other values; "
                     "set display_secrets_in_show_and_select there, and grant displaySecretsInShowAndSelect"

@@ -25,7 +25,7 @@ from rollhouse.ingest.fields import Matcher
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.lease import LeaseLostError
 from rollhouse.ingest.rules import rules_for
-from rollhouse.ingest.script import Ddl, finish_script, script_marks
+from rollhouse.ingest.script import Ddl, finish_script, refuse_hidden, script_marks
 from rollhouse.ingest.server_commit import ServerCommitter
 from rollhouse.ingest.stage import Stage
 from rollhouse.project.catalog import read_pipeline
@@ -112,6 +112,8 @@ class Writer:
             try:
                 if self._depth == 1:
                     self._catch_up()
+                if self._depth == 1 and self._stage and self._stage.is_stale:
+                    self._forget_schema()
                 if self._depth == 1 and self.engine.local.disk.needs_healing:
                     self._forget_schema()
                     self.engine.local.disk.heal()
@@ -235,6 +237,7 @@ class Writer:
 
     def commit(self, stage: Stage | None, marks: Iterable[Mark], script: Sequence[Ddl] = ()) -> None:
         """Commit what has been inserted into `stage`, and empty it. `script` runs before the next batch."""
+        refuse_hidden(self.engine, script)
         with self.fence():
             self._committer.commit(stage, [*marks, *(script_marks(script) if script else ())])
             self.settle()

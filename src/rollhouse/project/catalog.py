@@ -42,9 +42,9 @@ def read_pipeline(engine: Engine) -> Pipeline:
     )
 
 
-def read_as_written(engine: Engine, databases: Iterable[str] | None = None) -> dict[Name, Statement]:
-    """Each object in the form that it has on the server."""
-    found = _read(engine, _USER_DATABASES if databases is None else f"has({literal(list(databases))}, database)")[0]
+def read_as_written(engine: Engine, databases: Iterable[str], *, with_secrets: bool) -> dict[Name, Statement]:
+    """Each object in the form that it has on the server, which may hide secrets in any case."""
+    found = _read(engine, f"has({literal(list(databases))}, database)", with_secrets=with_secrets)[0]
     return {name: each for name, each in found.items() if not name.table.startswith(".inner")}
 
 
@@ -72,10 +72,11 @@ def build_pipeline(definitions: Mapping[Name, Statement], inner: Mapping[Name, N
     return Pipeline(definitions, tables, views)
 
 
-def _read(engine: Engine, where: str) -> tuple[dict[Name, Statement], dict[Name, Name]]:
+def _read(engine: Engine, where: str, *, with_secrets: bool = True) -> tuple[dict[Name, Statement], dict[Name, Name]]:
     rows = engine.rows(
         f"SELECT database, name, create_table_query, uuid FROM system.tables "
         f"WHERE {where} AND NOT startsWith(name, '.tmp') AND create_table_query != '' ORDER BY database, name"
+        + ("" if with_secrets else " SETTINGS format_display_secrets_in_show_and_select = 0")
     )
     definitions = {Name(database, name): _parse(engine.parser, sql, database) for database, name, sql, *_ in rows}
     return definitions, {Name(database, name): Name(database, f".inner_id.{id}") for database, name, _, id in rows}

@@ -20,7 +20,7 @@ def pull(engine: Engine, project: Path, databases: Sequence[str], *, is_ours: bo
     """Returns the files written. No schema file is overwritten, and `rollhouse.toml` keeps what it says."""
     if any((project / "schema").glob("**/*.sql")):
         raise InputError(f"{project / 'schema'} has files already; pull into an empty folder")
-    found = read_as_written(engine, databases)
+    found = read_as_written(engine, databases, with_secrets=False)
     statements = {name: each for name, each in found.items() if not is_own(name) and name.table != "wow_catalog"}
     for name, each in found.items():
         if name.table.startswith(FEEDER_PREFIX) and not holds_keys(name) and each.destination in statements:

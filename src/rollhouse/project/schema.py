@@ -17,8 +17,9 @@ from rollhouse.project.files import Place, SchemaFiles, declare_aggregate, read_
 from rollhouse.project.pipeline import Pipeline, creation_order
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.project.topics import KafkaSource
+from rollhouse.sql.secrets import HIDDEN
 from rollhouse.sql.statement import Statement
-from rollhouse.sql.text import Name, restore_secrets
+from rollhouse.sql.text import Name
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,8 @@ def _rehearse(engine: Engine, files: SchemaFiles) -> dict[Name, Statement]:
         if problems:
             raise SchemaError(sorted(filter(None, problems.values()), key=lambda p: (p.file, p.line)))
         made = read_definitions(engine, real)
-        for name in (name for name in order if engine.is_server and "[HIDDEN]" in made[to_scratch(name)].sql):
-            text = restore_secrets(made[to_scratch(name)].sql, declared[name].sql)
-            made[to_scratch(name)] = Statement.parse(engine.parser, text, "")
+        for name in (name for name in order if engine.is_server and HIDDEN in made[to_scratch(name)].sql):
+            made[to_scratch(name)] = made[to_scratch(name)].with_secrets_of(declared[name])
     return {
         name: made[to_scratch(name)].renamed(lambda n: Name(real.get(n.database, n.database), n.table))
         for name in order

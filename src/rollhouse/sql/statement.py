@@ -11,6 +11,7 @@ from rollhouse.sql.alter import Outline
 from rollhouse.sql.expr import Call, Const, Expr, columns_of
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.references import Rename, redirect
+from rollhouse.sql.secrets import HIDDEN, restore_secrets
 from rollhouse.sql.select import Columns, Select, read_select
 from rollhouse.sql.text import Name, literal
 from rollhouse.sql.tree import Node, arguments, items, name_parts, value_of, walk, word_of
@@ -297,6 +298,13 @@ class Statement:
 
     def with_engine(self, engine: str) -> "Statement":
         return self._with(self._tree | {"storage": self._fragment(f"ENGINE = {engine}")["storage"]})
+
+    def with_secrets_of(self, declared: "Statement") -> "Statement":
+        """With a table's engine arguments and with named passwords as declared. Other secrets stay hidden."""
+        tree = self._parser.parse(restore_secrets(self.sql, declared.sql))
+        if HIDDEN in "".join(self.engine_words):
+            tree["storage"]["engine"] = declared._copy()["storage"]["engine"]
+        return self._with(tree).renamed(lambda name: name)
 
     def joined_with(self, feeder: "Statement") -> "Statement":
         """The view without TO that `split_off_table` makes this table and `feeder` of."""

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 # Lone surrogates stand for bytes that are not UTF-8; see Python's `surrogateescape`.
 _SPECIAL = re.compile(r"[\\'`\x00-\x1f\udc80-\udcff]")
-_SECRET = re.compile(r"((?:password|secret|token)\w*\\?'?\s*=?\s*\\?')(?:[^'\\]|\\[^']|'')+", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/@\s]+@")
 
 
 def _escape(text: str) -> str:
@@ -37,17 +35,6 @@ def literal(value: object) -> str:
         case tuple():
             return f"tuple({', '.join(map(literal, value))})"
     raise TypeError(f"no SQL literal for {type(value).__name__}")
-
-
-def hide_secrets(text: str) -> str:
-    """`text` without the passwords that a statement quoted in it may hold."""
-    return _URL_PASSWORD.sub(r"\1[HIDDEN]@", _SECRET.sub(r"\1[HIDDEN]", text))
-
-
-def restore_secrets(hidden: str, original: str) -> str:
-    """A statement as a server shows it, with the passwords of the one that it was made from."""
-    secrets = (found[0].removeprefix(found[1]) for found in _SECRET.finditer(original))
-    return _SECRET.sub(lambda found: found[1] + next(secrets, "[HIDDEN]"), hidden)
 
 
 class Name(NamedTuple):

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from rollhouse.errors import UnknownNameError
 from rollhouse.project.pipeline import Pipeline, declared_name, holds_keys
 from rollhouse.sql.parser import Parser
+from rollhouse.sql.secrets import hide_secrets
 from rollhouse.sql.statement import Kind
-from rollhouse.sql.text import Name, hide_secrets
+from rollhouse.sql.text import Name
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from rollhouse.change import pause, plan
+from rollhouse.change import engine_reader, pause, plan
 from rollhouse.change.differences import is_same
 from rollhouse.datasets.service import Datasets
 from rollhouse.errors import RollhouseError, SchemaError, SettingsError
@@ -110,6 +110,7 @@ class Watcher:
     ) -> Iterator[SourceStatus]:
         writer, activities = self._writer, Activity.all(self._writer.journal)
         fed = {each.destination for each in pipeline.definitions.values()}
+        idle = engine_reader.idle(writer, schema) if schema else []
         for name in sorted(names & pipeline.tables.keys() - (fed - activities.keys())):
             topic, aggregate = schema and schema.sources.get(name), writer.settings.aggregate(name)
             activity = activities.get(name, Activity())
@@ -119,6 +120,8 @@ class Watcher:
                 partitions = lags(writer, topic) if topic else []
             except RollhouseError as failure:
                 partitions, error = [], str(failure)
+            if name in idle:
+                error = "the engine does not read its topic; `rollhouse apply` starts that"
             kind = "application" if aggregate and aggregate.application else "direct"
             yield SourceStatus(
                 name=self._short(name),
