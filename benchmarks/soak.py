@@ -38,7 +38,7 @@ _SCHEMAS = [
 _BROKEN = [b'{"id": 1, "at": "2026-02-30 00:00:00"}', b'{"id": 1, "at": 1772359200, "sport": 300}', b'{"id": 1, "at']
 _BOUNDS = {
     "MiB of memory": 2000,
-    "file descriptors": 500,
+    "file descriptors": 1000,  # The engine keeps three for each thread that has run a query.
     "threads": 300,
     "parts of one table": 300,
     "MiB of journal": 32,
