@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -65,13 +66,28 @@ def test_a_short_part_is_not_committed_and_a_short_merge_is_undone(serve, tmp_pa
     assert house.sql("SELECT sum(n) FROM t").rows == [(3,)]
 
 
+def test_a_table_that_could_not_be_reloaded_is_tried_again(deploy, monkeypatch):
+    house = deploy("CREATE TABLE t (n UInt32) ENGINE = MergeTree ORDER BY n")
+    house.sql("INSERT INTO t VALUES (1); OPTIMIZE TABLE t FINAL")
+    disk = house._access.owner.engine.disk
+    rows = disk._rows
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "_rows", lambda sql: rows(sql.replace("ATTACH TABLE", "FAIL")))
+        with pytest.raises(rollhouse.EngineError):
+            disk.heal()
+    disk.heal()
+    assert count(house, "t") == 1
+
+
 def test_no_definition_is_written_without_room(deploy, tmp_path, monkeypatch):
     house = deploy("CREATE TABLE t (n UInt32) ENGINE = MergeTree ORDER BY n")
     house.insert("t", [{"n": 1}])
     write_project(tmp_path, "CREATE TABLE t (n UInt32, m UInt8) ENGINE = MergeTree ORDER BY n")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4096))
-        for change in (house.apply, lambda: house.sql("select 1; alter table t add column m UInt8")):
+        alter = "alter table t add column m UInt8"
+        forms = [f"select 1; {alter}", f"-- it's new\n/* a */ {alter}", f"{alter} comment 'we drop parts'"]
+        for change in (house.apply, *(partial(house.sql, each) for each in forms)):
             with pytest.raises(rollhouse.EngineError, match="not enough space"):
                 change()
         house.close()

@@ -1,4 +1,3 @@
-import os
 from decimal import Decimal
 
 import pytest
@@ -84,6 +83,7 @@ GOOD = "CREATE TABLE a (x UInt8) ENGINE = MergeTree ORDER BY x;\n"
         ("CREATE TABLE rollhouse_b (x UInt8) ENGINE = Null", 2, "rollhouse_"),
         ("CREATE MATERIALIZED VIEW v ENGINE = Memory AS SELECT x FROM a", 2, "exactly once"),
         ("CREATE TABLE q (x UInt8) ENGINE = Kafka SETTINGS kafka_format = 'CSV'", 2, "kafka_topic_list"),
+        ("CREATE TABLE q (x UInt8) ENGINE = Kafka('127.0.0.1:1', 'a, ^b.*', 'g', 'CSV')", 2, "is a pattern"),
         (f"CREATE TABLE q (x UInt8) {kafka_engine(format='Protobuf')}", 2, "Protobuf"),
         (f"CREATE TABLE q (x UInt8) {kafka_engine(format='JSONAsString')}", 2, "one String column"),
         (
@@ -167,15 +167,3 @@ def test_an_alias_or_a_cte_may_have_a_tables_name(deploy):
 def test_a_setting_without_effect_is_reported(deploy):
     house = deploy(f"CREATE TABLE q (x UInt8) {kafka_engine(more=', kafka_num_consumers = 4')}")
     assert [note for note in house.plan().notes if "kafka_num_consumers has no effect" in note]
-
-
-@pytest.mark.both
-def test_a_view_keeps_the_secret_arguments_of_its_functions(deploy):
-    secret = "hex(encrypt('aes-128-ecb', toString(x), '0123456789abcdef'))"
-    house = deploy(GOOD + f"CREATE MATERIALIZED VIEW v ENGINE = MergeTree ORDER BY s AS SELECT {secret} AS s FROM a")
-    if os.environ.get("ROLLHOUSE_URL"):
-        with pytest.raises(rollhouse.WarehouseError, match="hides a secret argument"):
-            house.insert("a", [{"x": 1}])
-        return
-    house.insert("a", [{"x": 1}])
-    assert house.sql("SELECT s FROM v").rows == house.sql(f"SELECT {secret} FROM a").rows

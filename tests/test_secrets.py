@@ -55,6 +55,9 @@ def test_a_server_gets_the_secret_or_nothing(front, deploy, tmp_path):
         house.apply()
     front.sql("INSERT INTO a VALUES (1, 'x')")
     assert front.sql("EXISTS sealed") == "0\n"
+    front.sql(SEALED)
+    with pytest.raises(rollhouse.WarehouseError, match="hides a secret argument"):
+        house.insert("a", [{"s": "x"}])
 
 
 def test_a_pulled_kafka_table_keeps_its_password(front, tmp_path):
@@ -66,3 +69,13 @@ def test_a_pulled_kafka_table_keeps_its_password(front, tmp_path):
         with pytest.raises(rollhouse.ChangeRefusedError, match="Write the secret in its file"):
             house.apply()
     assert front.sql("SELECT uuid FROM system.tables WHERE name = 'q'") == before
+
+
+@pytest.mark.embedded
+def test_a_view_keeps_the_secret_arguments_of_its_functions(deploy):
+    house = deploy(RAW + SEALED)
+    house.insert("a", [{"s": "x"}])
+    assert (
+        house.sql("SELECT x FROM sealed").rows
+        == house.sql("SELECT hex(encrypt('aes-128-ecb', 'x', 'hunter4hunter4xx'))").rows
+    )

@@ -91,6 +91,25 @@ def test_an_older_argmax_differs(deploy):
     assert house.verify().tables[0].differing_keys == 1
 
 
+def test_values_that_print_alike_differ(deploy):
+    at = "DateTime('Europe/Berlin')"
+    house = deploy(f"""CREATE TABLE ev (at {at}, s Nullable(String)) ENGINE = MergeTree ORDER BY tuple();
+        CREATE MATERIALIZED VIEW a ENGINE = AggregatingMergeTree ORDER BY k AS SELECT 1 AS k, maxSimpleState(at) AS v FROM ev GROUP BY k;
+        CREATE MATERIALIZED VIEW b ENGINE = AggregatingMergeTree ORDER BY k AS SELECT 1 AS k, maxSimpleState(s) AS v FROM ev GROUP BY k;
+        CREATE MATERIALIZED VIEW c ENGINE = ReplacingMergeTree ORDER BY k AS SELECT 1 AS k, at AS v FROM ev""")
+    house.insert("ev", [{"at": 1761438600}])
+    assert set(statuses(house).values()) == {"exact"}
+    house.sql(
+        "INSERT INTO a VALUES (1, 1761442200); INSERT INTO b VALUES (1, 'NULL'); INSERT INTO c VALUES (1, 1761442200)"
+    )
+    house.sql("OPTIMIZE TABLE c FINAL")
+    assert {each.table: [sample.stored for sample in each.samples] for each in house.verify().tables} == {
+        "a": [{"v": "'2025-10-26T01:30:00Z'"}],
+        "b": [{"v": "'NULL'"}],
+        "c": [{"row": "(1,'2025-10-26T01:30:00Z')"}],
+    }
+
+
 def test_one_cent_is_found_in_a_chain_under_a_null_source(deploy):
     house = deploy(bets_schema())
     feed(house)

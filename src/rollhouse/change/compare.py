@@ -8,7 +8,7 @@ from rollhouse.reports import Difference
 from rollhouse.sql.expr import show
 
 _SAMPLES = 5
-_FRUGAL = f" SETTINGS max_bytes_before_external_group_by = {128 << 20}, max_block_size = 8192"
+_FRUGAL = f", max_bytes_before_external_group_by = {128 << 20}, max_block_size = 8192"
 """The embedded engine shares its memory with the intake, so it spills early."""
 
 
@@ -46,7 +46,8 @@ def compare(engine: Engine, how: Comparison, expected: str, stored: str) -> Outc
         "SELECT count(), countIf(NOT is_close), countIf(is_exact AND NOT is_close), "
         f"groupArraySortedIf({_SAMPLES})(tuple([{', '.join(names)}]::Array(String), has_e, has_s, "
         f"{shown('e')}::Array(String), {shown('s')}::Array(String)), NOT is_close) "
-        f"FROM ({by_key(how, expected, stored)}){'' if engine.is_server else _FRUGAL}"
+        f"FROM ({by_key(how, expected, stored)}) "
+        f"SETTINGS date_time_output_format = 'iso'{'' if engine.is_server else _FRUGAL}"
     )[0]
     key_names = [show(key) for key in how.keys]
 

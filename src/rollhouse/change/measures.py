@@ -159,6 +159,9 @@ def _measure(name: str, sql: str, function: str, type: Type) -> Measure:
     if re.match(r"count|min|max|uniq|group|quantile|median", function) or (
         function.startswith("sum") and "Float" not in type.sql
     ):
+        if re.search(r"DateTime|Nullable\((Fixed)?String", type.sql):
+            # As bare text, an hour that daylight saving repeats is ambiguous, and so is NULL.
+            return Measure(name, f"tuple({sql})", shown="substring({v}, 2, -1)")
         return Measure(name, sql)
     relative = 1e-4 if "Float32" in type.sql or "BFloat" in type.sql else 1e-9
     return Measure(name, sql, _close(relative), tolerance=f"{relative:.0e}".replace("e-0", "e-"))

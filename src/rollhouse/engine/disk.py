@@ -12,6 +12,7 @@ from rollhouse.sql.text import Name
 RESERVE = 128 << 20
 """Inserts and merges leave this much free. Definitions may use half of it."""
 
+_TEXT = re.compile(r"""(['"`])(?:\\.|(?!\1)[^\\])*\1|(?:--|#|//)[^\n]*|/\*.*?\*/""", re.DOTALL)
 _DEFINITION = re.compile(
     r"(?:^|;)\s*(?:CREATE|ALTER|REPLACE)\s(?![^;]*(?:\s(?:ATTACH|DROP)\s+PART|ENGINE = Memory(?:;|$)))", re.IGNORECASE
 )
@@ -22,6 +23,7 @@ class Disk:
         self._directory, self._rows = directory, rows
         self.failures = self._healed = 0
         """The failed writes when they were last counted."""
+        self._reloading: list[Name] = []
 
     def start(self) -> None:
         """The count belongs to the process, which may have had another warehouse open."""
@@ -29,7 +31,7 @@ class Disk:
 
     def make_sure_of_room(self, sql: str) -> None:
         """An ALTER on a full disk would put an empty file in the place of its table's definition."""
-        if shutil.disk_usage(self._directory).free < RESERVE // 2 and _DEFINITION.search(sql):
+        if shutil.disk_usage(self._directory).free < RESERVE // 2 and _DEFINITION.search(_TEXT.sub(" ", sql)):
             message = f"not enough space: {self._directory} needs more than {RESERVE >> 20} MiB free"
             raise EngineError(message, "NOT_ENOUGH_SPACE")
 
@@ -47,10 +49,13 @@ class Disk:
         parts that it was made of, which it keeps for eight minutes.
         """
         failures = self.failures
-        for database, table in self._rows(
+        merged = self._rows(
             "SELECT database, table FROM system.merges UNION DISTINCT "
             "SELECT database, table FROM system.parts WHERE NOT active"
-        ):
-            name = Name(database, table).sql
-            self._rows(f"DETACH TABLE IF EXISTS {name} SYNC SETTINGS check_table_dependencies = 0; ATTACH TABLE {name}")
-        self._healed = failures
+        )
+        # A table that an earlier attempt left detached is in neither list.
+        for name in [*self._reloading, *(Name(*each) for each in merged)]:
+            self._reloading = [name]
+            self._rows(f"DETACH TABLE IF EXISTS {name.sql} SYNC SETTINGS check_table_dependencies = 0")
+            self._rows(f"ATTACH TABLE {name.sql}")
+        self._reloading, self._healed = [], failures

@@ -57,7 +57,7 @@ class AggregateSettings(Section):
     deduplication_window: Seconds | None = None
     batch_size: int = Field(default=10_000, gt=0)
     ddl: Literal["auto", "validate", "none"] = "auto"
-    topic: str | None = None
+    topic: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     brokers: str = "127.0.0.1:9092"
     group: str | None = None
     application: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")

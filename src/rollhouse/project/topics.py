@@ -79,12 +79,21 @@ class KafkaSource:
         if brokers := os.environ.get("ROLLHOUSE_KAFKA_BROKERS"):
             table = table.with_settings({"kafka_broker_list": brokers})
         words = table.engine_words
-        source = cls.of(table.with_settings({"kafka_format": "JSONEachRow"})) if len(words) != 1 else None
-        return replace(source or cls(table.name, "", (), "", "JSONEachRow", ",", "", {}), notes=(), written=table)
+        source = cls._of(table.with_settings({"kafka_format": "JSONEachRow"})) if len(words) != 1 else None
+        source = source or cls(table.name, "", (), "", "JSONEachRow", ",", "", {})
+        names = tuple(topic for topic in source.topics if not topic.startswith("^"))
+        return replace(source, topics=names, notes=(), written=table)
 
     @classmethod
     def of(cls, table: Statement) -> "KafkaSource":
         """Raises ValueError if `table` does not say enough."""
+        source = cls._of(table)
+        if pattern := next((topic for topic in source.topics if topic.startswith("^")), None):
+            raise ValueError(f"{pattern} is a pattern; name each topic in kafka_topic_list")
+        return source
+
+    @classmethod
+    def _of(cls, table: Statement) -> "KafkaSource":
         settings = {name.lower(): str(value) for name, value in table.settings.items()}
         words = table.engine_words
         settings = dict(zip(_REQUIRED, words if len(words) > 1 else [], strict=False)) | settings
