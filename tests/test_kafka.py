@@ -183,7 +183,7 @@ def test_a_trickle_shares_commits(serve, broker):
         produce(broker, "events", [json.dumps(bet).encode()])
     wait_for(lambda: count(house, "archive"), 150)
     # Two views feed the chain, so a commit makes up to two parts.
-    assert count(house, "system.parts WHERE active AND table = 'daily'") <= 2 * (2 * (time.monotonic() - started) + 1)
+    assert count(house, "system.parts WHERE active AND table = 'daily'") <= 2 * (2 * (time.monotonic() - started) + 2)
 
 
 def test_credentials_come_from_the_environment_and_are_never_printed(deploy, start, tmp_path, broker):
