@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import lzma
+import textwrap
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -14,7 +15,8 @@ import pytest
 from support import count, lines, write_project
 
 import rollhouse
-from rollhouse.ingest import text
+from rollhouse.ingest import json_events, text
+from rollhouse.ingest.batch import Event
 
 RIDES = """CREATE TABLE rides (rider_id UInt32, at DateTime, dock String, fare Decimal(9, 2))
 ENGINE = MergeTree ORDER BY rider_id"""
@@ -213,6 +215,39 @@ def test_limits_of_size_and_nesting(rides, tmp_path):
         "the event is larger than 16 MiB": 1,
     }
     assert [letter.payload for letter in rides.dead_letters()] == events[2:5]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("as_array", [False, True])
+@pytest.mark.parametrize("items", [14, 30, 90])
+def test_the_objects_inside_an_overlong_event_are_never_events(monkeypatch, indent, as_array, items):
+    events = [{"n": 1}, {"n": 2, "items": [{"n": 7, "pad": "x" * 10}] * items}, {"n": 3}, {"n": 4}]
+    texts = [json.dumps(each, indent=indent) for each in events]
+    if as_array:
+        texts = [textwrap.indent(each, "  ") for each in texts]
+    data = "[\n" + ",\n".join(texts) + "\n]" if as_array else "\n".join(texts)
+    lines = [data[: data.index(each)].count("\n") + 1 for each in texts]
+    monkeypatch.setattr(text, "MAX_EVENT_BYTES", 400)
+    monkeypatch.setattr(json_events, "MAX_EVENT_BYTES", 400)
+    for size in range(300, 401):
+        monkeypatch.setattr(text, "BATCH_BYTES", size)
+        found = [
+            (chunk.line(Event(n, message)), message)
+            for chunk in text.read_chunks(io.BytesIO(data.encode()), None, format="json", encoding="utf-8")
+            for n, message in enumerate(chunk.messages)
+        ]
+        within = [(line, json.loads(message)) for line, message in found if len(message) <= 400]
+        assert within == [(lines[n], events[n]) for n in (0, 2, 3)]
+        past = [(line, message) for line, message in found if len(message) > 400]
+        assert (past[0][0], json.loads(b"".join(message for _, message in past))) == (lines[1], events[1])
+
+
+def test_an_event_that_spans_several_batches_is_kept_and_not_stored(rides, tmp_path):
+    item = b'{"at": 7, "dock": "%s"},' % (b"x" * 1002)
+    large = b'{"items": ['.ljust(1024) + item * 50 * 1024 + b"{}]}"
+    report = load(rides, tmp_path, "a.json", large + b'\n{"at": 0, "dock": "a"}')
+    assert (report.stored, list(report.causes)) == (1, ["the event is larger than 16 MiB"])
+    assert b"".join(letter.payload for letter in rides.dead_letters()) == large
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ TOO_LARGE = f"the event is larger than {MAX_EVENT_BYTES >> 20} MiB"
 TOO_DEEP = f"the event is nested deeper than {MAX_NESTING} levels"
 NOT_UTF8 = "the event is not UTF-8 text"
 NOT_JSON = "the event is not valid JSON"
+DEEPEST_INDENT = 80
 
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
@@ -67,6 +68,12 @@ def on_one_line(event: str) -> str:
     return event.replace("\n", " ").replace("\r", " ")
 
 
+def end_of_broken(text: str, start: int) -> str:
+    """A pattern for where broken text that begins at `start` ends."""
+    before = text[max(0, start - DEEPEST_INDENT) : start].rpartition("\n")[2]
+    return rf",?\r?\n[ \t]{{0,{len(before) if before.isspace() else 0}}}[{{\[]"
+
+
 def _skip(text: str, position: int) -> int:
     found = _BETWEEN.match(text, position)
     return found.end() if found else position
@@ -95,7 +102,5 @@ def _read(text: str, start: int, binary: bool) -> Piece:
 
 
 def _next_object(text: str, start: int) -> int:
-    before = text[max(0, start - 80) : start].rpartition("\n")[2]
-    indent = len(before) if before.isspace() else 0
-    found = re.compile(rf",?\r?\n[ \t]{{0,{indent}}}[{{\[]").search(text, start)
+    found = re.compile(end_of_broken(text, start)).search(text, start)
     return found.start() if found else len(text.rstrip())

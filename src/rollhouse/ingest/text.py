@@ -118,15 +118,23 @@ def _record_chunks(blocks: Iterator[bytes], layout: Layout, width: int, line: in
 
 
 def _json_chunks(blocks: Iterator[bytes]) -> Iterator[Chunk]:
-    rest, line, scanning = b"", 1, False
+    rest, line, scanning, overlong_until = b"", 1, False, ""
     for block, final in _with_last(blocks):
         data = rest + block
+        if overlong_until:
+            end, is_over = _part_of_overlong(data, overlong_until, final)
+            if end:
+                yield Chunk(Layout(), [data[:end]], line)
+            line += data.count(b"\n", 0, end)
+            rest = data = data[end:]
+            if not is_over:
+                continue
         last = None if final else _LAST_EVENT_BREAK.match(data)
         end = last.end() if last else len(data)
         is_long = len(data) > MAX_EVENT_BYTES and not _EVENT_BREAK.search(data, 0, MAX_EVENT_BYTES)
         scanning = scanning or bool(re.match(rb"\s*\[", data)) or is_long or not (final or last)
         if scanning:
-            chunk, rest = _scanned(data, line, final)
+            chunk, rest, overlong_until = _scanned(data, line, final)
         else:
             whole, rest = data[:end] + (b"" if data[end - 1 : end] == b"\n" else b"\n"), data[end:]
             lines = Lines(whole)
@@ -135,18 +143,37 @@ def _json_chunks(blocks: Iterator[bytes]) -> Iterator[Chunk]:
         line += data.count(b"\n") - rest.count(b"\n") if scanning else len(lines)
 
 
-def _scanned(data: bytes, line: int, final: bool) -> tuple[Chunk, bytes]:
-    """For an array, which may be larger than memory. Its last piece so far may be cut off, so it waits."""
+def _part_of_overlong(data: bytes, until: str, final: bool) -> tuple[int, bool]:
+    """How much of an overlong event to pass on now, and whether the next event follows.
+
+    Each part is past the limit by itself, so the objects inside it are never taken for events.
+    """
+    if found := re.search(until.encode(), data):
+        return found.start(), True
+    end = len(data) if final else len(data) - MAX_EVENT_BYTES - 2 * json_events.DEEPEST_INDENT
+    return end if end > MAX_EVENT_BYTES else 0, False
+
+
+def _scanned(data: bytes, line: int, final: bool) -> tuple[Chunk, bytes, str]:
+    """For an array, which may be larger than memory. Its last piece so far may be cut off, so it waits.
+
+    If that has grown too long to wait for, the third result is a pattern for its end.
+    """
     text = data.decode(errors="surrogateescape")
     pieces = json_events.scan_message(text, binary=False) if final else list(json_events.scan(text))
-    rest = ""
-    if not final and pieces and len(text) - pieces[-1].start <= MAX_EVENT_BYTES:
-        pieces.pop()
-        rest = text[pieces[-1].end if pieces else 0 :]
+    rest = until = ""
+    if not final and pieces:
+        last = pieces[-1]
+        is_cut = last.fault not in ("", json_events.TOO_LARGE) and last.end >= len(text.rstrip())
+        if is_cut and len(text) - last.start > 2 * MAX_EVENT_BYTES:
+            rest, until = text[pieces.pop().start :], json_events.end_of_broken(text, last.start)
+        elif is_cut or len(text) - last.start <= MAX_EVENT_BYTES:
+            pieces.pop()
+            rest = text[pieces[-1].end if pieces else 0 :]
     positions = [0, *(piece.start for piece in pieces)]
     starts = [*accumulate(text.count("\n", a, b) for a, b in pairwise(positions))]
     messages = [text[piece.start : piece.end].encode(errors="surrogateescape") for piece in pieces]
-    return Chunk(Layout(), messages, line, starts), rest.encode(errors="surrogateescape")
+    return Chunk(Layout(), messages, line, starts), rest.encode(errors="surrogateescape"), until
 
 
 def _with_last(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
