@@ -69,9 +69,9 @@ def on_one_line(event: str) -> str:
 
 
 def end_of_broken(text: str, start: int) -> str:
-    """A pattern for where broken text that begins at `start` ends."""
+    """A pattern for the line break that ends broken text at `start`. A literal first character makes it fast."""
     before = text[max(0, start - DEEPEST_INDENT) : start].rpartition("\n")[2]
-    return rf",?\r?\n[ \t]{{0,{len(before) if before.isspace() else 0}}}[{{\[]"
+    return rf"\n[ \t]{{0,{len(before) if before.isspace() else 0}}}[{{\[]"
 
 
 def _skip(text: str, position: int) -> int:
@@ -103,4 +103,6 @@ def _read(text: str, start: int, binary: bool) -> Piece:
 
 def _next_object(text: str, start: int) -> int:
     found = re.compile(end_of_broken(text, start)).search(text, start)
-    return found.start() if found else len(text.rstrip())
+    if not found:
+        return len(text.rstrip())
+    return start + len(text[start : found.start()].removesuffix("\r").removesuffix(","))

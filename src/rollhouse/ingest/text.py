@@ -149,7 +149,7 @@ def _part_of_overlong(data: bytes, until: str, final: bool) -> tuple[int, bool]:
     Each part is past the limit by itself, so the objects inside it are never taken for events.
     """
     if found := re.search(until.encode(), data):
-        return found.start(), True
+        return found.start() - data.endswith(b",", 0, found.start()), True
     end = len(data) if final else len(data) - MAX_EVENT_BYTES - 2 * json_events.DEEPEST_INDENT
     return end if end > MAX_EVENT_BYTES else 0, False
 
