@@ -20,7 +20,9 @@ from rollhouse.sql.text import Name, quote, quote_all
 ATOMIC_POPULATE = (26, 8)
 CUT_OVER_SECONDS = 3
 """How far ahead the cut-over lies, and how long after it an insert may take to begin."""
-_BEGAN_BEFORE = "query_kind = 'Insert' AND elapsed > now64() - toDateTime64({}, 3)"
+_INSERTS_OLDER_THAN = (
+    "SELECT count() FROM system.processes WHERE query_kind = 'Insert' AND elapsed > now64() - toDateTime64({}, 3)"
+)
 
 
 def refuse_inexact(writer: Writer, change: Change) -> None:
@@ -111,8 +113,7 @@ def _cut_over(writer: Writer, change: Change, view: View, column: str) -> None:
     created = engine.value("SELECT toFloat64(now64())")
     if engine.value(f"SELECT count() FROM {source.name.sql} WHERE {quote(column)} >= {moment} AND now() < {moment}"):
         raise ChangeRefusedError(f"{source.name} has rows whose {column} is in the future, so it is no time of arrival")
-    older = f"SELECT count() FROM system.processes WHERE {_BEGAN_BEFORE.format(created)}"
-    while (found := engine.rows(f"SELECT now() >= {moment}, ({older})")[0]) != [0, 0]:
+    while (found := engine.rows(f"SELECT now() >= {moment}, ({_INSERTS_OLDER_THAN.format(created)})")[0]) != [0, 0]:
         if found[0]:
             raise ChangeRefusedError(
                 f"an insert that began before {view.name} was there may have run into the cut-over, and its later rows "
@@ -120,8 +121,7 @@ def _cut_over(writer: Writer, change: Change, view: View, column: str) -> None:
             )
         time.sleep(0.1)
     late = moment + CUT_OVER_SECONDS
-    running = f"SELECT count() FROM system.processes WHERE {_BEGAN_BEFORE.format(late)}"
-    while engine.value(f"SELECT now() < {late} OR ({running})"):
+    while engine.value(f"SELECT now() < {late} OR ({_INSERTS_OLDER_THAN.format(late)})"):
         time.sleep(0.1)
     columns = {name: name for name, each in source.columns.items() if each.kind != "EPHEMERAL"}
     rows = f"(SELECT {quote_all(columns)} FROM {source.name.sql} WHERE {quote(column)} < toDateTime({moment}))"
