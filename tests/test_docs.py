@@ -85,6 +85,7 @@ def test_the_examples_of_datasets_and_sources_work(tmp_path, start):
         start(env={"ROLLHOUSE_KAFKA_BROKERS": "127.0.0.1:1"}).http.post(urlsplit(curl[1]).path, content=curl[3]).json()
     )
     assert reply["rows"] == [{"time": "2026-03-02T00:00:00+00:00", "orders": 1}]
+    assert "sales_by_day" in [each["table"] for each in reply["read"]]
 
 
 def test_the_examples_of_tests_pass(tmp_path):
