@@ -20,7 +20,7 @@ from rollhouse.project import settings
 
 RELEASED = Path(__file__).parent / "released"
 LAYERS = (
-    "errors reports result decoding forwarding sql engine project check ingest change datasets watch trial "
+    "errors reports result decoding forwarding sql model engine project ingest check change datasets watch trial "
     "owner access scratch warehouse web demo cli pytest_plugin __init__ __main__"
 )
 

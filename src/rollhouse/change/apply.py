@@ -14,7 +14,7 @@ from rollhouse.ingest import dictionaries
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl, refuse_hidden
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline
 from rollhouse.reports import Plan, Progress, Step
 from rollhouse.sql.text import Name, literal
 

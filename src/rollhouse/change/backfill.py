@@ -18,7 +18,7 @@ from rollhouse.engine import Engine
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import Table, holds_keys
+from rollhouse.model.pipeline import Table, holds_keys
 from rollhouse.reports import Progress
 from rollhouse.sql.text import Name, literal, quote, quote_all
 

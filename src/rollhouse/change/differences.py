@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
+from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.project.catalog import read_definitions
-from rollhouse.project.pipeline import Pipeline, Table, View
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.sql.alter import alter_commands
 from rollhouse.sql.expr import Expr, Ref, substitute

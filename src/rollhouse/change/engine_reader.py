@@ -17,8 +17,8 @@ from rollhouse.ingest.kafka_log import Read, offset_marks
 from rollhouse.ingest.letters import LOG
 from rollhouse.ingest.script import Ddl, refuse_hidden
 from rollhouse.ingest.writer import Writer, written_directly
+from rollhouse.model.pipeline import OWN_PREFIX
 from rollhouse.project.catalog import read_as_written
-from rollhouse.project.pipeline import OWN_PREFIX
 from rollhouse.project.schema import Schema
 from rollhouse.project.topics import as_null_table
 from rollhouse.reports import Plan, Step

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from rollhouse.change.retyping import retyped
-from rollhouse.project.pipeline import Pipeline, Table, View
+from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.sql.expr import Expr, Opaque, Ref, is_volatile, substitute
 from rollhouse.sql.text import Name, literal, quote, quote_all
 

@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 from rollhouse.change.differences import Differences
 from rollhouse.change.feeds import Feed, NoStoredRowsError
 from rollhouse.change.retyping import misfit, retyped
-from rollhouse.project.pipeline import Table, View
+from rollhouse.model.pipeline import Table, View
 from rollhouse.sql.expr import Expr, Opaque, Ref, columns_of, parts_of, substitute
 from rollhouse.sql.text import Name, quote
 from rollhouse.sql.types import Type

@@ -14,7 +14,7 @@ from rollhouse.change.measures import comparison_for
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import Table, holds_keys
+from rollhouse.model.pipeline import Table, holds_keys
 from rollhouse.sql.expr import Const, Expr, Ref, columns_of, follows, substitute
 from rollhouse.sql.text import Name, literal, quote
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rollhouse.change.feeds import Feed
 from rollhouse.engine import Engine
 from rollhouse.ingest.journal import Journal, Mark
-from rollhouse.project.pipeline import Table
+from rollhouse.model.pipeline import Table
 from rollhouse.sql.expr import Const, Expr, columns_of, follows, substitute
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import Name, literal

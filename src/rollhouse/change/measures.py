@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rollhouse.project.pipeline import Merge, Table
+from rollhouse.model.pipeline import Merge, Table
 from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, is_volatile, substitute
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal, quote, quote_all

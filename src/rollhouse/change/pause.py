@@ -9,8 +9,8 @@ from rollhouse.errors import ChangeRefusedError, EngineError, InputError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl, refuse_hidden
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.pipeline import FEEDER_PREFIX, View
 from rollhouse.project.catalog import build_pipeline
-from rollhouse.project.pipeline import FEEDER_PREFIX, View
 from rollhouse.sql.statement import Statement
 from rollhouse.sql.text import Name, literal, quote, quote_all
 

@@ -15,8 +15,8 @@ from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.pipeline import Pipeline, creation_order, holds_keys
 from rollhouse.project.catalog import build_pipeline
-from rollhouse.project.pipeline import Pipeline, creation_order, holds_keys
 from rollhouse.project.unique import seen_view
 from rollhouse.reports import Plan, Step
 from rollhouse.sql.secrets import hide_secrets

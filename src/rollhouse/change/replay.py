@@ -12,7 +12,7 @@ from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.letters import LOG
 from rollhouse.ingest.script import Ddl
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import SEEN_PREFIX
+from rollhouse.model.pipeline import SEEN_PREFIX
 from rollhouse.project.schema import Schema
 from rollhouse.reports import Plan, Progress
 from rollhouse.sql.text import Name, literal

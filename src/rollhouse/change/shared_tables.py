@@ -13,7 +13,7 @@ from rollhouse.engine.server import Server
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import View, creation_order, declared_name
+from rollhouse.model.pipeline import View, creation_order, declared_name
 from rollhouse.reports import Progress
 from rollhouse.sql.text import Name, quote, quote_all
 

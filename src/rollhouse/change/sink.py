@@ -11,9 +11,9 @@ from rollhouse.change.differences import is_same
 from rollhouse.errors import ChangeRefusedError, RollhouseError, WarehouseError
 from rollhouse.ingest.journal import Lock
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.catalog import build_pipeline
-from rollhouse.project.pipeline import Pipeline, Table
 from rollhouse.project.schema import rehearse_aggregate
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name

@@ -19,7 +19,7 @@ from rollhouse.engine.server import Server
 from rollhouse.errors import EngineError, InputError
 from rollhouse.ingest.stage import STILL
 from rollhouse.ingest.writer import Writer
-from rollhouse.project.pipeline import Pipeline, Table, holds_keys
+from rollhouse.model.pipeline import Pipeline, Table, holds_keys
 from rollhouse.project.unique import never_replaces
 from rollhouse.reports import Progress, TableVerdict
 from rollhouse.sql.statement import Kind

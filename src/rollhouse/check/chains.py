@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import combinations, islice
 
-from rollhouse.check.algebra import is_linear, merges_by
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.project.pipeline import Merge, Pipeline, View
+from rollhouse.model.aggregates import is_linear, merges_by
+from rollhouse.model.pipeline import Merge, Pipeline, View
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, parts_of, show, substitute
 from rollhouse.sql.text import Name

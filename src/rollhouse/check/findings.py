@@ -5,8 +5,8 @@ from typing import Any
 
 from rollhouse.check import chains, merging, per_insert, tables, types
 from rollhouse.check.rule import WARNING, Fault, Faults, Link
+from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.project.files import GENERATED
-from rollhouse.project.pipeline import Pipeline, Table
 from rollhouse.project.schema import Schema
 from rollhouse.reports import Finding
 from rollhouse.sql.statement import Statement

@@ -1,8 +1,8 @@
 """Rules about what the destination's engine does with a view's rows: keys, and aggregates."""
 
-from rollhouse.check.algebra import combines, is_additive, is_decided_by, merges_by
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.project.pipeline import Merge
+from rollhouse.model.aggregates import combines, is_additive, is_decided_by, merges_by
+from rollhouse.model.pipeline import Merge
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, is_volatile, show
 from rollhouse.sql.select import Feature
 from rollhouse.sql.types import Type

@@ -2,9 +2,9 @@
 
 import re
 
-from rollhouse.check.algebra import is_additive, merges_by
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.project.pipeline import Merge
+from rollhouse.model.aggregates import is_additive, merges_by
+from rollhouse.model.pipeline import Merge
 from rollhouse.sql.expr import Call, Const, aggregates_of, is_volatile, parts_of, show
 from rollhouse.sql.select import Feature
 

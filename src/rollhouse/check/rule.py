@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rollhouse.project.pipeline import Merge, Pipeline, Table, View
+from rollhouse.model.pipeline import Merge, Pipeline, Table, View
 from rollhouse.sql.expr import Expr, aggregates_of, substitute
 from rollhouse.sql.statement import Column
 

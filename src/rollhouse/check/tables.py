@@ -1,8 +1,8 @@
 """Rules about one table or one object, and about TTL and deduplication."""
 
-from rollhouse.check.algebra import is_decided_by, is_linear
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.project.pipeline import Merge, Pipeline, Table
+from rollhouse.model.aggregates import is_decided_by, is_linear
+from rollhouse.model.pipeline import Merge, Pipeline, Table
 from rollhouse.sql.expr import Ref, columns_of, show
 from rollhouse.sql.statement import Kind, Statement
 

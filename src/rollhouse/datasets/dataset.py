@@ -8,11 +8,11 @@ from pathlib import Path
 
 from rollhouse.datasets.declaration import Declaration, Mask, mistake
 from rollhouse.datasets.protection import Protection
-from rollhouse.datasets.totals import conjuncts, rewrite
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, InputError
-from rollhouse.project.pipeline import Pipeline, Table, is_own
+from rollhouse.model.pipeline import Pipeline, Table, is_own
+from rollhouse.model.totals import conjuncts, rewrite
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, aggregates_of, parts_of, show, substitute
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement

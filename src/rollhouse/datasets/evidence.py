@@ -6,9 +6,9 @@ from rollhouse.datasets.clock import END, SECOND, Clock, Span
 from rollhouse.datasets.dataset import Dataset
 from rollhouse.datasets.holdings import Candidate, Holdings
 from rollhouse.datasets.options import time_key
-from rollhouse.datasets.totals import Total, all_of
 from rollhouse.engine import Engine
-from rollhouse.project.pipeline import Table
+from rollhouse.model.pipeline import Table
+from rollhouse.model.totals import Total, all_of
 from rollhouse.sql.expr import Call, columns_of
 from rollhouse.sql.text import quote
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from rollhouse.datasets.dataset import Dataset
 from rollhouse.datasets.question import Caller
-from rollhouse.datasets.totals import all_of, rewrite
 from rollhouse.errors import ForbiddenError
-from rollhouse.project.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline
+from rollhouse.model.totals import all_of, rewrite
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of
 from rollhouse.sql.select import Feature
 from rollhouse.sql.statement import Kind

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from rollhouse.check.algebra import is_decided_by
 from rollhouse.datasets.dataset import type_of
-from rollhouse.datasets.totals import Total, conjuncts
 from rollhouse.engine import Engine
-from rollhouse.project.pipeline import Merge, Pipeline, Table, View, holds_keys
+from rollhouse.model.aggregates import is_decided_by
+from rollhouse.model.pipeline import Merge, Pipeline, Table, View, holds_keys
+from rollhouse.model.totals import Total, conjuncts
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import (
     Call,

@@ -10,11 +10,11 @@ from rollhouse.datasets.conditions import Condition
 from rollhouse.datasets.dataset import Field, type_of
 from rollhouse.datasets.holdings import Candidate, Holding, UnusableError
 from rollhouse.datasets.question import Question
-from rollhouse.datasets.totals import Total, all_of, conjuncts, rewrite
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
-from rollhouse.project.pipeline import Table
+from rollhouse.model.pipeline import Table
+from rollhouse.model.totals import Total, all_of, conjuncts, rewrite
 from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, follows, parts_of, show, substitute
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type

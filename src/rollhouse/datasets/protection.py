@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rollhouse.datasets.declaration import Mask
-from rollhouse.datasets.totals import Total, rewrite
 from rollhouse.errors import InputError
+from rollhouse.model.totals import Total, rewrite
 from rollhouse.project.aggregates import COLUMNS, Aggregate
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of
 from rollhouse.sql.text import Name

@@ -4,7 +4,7 @@ from rollhouse.datasets.clock import Span
 from rollhouse.datasets.options import Option
 from rollhouse.datasets.question import Question
 from rollhouse.datasets.router import Route
-from rollhouse.datasets.totals import Total, all_of
+from rollhouse.model.totals import Total, all_of
 from rollhouse.sql.expr import Call, Const, Expr
 from rollhouse.sql.text import quote
 

@@ -11,9 +11,9 @@ from rollhouse.datasets.conditions import Condition
 from rollhouse.datasets.dataset import Dataset, Field
 from rollhouse.datasets.declaration import TIME
 from rollhouse.datasets.request import Request
-from rollhouse.datasets.totals import Total, rewrite
 from rollhouse.engine import Engine
 from rollhouse.errors import ForbiddenError, InputError, UnknownNameError
+from rollhouse.model.totals import Total, rewrite
 from rollhouse.sql.expr import Call, Const, Expr, aggregates_of
 from rollhouse.sql.types import Type
 

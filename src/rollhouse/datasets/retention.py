@@ -5,8 +5,8 @@ from collections.abc import Collection
 from rollhouse.change.horizon import former_horizons, time_limits, whole_from
 from rollhouse.datasets.clock import BEGINNING, MOMENT, SECOND, Clock
 from rollhouse.datasets.holdings import Holding, UnusableError
-from rollhouse.datasets.totals import rewrite
 from rollhouse.ingest.journal import Journal
+from rollhouse.model.totals import rewrite
 from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of
 from rollhouse.sql.text import literal
 

@@ -22,8 +22,8 @@ from rollhouse.datasets.request import Request
 from rollhouse.datasets.router import Route, Router, standing_until
 from rollhouse.errors import EngineError, ForbiddenError, InputError, SchemaError, UnanswerableError
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.pipeline import Pipeline
 from rollhouse.project.aggregates import Aggregate
-from rollhouse.project.pipeline import Pipeline
 from rollhouse.reports import DatasetInfo
 from rollhouse.result import Answer, Explanation, Read
 from rollhouse.sql.expr import Ref

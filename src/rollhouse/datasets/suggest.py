@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from rollhouse.datasets.clock import GRAINS
 from rollhouse.datasets.dataset import Dataset, type_of
 from rollhouse.datasets.holdings import column_types, is_repeatable, keeps_rows
-from rollhouse.datasets.totals import Total, all_of
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError, UnknownNameError
-from rollhouse.project.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline
+from rollhouse.model.totals import Total, all_of
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of, columns_of, parts_of, show, substitute
 from rollhouse.sql.text import Name, literal, quote
 from rollhouse.sql.types import Type

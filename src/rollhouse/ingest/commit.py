@@ -22,7 +22,7 @@ from rollhouse.engine import Embedded
 from rollhouse.errors import EngineError, RollhouseError
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.stage import Stage
-from rollhouse.project.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline
 from rollhouse.sql.text import Name, literal
 
 log = logging.getLogger("rollhouse")

@@ -15,7 +15,7 @@ from rollhouse.ingest.fields import NO_MATCH
 from rollhouse.ingest.numbers import Marks
 from rollhouse.ingest.rules import Rules
 from rollhouse.ingest.values import Effort
-from rollhouse.project.pipeline import Table
+from rollhouse.model.pipeline import Table
 from rollhouse.sql import documents
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal, quote, quote_all

@@ -21,7 +21,7 @@ from rollhouse.ingest.lines import Lines, numbered
 from rollhouse.ingest.rules import Rules
 from rollhouse.ingest.screen import Events, Shape
 from rollhouse.ingest.values import Effort
-from rollhouse.project.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline
 from rollhouse.sql.expr import Const
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import Name, literal, quote

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rollhouse.project.pipeline import Table
+from rollhouse.model.pipeline import Table
 from rollhouse.project.settings import SourceSettings
 
 NO_MATCH = "no field matches a column"

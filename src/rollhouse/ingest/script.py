@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rollhouse.engine import Engine
 from rollhouse.errors import ChangeRefusedError, EngineError, WarehouseError
 from rollhouse.ingest.journal import Journal, Mark
-from rollhouse.project.pipeline import declared_name
+from rollhouse.model.pipeline import declared_name
 from rollhouse.sql.secrets import HIDDEN, hide_secrets
 from rollhouse.sql.text import Name, literal
 

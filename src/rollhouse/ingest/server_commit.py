@@ -23,8 +23,8 @@ from rollhouse.engine.server import Server
 from rollhouse.errors import RollhouseError, WarehouseError
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.stage import STILL, Stage
+from rollhouse.model.pipeline import Pipeline
 from rollhouse.project.cluster import behind
-from rollhouse.project.pipeline import Pipeline
 from rollhouse.sql.expr import is_volatile
 from rollhouse.sql.text import Name, literal, quote
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, WarehouseError
-from rollhouse.project.pipeline import Pipeline, Table, View
+from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.sql.secrets import HIDDEN
 from rollhouse.sql.text import Name
 

@@ -3,7 +3,7 @@
 from rollhouse.engine import Engine
 from rollhouse.errors import WarehouseError
 from rollhouse.ingest.convert import Rows
-from rollhouse.project.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline
 from rollhouse.project.unique import seen_view
 from rollhouse.sql.text import Name, literal
 

@@ -28,8 +28,8 @@ from rollhouse.ingest.rules import rules_for
 from rollhouse.ingest.script import Ddl, finish_script, refuse_hidden, script_marks
 from rollhouse.ingest.server_commit import ServerCommitter
 from rollhouse.ingest.stage import Stage
+from rollhouse.model.pipeline import Pipeline, holds_keys, is_own
 from rollhouse.project.catalog import read_pipeline
-from rollhouse.project.pipeline import Pipeline, holds_keys, is_own
 from rollhouse.project.settings import Settings
 from rollhouse.sql.text import Name, literal
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from rollhouse.engine import Engine
 from rollhouse.errors import SettingsError
-from rollhouse.project.pipeline import FEEDER_PREFIX
+from rollhouse.model.pipeline import FEEDER_PREFIX
 from rollhouse.project.settings import FILE, AggregateSettings, Settings
 from rollhouse.project.state_schema import Scalar, StateSchema, read_state_schema
 from rollhouse.project.topics import KafkaSource

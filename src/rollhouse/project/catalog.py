@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from rollhouse.engine import Engine
 from rollhouse.engine.base import SCRATCH_PREFIX
+from rollhouse.model.pipeline import FEEDER_PREFIX, Pipeline, Table, View
 from rollhouse.project.cluster import collapse
-from rollhouse.project.pipeline import FEEDER_PREFIX, Pipeline, Table, View
 from rollhouse.project.topics import as_null_table
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.statement import Kind, Statement

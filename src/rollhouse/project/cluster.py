@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from rollhouse.errors import ChangeRefusedError
-from rollhouse.project.pipeline import Pipeline, Table
+from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.sql.expr import Expr, Opaque, Ref, aggregates_of, columns_of, is_volatile, parts_of, show, substitute
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name, literal

@@ -8,10 +8,10 @@ from pathlib import Path
 from rollhouse.decoding import read_text
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError, Problem, SchemaError, SettingsError
+from rollhouse.model.pipeline import FEEDER_PREFIX, OWN_PREFIX, is_own
 from rollhouse.project import unique
 from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.cluster import behind
-from rollhouse.project.pipeline import FEEDER_PREFIX, OWN_PREFIX, is_own
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.project.topics import KafkaSource, as_null_table
 from rollhouse.sql.parser import ParseError

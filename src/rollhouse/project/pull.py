@@ -9,8 +9,8 @@ import tomlkit
 from rollhouse.decoding import read_text
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError
+from rollhouse.model.pipeline import FEEDER_PREFIX, holds_keys, is_own
 from rollhouse.project.catalog import read_as_written, read_pipeline
-from rollhouse.project.pipeline import FEEDER_PREFIX, holds_keys, is_own
 from rollhouse.project.settings import FILE
 from rollhouse.sql.statement import Statement
 from rollhouse.sql.text import Name

@@ -11,10 +11,10 @@ from pathlib import Path
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, Problem, SchemaError, SettingsError
+from rollhouse.model.pipeline import Pipeline, creation_order
 from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.catalog import build_pipeline, read_definitions
 from rollhouse.project.files import Place, SchemaFiles, declare_aggregate, read_files
-from rollhouse.project.pipeline import Pipeline, creation_order
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.project.topics import KafkaSource
 from rollhouse.sql.secrets import HIDDEN

@@ -5,7 +5,7 @@ They are a part of the pipeline, so the keys are committed with their batch, bac
 
 from collections.abc import Iterator
 
-from rollhouse.project.pipeline import FEEDER_PREFIX, SEEN_PREFIX, Pipeline, Table, View
+from rollhouse.model.pipeline import FEEDER_PREFIX, SEEN_PREFIX, Pipeline, Table, View
 from rollhouse.project.settings import Unique
 from rollhouse.sql.expr import Call, Expr, Ref, columns_of, parts_of
 from rollhouse.sql.select import Feature

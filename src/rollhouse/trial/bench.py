@@ -2,7 +2,7 @@
 
 from rollhouse.engine import Engine
 from rollhouse.ingest.letters import LOG
-from rollhouse.project.pipeline import Pipeline, creation_order
+from rollhouse.model.pipeline import Pipeline, creation_order
 from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name
 

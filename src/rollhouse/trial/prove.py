@@ -10,8 +10,8 @@ from rollhouse.check.rule import ERROR, Fault
 from rollhouse.errors import EngineError
 from rollhouse.ingest import dictionaries
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.pipeline import Pipeline
 from rollhouse.project.catalog import build_pipeline
-from rollhouse.project.pipeline import Pipeline
 from rollhouse.project.schema import Schema
 from rollhouse.reports import Finding, Progress, TableVerdict
 from rollhouse.sql.text import Name, quote_all

@@ -4,7 +4,7 @@ import random
 import re
 from datetime import UTC, datetime, timedelta
 
-from rollhouse.project.pipeline import Pipeline, Table
+from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.sql.expr import Call, Const, Ref, parts_of
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type

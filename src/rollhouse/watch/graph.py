@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from rollhouse.errors import UnknownNameError
-from rollhouse.project.pipeline import Pipeline, declared_name, holds_keys
+from rollhouse.model.pipeline import Pipeline, declared_name, holds_keys
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.secrets import hide_secrets
 from rollhouse.sql.statement import Kind

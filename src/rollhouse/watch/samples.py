@@ -7,8 +7,8 @@ from pathlib import Path
 from rollhouse.datasets.dataset import Dataset
 from rollhouse.datasets.protection import Protection
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.pipeline import Pipeline
 from rollhouse.project.aggregates import Aggregate
-from rollhouse.project.pipeline import Pipeline
 from rollhouse.sql.expr import Expr, Opaque, columns_of, parts_of
 from rollhouse.sql.select import Feature
 from rollhouse.sql.statement import Kind

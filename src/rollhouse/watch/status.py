@@ -16,8 +16,8 @@ from rollhouse.errors import RollhouseError, SchemaError, SettingsError
 from rollhouse.ingest import dead_letters
 from rollhouse.ingest.activity import Activity
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.pipeline import Pipeline, Table, declared_name, holds_keys
 from rollhouse.project.cluster import local_name
-from rollhouse.project.pipeline import Pipeline, Table, declared_name, holds_keys
 from rollhouse.project.schema import Schema
 from rollhouse.reports import BackfillStatus, DeadLetterGroup, SourceStatus, Status, TableStatus, ViewStatus
 from rollhouse.sql.statement import Kind

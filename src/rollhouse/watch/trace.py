@@ -5,14 +5,14 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 
 from rollhouse.change import apply
-from rollhouse.datasets.totals import conjuncts
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, InputError
 from rollhouse.ingest import json_events
 from rollhouse.ingest.batch import Batch
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.pipeline import Pipeline, Table, View, declared_name, holds_keys
+from rollhouse.model.totals import conjuncts
 from rollhouse.project.catalog import build_pipeline
-from rollhouse.project.pipeline import Pipeline, Table, View, declared_name, holds_keys
 from rollhouse.project.schema import Schema
 from rollhouse.reports import Trace, TraceStep
 from rollhouse.sql.expr import columns_of, show

@@ -11,8 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollhouse.datasets.question import Caller
 from rollhouse.errors import EngineError, ForbiddenError, SchemaError, WarehouseError
+from rollhouse.model.pipeline import is_own
 from rollhouse.owner import Owner
-from rollhouse.project.pipeline import is_own
 from rollhouse.reports import DeadLetterGroup, Status
 from rollhouse.watch import samples
 from rollhouse.watch.graph import Graph
