@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rollhouse.change import apply, by_hand, engine_reader, pause, plan, replaced, replay, verify, wow_catalog
+from rollhouse.change import apply, engine_reader, pause, plan, replaced, replay, user_sql, wow_catalog
 from rollhouse.change.sink import Sink
 from rollhouse.check import findings
 from rollhouse.datasets.declaration import dataset_files
@@ -45,10 +45,10 @@ from rollhouse.reports import (
     Verification,
 )
 from rollhouse.result import Answer
-from rollhouse.sql.text import Name, quote
+from rollhouse.sql.text import Name
 from rollhouse.trial import case_files, cases, prove
-from rollhouse.watch import schedule
 from rollhouse.watch.graph import Graph
+from rollhouse.watch.repair import verify_and_repair
 from rollhouse.watch.status import Watcher
 from rollhouse.watch.trace import trace
 
@@ -175,20 +175,7 @@ class Owner:
         return objects.insert(self.writer, self._name(table), parcel, first_row)
 
     def sql(self, query: str, format: str, settings: Mapping[str, object] = {}) -> bytes:
-        database = self.writer.settings.database
-        is_reading = self.engine.local.is_read_only(query)
-        if database != "default" and not self.engine.value(f"EXISTS DATABASE {quote(database)}"):
-            if is_reading:
-                database = "default"
-            else:
-                self.engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
-        if is_reading:
-            return self.engine.output_for_user(query, format, database, settings)
-        with self.writer.fence(changes_schema=True, to_repair=True):
-            by_hand.take_note(self.writer, query)
-            output = self.engine.output_for_user(query, format, database, settings)
-            dictionaries.reload(self.engine, set(dictionaries.loaded(self.engine)) & self._own_dictionaries())
-        return output
+        return user_sql.run(self.writer, query, format, settings)
 
     def status(self) -> Status:
         return self.watcher.status()
@@ -220,18 +207,7 @@ class Owner:
 
     def verify(self, tables: Sequence[str], repair: bool, *, progress: Progress) -> Verification:
         names = [self._name(table) for table in tables]
-        verdicts = self.writer.persist(lambda: verify.verify(self.writer, names, progress))
-        if verify.may_write(self.writer):
-            schedule.remember(self.writer, verdicts)
-        differing = {name: "it differs" for name, verdict in verdicts.items() if verdict.status == "differing"}
-        if not (repair and differing):
-            return Verification(tables=tuple(verdicts.values()))
-        with self._changing:
-            wanted = plan.deployed_and_managed(self.writer)
-            done = apply.apply(self.writer, wanted, progress, forced=differing, is_repair=True)
-        verdicts = verify.verify(self.writer, names, progress)
-        schedule.remember(self.writer, verdicts)
-        return Verification(tables=tuple(verdicts.values()), repaired=tuple(sorted(step.name for step in done.steps)))
+        return verify_and_repair(self.writer, names, progress, repair=repair)
 
     def tidy(self) -> None:
         """What has to be done from time to time while `run` is running."""
@@ -275,9 +251,6 @@ class Owner:
             if each.is_superseded(self.engine):
                 notes.append(f"{each.tables['state_flat']} has a newer definition, which stays; drop it to go back")
         return replace(found, notes=tuple(notes))
-
-    def _own_dictionaries(self) -> set[Name]:
-        return plan.managed(self.writer) if self.engine.is_server else set(self.writer.pipeline.dictionaries)
 
     def _deploy_unchecked(self) -> None:
         if not self.writer.pipeline.without_own().definitions:

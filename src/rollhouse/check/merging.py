@@ -1,7 +1,7 @@
 """Rules about what the destination's engine does with a view's rows: keys, and aggregates."""
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import combines, is_additive, is_decided_by, merges_by
+from rollhouse.model.aggregates import combines, is_additive, merges_by
 from rollhouse.model.pipeline import Merge
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, is_volatile, show
 from rollhouse.sql.select import Feature
@@ -12,7 +12,7 @@ def key_misses_group(link: Link) -> Faults:
     if not link.groups or link.table.keeps_every_row or not link.table.has_parts:
         return
     for column, merge, expr in link.outputs(aggregated=False):
-        if merge is not Merge.FUNCTION and not is_volatile(expr) and not is_decided_by(expr, link.keys):
+        if merge is not Merge.FUNCTION and not is_volatile(expr) and not link.key_decides(expr):
             order = [*map(show, link.table.order_by), column.name]
             yield Fault(
                 ERROR,
@@ -24,7 +24,7 @@ def key_misses_group(link: Link) -> Faults:
 
 def dimension_summed(link: Link) -> Faults:
     for column, merge, expr in link.outputs(aggregated=False) if link.groups else ():
-        if merge is Merge.SUM and is_decided_by(expr, link.keys) and expr not in (Const("0"), Const("0.0")):
+        if merge is Merge.SUM and link.key_decides(expr) and expr not in (Const("0"), Const("0.0")):
             amounts = [c.name for c, m, _ in link.outputs(aggregated=True) if m is Merge.SUM]
             yield Fault(
                 ERROR,
@@ -122,7 +122,7 @@ def arbitrary_value(link: Link) -> Faults:
     if link.groups or not link.table.is_rollup or Feature.JOIN in link.view.select.features:
         return
     for column, merge, expr in link.outputs():
-        if merge is Merge.ANY and "Map." not in column.name and not is_decided_by(expr, link.keys):
+        if merge is Merge.ANY and "Map." not in column.name and not link.key_decides(expr):
             yield Fault(WARNING, f"a merge in {link.name} keeps {column.name} from an arbitrary one of a key's rows")
 
 

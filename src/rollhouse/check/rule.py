@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from rollhouse.model.keys import key_decides
 from rollhouse.model.pipeline import Merge, Pipeline, Table, View
 from rollhouse.sql.expr import Expr, aggregates_of, substitute
 from rollhouse.sql.statement import Column
@@ -44,6 +45,10 @@ class Link:
     def keys(self) -> list[Expr]:
         """The destination's key, over the source's columns."""
         return [substitute(key, self.view.select.outputs) for key in self.table.key]
+
+    def key_decides(self, expr: Expr) -> bool:
+        """Whether source rows that end up under one key of the destination agree on `expr`."""
+        return key_decides(self.pipeline, self.view, expr)
 
     def outputs(self, *, aggregated: bool | None = None) -> Iterator[tuple[Column, Merge, Expr]]:
         for name, expr in self.view.select.outputs.items():

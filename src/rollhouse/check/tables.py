@@ -1,7 +1,8 @@
 """Rules about one table or one object, and about TTL and deduplication."""
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import is_decided_by, is_linear
+from rollhouse.model.aggregates import is_linear
+from rollhouse.model.keys import is_decided_by
 from rollhouse.model.pipeline import Merge, Pipeline, Table
 from rollhouse.sql.expr import Ref, columns_of, show
 from rollhouse.sql.statement import Kind, Statement
@@ -23,7 +24,7 @@ def version_in_key(table: Table) -> Faults:
 def versions_across_partitions(table: Table) -> Faults:
     if table.is_replacing or "Collapsing" in table.engine:
         for key in table.partition_by:
-            if not is_decided_by(key, table.order_by):
+            if not is_decided_by(key, table.order_by, table):
                 message = f"rows of one key with another {show(key)} land in different partitions, and never merge"
                 yield Fault(WARNING, message, "PARTITION BY an expression of the ORDER BY columns")
 

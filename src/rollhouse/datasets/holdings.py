@@ -10,7 +10,7 @@ from functools import cached_property
 
 from rollhouse.datasets.dataset import type_of
 from rollhouse.engine import Engine
-from rollhouse.model.aggregates import is_decided_by
+from rollhouse.model.keys import key_decides
 from rollhouse.model.pipeline import Merge, Pipeline, Table, View, holds_keys
 from rollhouse.model.totals import Total, conjuncts
 from rollhouse.project.unique import never_replaces
@@ -190,7 +190,6 @@ class Holdings:
             raise UnusableError(f"{view.name.table} filters on totals")
         where = conjuncts(select.where and substitute(select.where, source.values))
         given = {column.name: column.type for column in view.definition.columns}
-        keys = [substitute(key, select.outputs) for key in table.key]
         values: dict[str, Expr] = {}
         totals: dict[str, Total] = {}
         originals: dict[Expr, Expr] = {}
@@ -200,7 +199,9 @@ class Holdings:
                 continue
             merge = Merge.NEVER if self._keeps_rows(table) else merge
             is_value = not aggregates_of(expr) and columns_of(expr) <= source.values.keys()
-            if is_value and (merge is Merge.NEVER or (merge in (Merge.KEY, Merge.ANY) and is_decided_by(expr, keys))):
+            if is_value and (
+                merge is Merge.NEVER or (merge in (Merge.KEY, Merge.ANY) and key_decides(self._pipeline, view, expr))
+            ):
                 value = substitute(expr, source.values)
                 values[name] = _stored(table, column, value, given[name])
                 if values[name] != value and is_repeatable(value) and column.type.holds_every(given[name]):

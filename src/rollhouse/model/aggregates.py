@@ -1,9 +1,9 @@
 """Whether results computed insert by insert combine into the result over all rows."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, follows, is_volatile
+from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, follows
 
 _CAST = re.compile(r"to(U?Int|Float|Decimal)\d+|CAST|_CAST|accurateCast|toNullable|assumeNotNull|materialize|identity")
 _SUMS = ("sum", "count", "sumKahan", "sumWithOverflow")
@@ -20,19 +20,6 @@ _FEEDS = {
         for form in ("Map", "MappedArrays")
     },
 }
-# The seconds in each bucket, in an order in which each lies inside the next. A week lies only inside itself.
-_GRAINS = {
-    **{"toStartOfSecond": 1, "toStartOfMinute": 60, "toMinute": 60, "toStartOfFiveMinutes": 300},
-    **{"toStartOfTenMinutes": 600, "toStartOfFifteenMinutes": 900, "toStartOfHour": 3600, "toHour": 3600},
-    **dict.fromkeys(["toDate", "toDate32", "toStartOfDay", "toYYYYMMDD", "toDayOfWeek", "toDayOfMonth"], 86400),
-    **dict.fromkeys(["toMonday", "toStartOfWeek", "toISOWeek", "toYearWeek"], 7 * 86400),
-    **dict.fromkeys(["toStartOfMonth", "toYYYYMM", "toMonth"], 30 * 86400),
-    **dict.fromkeys(["toStartOfQuarter", "toQuarter"], 90 * 86400),
-    **dict.fromkeys(["toStartOfYear", "toYear"], 360 * 86400),
-}
-_UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400, "month": 30 * 86400}
-_UNITS |= {"quarter": 90 * 86400, "year": 360 * 86400}
-_ONE_TO_ONE = re.compile(r"\w*[hH]ash\d*|toString|negate|tuple|toLowCardinality|toUnixTimestamp\w*|assumeNotNull|hex")
 
 
 def is_linear(expr: Expr, is_amount: Callable[[Expr], bool], varies: Callable[[Expr], bool]) -> bool:
@@ -89,36 +76,3 @@ def combines(expr: Expr) -> bool:
         return True
     known = ("sum", "min", "max", "groupBitOr", "groupBitAnd", "groupBitXor", *_FEEDS)
     return any(merges_by(expr, each) for each in known)
-
-
-def is_decided_by(expr: Expr, keys: Collection[Expr]) -> bool:
-    """Whether rows that agree on `keys` agree on `expr`."""
-    for key in keys:
-        if key == expr or _lies_inside(key, expr):
-            return True
-        if isinstance(key, Call) and _ONE_TO_ONE.fullmatch(key.name) and is_decided_by(expr, key.args):
-            return True
-    if isinstance(expr, Call) and not expr.aggregate and not is_volatile(expr):
-        return all(is_decided_by(arg, keys) for arg in expr.args)
-    return isinstance(expr, Const)
-
-
-def _lies_inside(key: Expr, expr: Expr) -> bool:
-    inner, outer = _bucket(key), _bucket(expr)
-    is_whole = any(follows(key, column) for column in columns_of(key))
-    return bool(is_whole and inner and outer and inner[0] == outer[0] and outer[1] % inner[1] == 0)
-
-
-def _bucket(expr: Expr) -> tuple[Expr, int] | None:
-    """The moment that `expr` rounds, and the size of its bucket."""
-    if not isinstance(expr, Call) or not expr.args:
-        return None
-    moment, size = expr.args[0], _GRAINS.get(expr.name)
-    if expr.name == "toStartOfInterval" and isinstance(step := expr.args[1], Call) and step.args[0].sql.isdigit():
-        size = _UNITS.get(step.name.removeprefix("toInterval").lower(), 0) * int(step.args[0].sql)
-    elif expr.name.lower() in ("datetrunc", "date_trunc"):
-        moment, size = expr.args[1], _UNITS.get(expr.args[0].sql.strip("'").lower())
-    if not size:
-        return None
-    finer = _bucket(moment)
-    return (finer[0], max(size, finer[1])) if finer else (moment, size)

@@ -100,6 +100,11 @@ class Parser:
         return {row[0]: row[1] for row in self._rows(query)}
 
     @cached_property
+    def timezone(self) -> str:
+        """The zone of a DateTime whose type names none."""
+        return str(self._rows("SELECT serverTimezone()")[0][0])
+
+    @cached_property
     def spellings(self) -> dict[tuple[str, str], str]:
         """The engine's spelling of each engine, type and function, by its kind and lower-case name."""
         query = """

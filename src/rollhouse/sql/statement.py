@@ -111,6 +111,11 @@ class Statement:
         return Name(self._tree["database"], self._tree["table"])
 
     @property
+    def timezone(self) -> str:
+        """The zone of each DateTime in it whose type names none."""
+        return self._parser.timezone
+
+    @property
     def destination(self) -> Name | None:
         """The table after a view's TO."""
         target = _target(self._tree)
