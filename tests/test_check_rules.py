@@ -40,6 +40,26 @@ def table(columns, engine):
 BY_KIND = view(
     "shop, kind, count() AS n, max(qty) AS top FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY (shop, kind)", "up"
 ).replace("max(qty)", "maxSimpleState(qty)")
+PEAKS = "xMap Nested(k String, v UInt64)"
+NARROWINGS = [
+    ("[CAST(kind, 'Enum8(''a'' = 1, ''b'' = 2)')]", "Array(Enum8('a' = 1<|, 'b' = 2>))"),
+    ("map(kind, CAST(kind, 'Enum8(''a'' = 1)'))", "Map(String, Enum8('<b|a>' = 1))"),
+    ("[CAST((qty, delta), 'Tuple(a UInt64, b Int64)')]", "Array(Tuple(<c|b> Int64, a UInt64))"),
+    ("map(kind, [delta])", "Map(String, Array(<Float64|Int128>))"),
+    ("<300|200>", "UInt8"),
+    ("<qty|qty = 1>", "Bool"),
+    ("<price|floor(price / 60) * 60>", "Int64"),
+    ("<kind|toDate(at)>", "Date"),
+]
+FOLDINGS = [
+    "a = <avg|sum>(a), b = max(b)",
+    "a = sum(a), b = <count()|sum(b)>",
+    "a = sum(a), b = max(<a|b>)",
+    "a = <2 * |>sum(a), b = uniq(d)",
+    "a = sum(b), b = <any|sum>(b)",
+    "a = <sum(a * a)|argMax(a, b)>, b = max(b)",
+    "a = sum(a * b) / sum(b), b = <max|sum>(b)",
+]
 WINDOW = " SETTINGS non_replicated_deduplication_window = 9"
 
 # The rule, and SQL in which `<wrong|right>` marks the difference.
@@ -58,6 +78,33 @@ CASES = [
     ("not-additive", by_shop("<count() + 1|ifNull(sumOrNull(qty), 0)> AS x")),
     ("not-additive", into("x SimpleAggregateFunction(sum, UInt64)", "count(<DISTINCT |>buyer) AS x", AGGREGATING)),
     ("not-additive", by_shop("count() AS n, round(sum(toDecimal64(price, 2)), <1|2>) AS x")),
+    ("not-additive", by_shop("count() AS n, <toUInt64(sum(price))|toUInt64(sum(round(price)))> AS x")),
+    ("not-additive", by_shop("count() AS n, toDecimal64(sum(toDecimal64(price, 3)), <2|4>) AS x")),
+    ("not-additive", by_shop("count() AS n, sum(<toDecimal64(price, 2)|qty>) / 100 AS x")),
+    ("not-additive", by_shop("count() AS n, sum(qty) + <sum(length(note))|ifNull(sum(length(note)), 0)> AS x")),
+    ("not-additive", by_shop("count() AS n, coalesce(sumOrNullIf(qty, kind = 'a'), <sum(qty)|0>) AS x")),
+    ("not-additive", by_shop("count() AS n, <sumDistinct(qty)|sumArray([qty])> AS x")),
+    ("not-additive", into(PEAKS, "<maxMap|sumMap>([kind], [qty]).1 AS `xMap.k`, <maxMap|sumMap>([kind], [qty]).2 AS `xMap.v`")),
+    ("not-additive", into(PEAKS, "[kind] AS `xMap.k`, [<uniq(buyer)|count()>] AS `xMap.v`", rest="FROM sales GROUP BY shop, kind")),
+    ("not-additive", into(PEAKS, "groupArray(kind) AS `xMap.k`, <groupUniqArray|groupArray>(qty) AS `xMap.v`")),
+    *(("not-additive", table("d Date, a Float64, b Float64", f"MergeTree ORDER BY d TTL d + 9 GROUP BY d SET {folding}")) for folding in FOLDINGS),
+    ("aggregate-not-merged", into(PEAKS.replace("k String", "k <Float64|Int64>"), "groupArray(delta) AS `xMap.k`, groupArray(qty) AS `xMap.v`")),
+    ("merged-another-way", into("x SimpleAggregateFunction(<max|maxMap>, Map(String, UInt64))", "maxMap(map(kind, qty)) AS x", AGGREGATING)),
+    ("merged-another-way", into("x SimpleAggregateFunction(max, Array(UInt64))", "<maxForEach|maxDistinct>([qty, buyer]) AS x", AGGREGATING)),
+    ("merged-another-way", into("x SimpleAggregateFunction(max, String)", "<CAST(max(qty), 'String')|max(toString(qty))> AS x", AGGREGATING)),
+    ("merged-another-way", into("x SimpleAggregateFunction(groupBitOr, UInt64)", "groupBitOr(qty)< + 1|> AS x", AGGREGATING)),
+    ("merged-another-way", into("x SimpleAggregateFunction(groupArrayArray, Array(String))", "<arrayDistinct(|arrayMap(upper, >groupArray(kind)) AS x", AGGREGATING)),
+    ("merged-another-way", into("x SimpleAggregateFunction(groupUniqArrayArray, Array(String))", "groupUniqArray<(3)|>(kind) AS x", AGGREGATING)),
+    ("empty-aggregate-default", into("x SimpleAggregateFunction(min, <UInt64|Nullable(UInt64)>)", "minArray<|OrNull>(range(qty)) AS x", AGGREGATING)),
+    ("empty-aggregate-default", by_shop("count() AS n, <anyIf(kind, qty = 1)|any(kind)> AS x")),
+    ("reads-partial-rows", BY_KIND + by_shop("sum(<top|n>) AS x", rest="FROM up GROUP BY shop")),
+    ("reads-partial-rows", BY_KIND + by_shop("toUInt64(<top|n>) AS x", rest="FROM up")),
+    ("reads-partial-rows", BY_KIND + by_shop("argMaxState(kind, <n|top>) AS x", AGGREGATING, "FROM up GROUP BY shop")),
+    ("reads-partial-rows", BY_KIND + by_shop("<argMaxState(n, kind)|maxState(top)> AS x", AGGREGATING, "FROM up GROUP BY shop")),
+    ("reads-partial-rows", BY_KIND + by_shop("sumMapState([kind], [<top|n>]) AS x", AGGREGATING, "FROM up GROUP BY shop")),
+    ("counts-replaced-rows", ORDERS + by_shop("<maxIntersectionsState(id, id)|maxState(id)> AS x", AGGREGATING, "FROM orders GROUP BY shop")),
+    ("never-fires", table("shop String, qty UInt64", "MergeTree ORDER BY shop") + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY <|APPEND> TO t AS SELECT shop, qty FROM sales;" + view("* FROM t", "MergeTree ORDER BY shop", "copy")),
+    ("refresh-appends-again", table("shop String, qty UInt64", "MergeTree ORDER BY shop") + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY APPEND TO t AS SELECT shop, qty FROM sales;" + view("* FROM t", "<Summing|Replacing>MergeTree ORDER BY shop", "copy")),
     ("sum-overflows", into("n UInt64", "toUInt<8|64>(count()) AS n")),
     ("having-per-insert", by_shop("count() AS n", rest="FROM sales GROUP BY shop HAVING shop != '' AND n > <1|0>")),
     ("window-per-insert", view("shop, <rowNumberInAllBlocks()|qty> AS n FROM sales", "MergeTree ORDER BY shop")),
@@ -96,6 +143,11 @@ CASES = [
     ("update-not-passed-on", ORDERS + view("id, v<|, gone> FROM orders", "ReplacingMergeTree(v<|, gone>) ORDER BY id")),
     ("narrowing-type", into("x <UInt64|Float64>", "sum(price) AS x")),
     ("narrowing-type", into("x <UInt16|UInt64>", "buyer AS x", "MergeTree ORDER BY shop", "FROM sales")),
+    *(("narrowing-type", into(f"x {stored}", f"{value} AS x", "MergeTree ORDER BY shop", "FROM sales")) for value, stored in NARROWINGS),
+    ("narrowing-type", into("x <UInt32|Int64>", "count() AS x")),
+    ("narrowing-type", into("x Int64", "sum(<qty|buyer>) AS x")),
+    ("sum-overflows", into("x UInt64", "sum<WithOverflow|>(buyer) AS x")),
+    ("sum-overflows", into(PEAKS.replace("UInt64", "UInt<8|64>"), "[kind] AS `xMap.k`, [toUInt8(1)] AS `xMap.v`", rest="FROM sales")),
     ("sum-overflows", by_shop("toUInt<32|64>(count()) AS x")),
     ("null-into-required", into("x <String|Nullable(String)>", "note AS x", "MergeTree ORDER BY shop", "FROM sales")),
     ("ttl-omits-column", table("d Date, a UInt64, b UInt64", "MergeTree ORDER BY d TTL d + 9 GROUP BY d SET a = sum(a)<|, b = max(b)>")),
@@ -119,6 +171,22 @@ def test_a_rule_tells_wrong_from_right(findings, rule, sql):
     wrong, right = (findings(re.sub(r"<([^<|]*)\|([^>]*)>", side, sql)) for side in (r"\1", r"\2"))
     assert rule in {finding.rule for finding in wrong}
     assert [finding for finding in right if finding.rule == rule or finding.severity == "error"] == []
+
+
+@pytest.mark.parametrize(
+    ("given", "stored", "where", "severity"),
+    [
+        ("Enum8('a' = 1, 'b' = 2)", "Enum8('a' = 1)", "1", "error"),
+        ("Enum8('a' = 1, 'b' = 2)", "Enum8('a' = 1)", "x != 'b'", "warning"),
+        ("Array(Tuple(e Enum8('a' = 1, 'b' = 2)))", "Array(Tuple(e Enum8('a' = 1)))", "1", "error"),
+        ("Tuple(a UInt8, b UInt8)", "Tuple(a UInt8, c UInt8)", "1", "error"),
+        ("Tuple(a UInt8, b UInt8)", "Tuple(a UInt8)", "1", "warning"),
+    ],
+)
+def test_a_cast_is_an_error_only_if_it_is_certain_to_spoil_values(findings, given, stored, where, severity):
+    sql = f"CREATE TABLE s (x {given}) ENGINE = Null;" + table(f"x {stored}", "MergeTree ORDER BY tuple()")
+    [finding] = findings(f"{sql} CREATE MATERIALIZED VIEW v TO t AS SELECT x FROM s WHERE {where}")
+    assert (finding.rule, finding.severity) == ("narrowing-type", severity)
 
 
 def test_every_rule_has_a_case_and_a_line_in_the_manual():

@@ -4,18 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from rollhouse.model.aggregates import Accuracy, merging_function, traits, traits_of
+from rollhouse.model.merges import SummedMap, summed_maps
 from rollhouse.model.pipeline import Merge, Table
-from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, is_volatile, substitute
+from rollhouse.sql.expr import Expr, Ref, aggregates_of, columns_of, is_volatile, substitute
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal, quote, quote_all
 from rollhouse.sql.types import Type
 
-_BY_ARRIVAL = re.compile(
-    r"(any|first_value|last_value|topK|approx_top|histogram|groupConcat|deltaSum"
-    r"|groupArray(Sample|Last|Moving|InsertAt)).*"
-)
-_SAMPLED = re.compile(r"(quantiles?|median)(?!s?Exact).*")
-_ESTIMATED = re.compile(r"uniq(?!Exact|UpTo).*")
 _NUMBER = literal(r"-?\d+\.?\d*(?:e[+-]?\d+)?")
 
 
@@ -65,7 +61,7 @@ def comparison_for(table: Table, lineages: Sequence[Mapping[str, Expr]], *, aggr
         result.keys = [key for key in table.key if not columns_of(key) & set(result.left_out)]
     if table.is_replacing:
         return _latest_row(result, table, columns)
-    sums = []
+    sums, maps = [], summed_maps(table)
     for column in columns:
         merge, found = table.merges[column.name], list(filter(None, origins[column.name]))
         is_aggregate = any(map(aggregates_of, found))
@@ -77,12 +73,16 @@ def comparison_for(table: Table, lineages: Sequence[Mapping[str, Expr]], *, aggr
             else:
                 result.measures.append(measure)
         elif combine:
-            if combine == "sum":
+            if combine == "sum" and column.type.is_number:
                 result.types[column.name] = _wide(column.type)
                 sums.append(f"ifNull(sum({quote(column.name)}), 0) = 0")
             result.measures.append(_measure(column.name, f"{combine}({quote(column.name)})", combine, column.type))
-        elif "Map." in column.name and table.engine == "SummingMergeTree":
-            result.left_out.append(column.name)
+        elif summed := maps.get(column.name):
+            if column in summed.values:
+                result.types[column.name] = f"Array({_wide(column.type.inner[0])})"
+                entries = _entries(summed, column)
+                result.measures.append(_measure(column.name, entries, "sum", column.type))
+                sums.append(f"empty({entries})")
         elif is_aggregate and merge is not Merge.KEY and is_filled:
             values = f"arraySort(groupUniqArray(toString({quote(column.name)})))"
             result.measures.append(Measure(column.name, f"arrayStringConcat({values}, ' and ')"))
@@ -107,19 +107,23 @@ def _origin(column: Column, table: Table, lineage: Mapping[str, Expr]) -> Expr |
 
 
 def _is_unrepeatable(expr: Expr) -> bool:
-    by_arrival = (call.aggregate and _BY_ARRIVAL.fullmatch(call.aggregate.base) for call in aggregates_of(expr))
-    return is_volatile(expr) or any(by_arrival)
+    calls = aggregates_of(expr)
+    return is_volatile(expr) or any(traits_of(call).by_arrival for call in calls)
 
 
 def _combining(origins: list[Expr]) -> str | None:
     """How a reader adds up the partial aggregates that a view left in a table which never merges them."""
-    combining = {"sum": "sum", "count": "sum", "min": "min", "max": "max"}
-    found = {
-        combining.get(expr.aggregate.base) if {*expr.aggregate.combinators} <= {"If"} else None
-        for expr in origins
-        if isinstance(expr, Call) and expr.aggregate
-    }
-    return found.pop() if len(found) == 1 else None
+    found = {merging_function(expr) for expr in origins if aggregates_of(expr)}
+    function = found.pop() if len(found) == 1 else None
+    return function if function and traits(function).is_small else None
+
+
+def _entries(summed: SummedMap, column: Column) -> str:
+    """The sums of one of a map's values, by key. Zeros are left out, as the engine may drop them at any merge."""
+    keys = f"arrayMap(k -> toString(k), arrayZip({quote_all(key.name for key in summed.keys)}))"
+    sums = f"sumMappedArrays({keys}, arrayMap(v -> ifNull(v, 0), {quote(column.name)}))"
+    is_kept = "abs(e.2) > 1e-6" if column.type.inner[0].is_float else "e.2 != 0"
+    return f"arrayFilter(e -> {is_kept}, arrayZip(({sums}).1, ({sums}).2))"
 
 
 def _wide(type: Type) -> str:
@@ -132,13 +136,13 @@ def _wide(type: Type) -> str:
 
 
 def _merged(column: Column, function: Type) -> Measure | None:
-    is_list = re.match(r"group(Uniq)?Array(?!Sorted)", function.name)
-    if _BY_ARRIVAL.fullmatch(function.name) or (is_list and function.parameters):
+    own = traits(function.name)
+    if not own.is_repeatable(has_parameters=bool(function.parameters)):
         return None
     parameters = function.sql.removeprefix(function.name)
     is_state = column.type.name == "AggregateFunction"
     merge = function.name + ("Merge" if is_state else "")
-    if is_state and function.name.startswith(("argMin", "argMax")):
+    if is_state and own.picks_by:
         # Among equal arguments the first one wins, so two states tie if each survives merging in the other.
         e, s = (
             f"CAST({side}, {literal(column.type.sql)})" for side in ("if({e} = '', {s}, {e})", "if({s} = '', {e}, {s})")
@@ -148,17 +152,16 @@ def _merged(column: Column, function: Type) -> Measure | None:
         shown = f"toString(finalizeAggregation(CAST({{v}}, {literal(column.type.sql)})))"
         return Measure(column.name, f"{merge}State({quote(column.name)})", agrees, shown)
     value = f"{merge}{parameters}({quote(column.name)})"
-    return _measure(column.name, f"arraySort({value})" if is_list else value, function.name, column.type)
+    return _measure(column.name, f"arraySort({value})" if own.is_list else value, function.name, column.type)
 
 
 def _measure(name: str, sql: str, function: str, type: Type) -> Measure:
-    if _SAMPLED.fullmatch(function):
+    accuracy = traits(function).accuracy
+    if accuracy is Accuracy.SAMPLED:
         return Measure(name, sql, _close(0.05), tolerance="5%", is_sampled=True)
-    if _ESTIMATED.fullmatch(function):
+    if accuracy is Accuracy.ESTIMATED:
         return Measure(name, sql, _close(0.02), tolerance="2%")
-    if re.match(r"count|min|max|uniq|group|quantile|median", function) or (
-        function.startswith("sum") and "Float" not in type.sql
-    ):
+    if accuracy is Accuracy.EXACT or (accuracy is Accuracy.ADDED and "Float" not in type.sql):
         if re.search(r"DateTime|Nullable\((Fixed)?String", type.sql):
             # As bare text, an hour that daylight saving repeats is ambiguous, and so is NULL.
             return Measure(name, f"tuple({sql})", shown="substring({v}, 2, -1)")

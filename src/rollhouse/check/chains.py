@@ -1,17 +1,17 @@
 """Rules about where a view's rows come from: other views, and tables whose rows change."""
 
-import re
 from collections.abc import Iterator
 from itertools import combinations, islice
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import is_linear, merges_by
+from rollhouse.model.aggregates import aggregate, combines, is_additive, merges_by, traits, traits_of
 from rollhouse.model.pipeline import Merge, Pipeline, View
+from rollhouse.model.regrouping import reads_parts
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, parts_of, show, substitute
+from rollhouse.sql.statement import Column
 from rollhouse.sql.text import Name
 
-_IGNORES_REPEATS = re.compile(r"(min|max|any|uniq|argM|groupUniq|groupBit(Or|And|map)).*")
 _MOST_PATHS = 64
 
 
@@ -22,31 +22,24 @@ def reads_partial_rows(link: Link) -> Faults:
     if link.source.is_replacing or not partial:
         return
     select = link.view.select
+    # An amount is written over the source's own column, whose type is known.
+    parts = {name: aggregate("sum", Ref(name)) if is_additive(expr) else expr for name, expr in partial.items()}
 
     def varies(expr: Expr) -> bool:
         return bool(columns_of(expr) & partial.keys())
 
-    def is_amount(expr: Expr) -> bool:
-        return isinstance(expr, Ref) and expr.name in partial
-
-    def is_right(call: Call) -> bool:
-        assert call.aggregate
-        base, (value, *others) = call.aggregate.base, call.args or (Ref(""),)
-        if any(map(varies, others)) and not base.startswith("argM"):
-            return False
-        if "Merge" in call.aggregate.combinators:
-            return True
-        if not varies(value):
-            return bool(_IGNORES_REPEATS.fullmatch(base)) or call.name.endswith("Distinct")
-        if base.startswith("sum"):
-            return is_linear(value, is_amount, varies)
-        origin = substitute(value, partial)
-        return base.startswith(("any", "argM")) or merges_by(origin, base) or merges_by(origin, f"{base}Array")
+    def is_passed_on(column: Column, merge: Merge, expr: Expr) -> bool:
+        function = link.merged_by(column) or ("any" if merge in (Merge.ANY, Merge.LATEST) else None)
+        if function:
+            return merges_by(substitute(expr, parts), function, link.type_of)
+        return merge is not Merge.KEY and (isinstance(expr, Ref) or combines(substitute(expr, parts), link.type_of))
 
     wrong = [expr for expr in [*filter(None, [select.where]), *(select.group_by or ())] if varies(expr)]
-    wrong += [call for expr in select.outputs.values() for call in aggregates_of(expr) if not is_right(call)]
-    for _, merge, expr in () if link.groups else link.outputs():
-        if varies(expr) and (merge is Merge.LATEST or not is_linear(expr, is_amount, varies)):
+    for call in (call for expr in select.outputs.values() for call in aggregates_of(expr)):
+        if not reads_parts(call, parts, link.type_of):
+            wrong.append(call)
+    for column, merge, expr in () if link.groups else link.outputs():
+        if varies(expr) and not is_passed_on(column, merge, expr):
             wrong.append(expr)
     for expr in wrong[:1]:
         yield Fault(
@@ -135,9 +128,11 @@ def _counting(link: Link) -> Iterator[Expr]:
     """The results that change when a row is inserted again."""
     for column, _, expr in link.outputs() if not link.table.is_replacing else ():
         for call in aggregates_of(expr):
-            if call.aggregate and not _IGNORES_REPEATS.fullmatch(call.aggregate.base) and "Distinct" not in call.name:
+            if not traits_of(call).ignores_repeats:
                 yield call
-        if not link.groups and link.adds_up(column):
+        function, summed = link.merged_by(column), link.summed_maps.get(column.name)
+        is_counted = (function and not traits(function).ignores_repeats) or (summed and column in summed.values)
+        if not link.groups and is_counted:
             yield expr
 
 

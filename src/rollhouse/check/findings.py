@@ -1,10 +1,12 @@
 """Running every rule. A rule's name is its function's, with hyphens, and never changes."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from rollhouse.check import chains, merging, per_insert, tables, types
 from rollhouse.check.rule import WARNING, Fault, Faults, Link
+from rollhouse.model.aggregates import TypeOf
 from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.project.files import GENERATED
 from rollhouse.project.schema import Schema
@@ -49,10 +51,13 @@ _FOR_VIEWS: list[Callable[[Link], Faults]] = [
 _FOR_TABLES: list[Callable[[Table], Faults]] = [
     tables.version_in_key,
     tables.versions_across_partitions,
-    tables.stale_computed_column,
     tables.stale_projection,
     tables.ttl_omits_column,
     tables.ttl_ignores_key,
+]
+_FOR_TYPED_TABLES: list[Callable[[Table, TypeOf], Faults]] = [
+    tables.stale_computed_column,
+    tables.not_additive,
 ]
 _FOR_ALL: list[Callable[[Pipeline, Statement], Faults]] = [
     tables.never_fires,
@@ -65,7 +70,7 @@ def _name(rule: Callable[..., Any]) -> str:
     return rule.__name__.replace("_", "-")
 
 
-RULES = [_name(rule) for rules in (_FOR_VIEWS, _FOR_TABLES, _FOR_ALL) for rule in rules]
+RULES = list({_name(rule): None for rules in (_FOR_VIEWS, _FOR_TABLES, _FOR_TYPED_TABLES, _FOR_ALL) for rule in rules})
 PROVED = "counterexample"
 
 
@@ -92,6 +97,8 @@ def _faults(schema: Schema, name: Name) -> Iterator[tuple[str, Fault]]:
     yield from ((_name(rule), fault) for rule in _FOR_ALL for fault in rule(pipeline, pipeline.definitions[name]))
     if table := pipeline.tables.get(name):
         yield from ((_name(rule), fault) for rule in _FOR_TABLES for fault in rule(table))
-    if (view := pipeline.views.get(name)) and view.source in pipeline.tables:
-        link = Link(pipeline, view, pipeline.tables[view.source], pipeline.tables[view.destination])
+        type_of = partial(schema.type_of, table)
+        yield from ((_name(rule), fault) for rule in _FOR_TYPED_TABLES for fault in rule(table, type_of))
+    if (view := pipeline.views.get(name)) and (source := pipeline.tables.get(view.source)):
+        link = Link(pipeline, view, source, pipeline.tables[view.destination], partial(schema.type_of, source))
         yield from ((_name(rule), fault) for rule in _FOR_VIEWS for fault in rule(link))

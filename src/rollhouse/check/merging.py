@@ -1,18 +1,31 @@
 """Rules about what the destination's engine does with a view's rows: keys, and aggregates."""
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import combines, is_additive, merges_by
+from rollhouse.model.aggregates import (
+    adds_up_by_key,
+    combines,
+    is_additive,
+    may_be_empty,
+    merges_by,
+    merging_function,
+    traits_of,
+)
 from rollhouse.model.pipeline import Merge
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, is_volatile, show
 from rollhouse.sql.select import Feature
-from rollhouse.sql.types import Type
+from rollhouse.sql.statement import Column
+
+_SIMPLE = {"sum", "min", "max", "groupBitOr", "groupBitAnd", "groupBitXor", "sumMap", "minMap", "maxMap"}
+_SIMPLE |= {"groupArrayArray", "groupUniqArrayArray"}
+"""The functions that a SimpleAggregateFunction can have."""
 
 
 def key_misses_group(link: Link) -> Faults:
     if not link.groups or link.table.keeps_every_row or not link.table.has_parts:
         return
     for column, merge, expr in link.outputs(aggregated=False):
-        if merge is not Merge.FUNCTION and not is_volatile(expr) and not link.key_decides(expr):
+        is_merged = merge is Merge.FUNCTION or column.name in link.summed_maps
+        if not (is_merged or is_volatile(expr) or link.key_decides(expr)):
             order = [*map(show, link.table.order_by), column.name]
             yield Fault(
                 ERROR,
@@ -44,12 +57,17 @@ def aggregate_in_key(link: Link) -> Faults:
 
 
 def not_additive(link: Link) -> Faults:
-    given = {column.name: column.type for column in link.view.definition.columns}
     for column, _, expr in link.outputs(aggregated=True):
-        match expr, given.get(column.name):
-            case Call("round", (amount, Const(digits))), Type(is_decimal=True, scale=scale) if digits == str(scale):
-                expr = amount  # There is nothing to round.
-        if link.adds_up(column) and not is_additive(expr):
+        summed = link.summed_maps.get(column.name)
+        if summed and column in summed.values and not adds_up_by_key(expr, link.type_of):
+            sums = (traits_of(call).merged_by or "" for call in aggregates_of(expr))
+            yield Fault(
+                WARNING if all(each.startswith(("sum", "groupArray")) for each in sums) else ERROR,
+                f"{link.name} adds up {column.name} for each {summed.keys[0].name}, but the sum of {show(expr)} "
+                "over each insert is not its value over all rows",
+                "store the whole map in a SimpleAggregateFunction or AggregateFunction column",
+            )
+        elif link.adds_up(column) and not is_additive(expr, link.type_of):
             yield Fault(
                 ERROR,
                 f"{link.name} adds up {column.name}, but the sum of {show(expr)} over each insert is not "
@@ -64,7 +82,9 @@ def merged_another_way(link: Link) -> Faults:
         if merge is not Merge.FUNCTION or function is None or link.adds_up(column):
             continue
         is_state = column.type.name == "AggregateFunction"
-        if not (combines(expr) if is_state else merges_by(expr, function.name)):
+        if not (
+            combines(expr) if is_state else merges_by(expr, function.name, link.type_of) and _limits_agree(column, expr)
+        ):
             yield Fault(
                 WARNING if is_state else ERROR,
                 f"{link.name} merges {column.name} with {function.name}, which over each insert's {show(expr)} "
@@ -75,17 +95,14 @@ def merged_another_way(link: Link) -> Faults:
 
 def aggregate_not_merged(link: Link) -> Faults:
     for column, merge, expr in link.outputs(aggregated=True):
-        is_summed_map = "Map." in column.name and link.table.engine == "SummingMergeTree"
-        if merge is Merge.ANY and not merges_by(expr, "any") and not is_summed_map:
-            simple = next(
-                (f for f in ("sum", "min", "max", "sumMap", "groupUniqArrayArray") if merges_by(expr, f)), None
-            )
+        if merge is Merge.ANY and not merges_by(expr, "any") and column.name not in link.summed_maps:
+            simple = merging_function(expr, link.type_of)
             yield Fault(
                 ERROR,
                 f"{link.name} does not combine {column.name}: "
                 f"a merge keeps one insert's {show(expr)} and drops the rest",
                 f"{column.name} SimpleAggregateFunction({simple}, {column.type.sql})"
-                if simple
+                if simple in _SIMPLE
                 else _as_state(link, column.name, expr),
             )
 
@@ -97,7 +114,7 @@ def aggregate_replaced(link: Link) -> Faults:
     order = winner.args[0] if isinstance(winner, Call) and winner.name == "max" else None
     for column, merge, expr in link.outputs(aggregated=True):
         goes_with_it = (
-            call == winner if call.name == "max" else call.name == "argMax" and call.args[1] == order
+            call == winner if call.name == "max" else call.name in ("argMax", "max_by") and call.args[1] == order
             for call in aggregates_of(expr)
         )
         if merge is Merge.LATEST and link.table.is_replacing and not all(goes_with_it) and not merges_by(expr, "any"):
@@ -110,7 +127,7 @@ def aggregate_replaced(link: Link) -> Faults:
 
 def partial_rows(link: Link) -> Faults:
     for column, _, expr in link.outputs(aggregated=True) if link.table.keeps_every_row else ():
-        if not combines(expr):
+        if not combines(expr, link.type_of):
             message = f"{link.name} gets {show(expr)} for each insert, and no query can put those together"
             yield Fault(ERROR, message, _as_state(link, column.name, expr))
         elif is_additive(expr):
@@ -122,33 +139,28 @@ def arbitrary_value(link: Link) -> Faults:
     if link.groups or not link.table.is_rollup or Feature.JOIN in link.view.select.features:
         return
     for column, merge, expr in link.outputs():
-        if merge is Merge.ANY and "Map." not in column.name and not link.key_decides(expr):
+        if merge is Merge.ANY and column.name not in link.summed_maps and not link.key_decides(expr):
             yield Fault(WARNING, f"a merge in {link.name} keeps {column.name} from an arbitrary one of a key's rows")
 
 
 def empty_aggregate_default(link: Link) -> Faults:
     for column, merge, expr in link.outputs(aggregated=True):
-        function = expr.aggregate if isinstance(expr, Call) else None
+        function = merging_function(expr, link.type_of)
         if (
-            not (isinstance(expr, Call) and function)
-            or merge is not Merge.FUNCTION
+            merge is Merge.KEY
+            or function not in ("min", "max", "any", "anyLast")
             or column.type.name == "AggregateFunction"
         ):
             continue
-        argument = link.source.columns.get(expr.args[0].name) if expr.args and isinstance(expr.args[0], Ref) else None
-        gives_null = "OrNull" in function.combinators or (argument is not None and argument.type.nullable)
-        zero_can_win = function.base != "max" or column.type.bare.name.startswith(("Int", "Float", "Decimal"))
-        if (
-            "If" in function.combinators
-            and function.base in ("min", "max", "any", "anyLast")
-            and zero_can_win
-            and not gives_null
-        ):
+        empty = (call for call in aggregates_of(expr) if may_be_empty(call, link.type_of))
+        zero_can_win = function != "max" or column.type.bare.name.startswith(("Int", "Float", "Decimal"))
+        if zero_can_win and (call := next(empty, None)):
+            is_certain = function != "max" and merge is Merge.FUNCTION
             yield Fault(
-                WARNING if function.base == "max" else ERROR,
-                f"an insert with no row for {show(expr)} gives a zero value, which can win when {column.name} merges",
-                f"{function.base}IfOrNull(...) into "
-                f"SimpleAggregateFunction({function.base}, Nullable({column.type.bare.sql}))",
+                ERROR if is_certain and (call is expr or not column.type.nullable) else WARNING,
+                f"an insert with no row for {show(call)} gives a zero value, which can win when {column.name} merges",
+                f"{call.name.removesuffix('SimpleState')}OrNull(...) into "
+                f"SimpleAggregateFunction({function}, Nullable({column.type.bare.sql}))",
             )
 
 
@@ -179,6 +191,17 @@ def unfilled_column(link: Link) -> Faults:
             )
         elif column.name in deciding or not is_shared:
             yield Fault(WARNING, f"the view does not fill {column.name}, so in {link.name} it is always zero or empty")
+
+
+def _limits_agree(column: Column, expr: Expr) -> bool:
+    """Whether a list that is cut short in each insert is cut as short when it merges."""
+    assert column.type.merged_by
+    merged = [str(each) for each in column.type.merged_by.parameters]
+    lists = (call for call in aggregates_of(expr) if call.parameters and "Array" in call.name)
+    return all(
+        merged and call.parameters[0].sql.isdecimal() and int(call.parameters[0].sql) >= int(merged[0])
+        for call in lists
+    )
 
 
 def _as_state(link: Link, name: str, expr: Expr) -> str:

@@ -3,8 +3,8 @@
 import re
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import is_additive, merges_by
 from rollhouse.model.pipeline import Merge
+from rollhouse.model.regrouping import regroups
 from rollhouse.sql.expr import Call, Const, aggregates_of, is_volatile, parts_of, show
 from rollhouse.sql.select import Feature
 
@@ -47,17 +47,9 @@ def aggregate_of_aggregate(link: Link) -> Faults:
     if Feature.NESTED_AGGREGATE not in select.features:
         return
 
-    def passes_through(call: Call) -> bool:
-        assert call.aggregate
-        if not any(map(aggregates_of, call.args)):
-            return call.aggregate.base.startswith(("min", "max", "uniq", "any", "groupUniq"))
-        return (
-            is_additive(call.args[0]) if call.aggregate.base == "sum" else merges_by(call.args[0], call.aggregate.base)
-        )
-
     outer = [found[0] for expr in select.outputs.values() if (found := aggregates_of(expr))]
     by_inner = [expr for expr in [*(select.group_by or ()), *filter(None, [select.where])] if aggregates_of(expr)]
-    if wrong := [*by_inner, *(call for call in outer if not passes_through(call))]:
+    if wrong := [*by_inner, *(call for call in outer if not regroups(call, link.type_of))]:
         message = f"the inner GROUP BY sees one insert, so {show(wrong[0])} takes a group that spans inserts as several"
         yield Fault(ERROR, message)
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
+from rollhouse.model.aggregates import TypeOf, traits
 from rollhouse.model.keys import key_decides
+from rollhouse.model.merges import SummedMap, summed_maps
 from rollhouse.model.pipeline import Merge, Pipeline, Table, View
 from rollhouse.sql.expr import Expr, aggregates_of, substitute
 from rollhouse.sql.statement import Column
+from rollhouse.sql.types import Type
 
 ERROR: Literal["error"] = "error"
 WARNING: Literal["warning"] = "warning"
@@ -32,6 +36,17 @@ class Link:
     view: View
     source: Table
     table: Table
+    type_of: TypeOf
+    """The type of an expression over the source's columns."""
+
+    @cached_property
+    def given(self) -> dict[str, Type]:
+        """The types of the view's results, which the engine casts to those of the destination's columns."""
+        return {column.name: column.type for column in self.view.definition.columns}
+
+    @cached_property
+    def summed_maps(self) -> dict[str, SummedMap]:
+        return summed_maps(self.table)
 
     @property
     def groups(self) -> bool:
@@ -56,6 +71,12 @@ class Link:
                 yield self.table.columns[name], self.table.merges[name], expr
 
     def adds_up(self, column: Column) -> bool:
-        function = column.type.merged_by
-        is_summed = function is not None and column.type.name != "AggregateFunction" and function.name == "sum"
-        return self.table.merges[column.name] is Merge.SUM or is_summed
+        return self.merged_by(column) == "sum"
+
+    def merged_by(self, column: Column) -> str | None:
+        """The function by which the destination merges a column of finished values, if it has one."""
+        merge, function = self.table.merges[column.name], column.type.merged_by
+        if merge is Merge.SUM:
+            return "sum"
+        is_merged = function and column.type.name != "AggregateFunction" and merge is not Merge.LATEST
+        return traits(function.name).merged_by if function and is_merged else None

@@ -1,11 +1,14 @@
 """Rules about one table or one object, and about TTL and deduplication."""
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import is_linear
+from rollhouse.model.aggregates import TypeOf, aggregate, merges_by, traits_of
 from rollhouse.model.keys import is_decided_by
+from rollhouse.model.merges import merging_functions
 from rollhouse.model.pipeline import Merge, Pipeline, Table
-from rollhouse.sql.expr import Ref, columns_of, show
+from rollhouse.model.regrouping import folds_again
+from rollhouse.sql.expr import Ref, aggregates_of, columns_of, is_volatile, show, substitute
 from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.text import Name
 
 _WINDOW = "non_replicated_deduplication_window"
 
@@ -29,15 +32,14 @@ def versions_across_partitions(table: Table) -> Faults:
                 yield Fault(WARNING, message, "PARTITION BY an expression of the ORDER BY columns")
 
 
-def stale_computed_column(table: Table) -> Faults:
-    merged = {name for name, merge in table.merges.items() if merge in (Merge.SUM, Merge.FUNCTION)}
+def stale_computed_column(table: Table, type_of: TypeOf) -> Faults:
+    merged = {name: aggregate(function, Ref(name)) for name, function in merging_functions(table).items()}
     for column in table.stored:
-        if not (column.default and columns_of(column.default) & merged):
+        if not (column.default and columns_of(column.default) & merged.keys()):
             continue
-        adds_up = is_linear(
-            column.default, lambda e: isinstance(e, Ref) and e.name in merged, lambda e: bool(columns_of(e) & merged)
-        )
-        if not (adds_up and table.merges[column.name] is Merge.SUM):
+        own = merged.get(column.name)
+        is_state = column.type.name == "AggregateFunction"
+        if not (own and not is_state and merges_by(substitute(column.default, merged), own.name, type_of)):
             yield Fault(
                 ERROR if column.kind == "MATERIALIZED" else WARNING,
                 f"{column.name} is computed for each inserted row, and not again when rows merge",
@@ -51,6 +53,26 @@ def stale_projection(table: Table) -> Faults:
     if outline and mode == "ignore" and any(word == "PROJECTION" for word, _ in outline.extras):
         message = "the projections keep the rows that merges replace, so queries that use them count those too"
         yield Fault(ERROR, message, "SETTINGS deduplicate_merge_projection_mode = 'rebuild'")
+
+
+def not_additive(table: Table, type_of: TypeOf) -> Faults:
+    """A TTL folds rows whenever a merge finds expired ones, and so folds its own results with later rows."""
+    for expiry in table.expiries:
+        folded = dict(expiry.assignments)
+        for name, expr in expiry.assignments:
+            for call in aggregates_of(expr):
+                # Of a column that is not set, a folded row keeps one row's value.
+                keys = [*expiry.group_by, *map(Ref, folded)]
+                loose = not all(is_decided_by(arg, keys, table) for arg in call.args)
+                is_picked = traits_of(call).by_arrival and traits_of(call).ignores_repeats
+                if not is_picked and (loose or not folds_again(call, folded, type_of)):
+                    yield Fault(
+                        WARNING if traits_of(call).ignores_repeats and loose else ERROR,
+                        f"the TTL folds its own results again with rows that expire later, "
+                        f"and {show(call)} over those is not its value over the first rows, so {name} goes wrong",
+                        "SET each column to the sum, min or max of itself; count in a column with DEFAULT 1",
+                    )
+                    break
 
 
 def ttl_omits_column(table: Table) -> Faults:
@@ -89,8 +111,20 @@ def never_fires(pipeline: Pipeline, definition: Statement) -> Faults:
         instead = source.destination or min(source.reads, default=None)
         message = f"{view.source.table} is a {source.kind.value}, which takes no inserts, so this view never runs"
         yield Fault(ERROR, message, f"FROM {instead.table}" if instead else None)
+    elif view and (refreshes := _replacing_refreshes(pipeline, view.source)):
+        yield Fault(
+            WARNING if pipeline.views_into(view.source) else ERROR,
+            f"each refresh of {refreshes[0].table} swaps in a new {view.source.table} and inserts nothing into it, "
+            "so this view never sees those rows",
+            f"CREATE MATERIALIZED VIEW ... REFRESH EVERY ... DEPENDS ON {refreshes[0].table}",
+        )
     elif definition.kind is Kind.VIEW and view is None:
         yield Fault(ERROR, "the SELECT starts from no table, so no insert ever runs this view")
+
+
+def _replacing_refreshes(pipeline: Pipeline, table: Name) -> list[Name]:
+    refreshable = (each for each in pipeline.definitions.values() if each.kind is Kind.REFRESHABLE)
+    return [each.name for each in refreshable if each.destination == table and not each.appends]
 
 
 def refresh_forgets_history(pipeline: Pipeline, definition: Statement) -> Faults:
@@ -103,6 +137,13 @@ def refresh_forgets_history(pipeline: Pipeline, definition: Statement) -> Faults
 
 
 def refresh_appends_again(pipeline: Pipeline, definition: Statement) -> Faults:
-    table = pipeline.tables.get(definition.destination or definition.name)
-    if definition.appends and table and table.is_rollup and definition.select(lambda _: {}).where is None:
-        yield Fault(WARNING, f"each refresh adds all rows to {table.name.table} again", "drop APPEND")
+    if not definition.appends or definition.select(lambda _: {}).where is not None:
+        return
+    target = definition.destination or definition.name
+    for name in pipeline.below([target]):
+        # A view below it that keys its rows by the refresh's time keeps a history, as is meant.
+        is_dated = name != target and any(map(is_volatile, definition.select(pipeline.starred).outputs.values()))
+        if name in pipeline.tables and pipeline.tables[name].is_rollup and not is_dated:
+            yield Fault(
+                WARNING, f"each refresh adds all rows to {name.table} again", "drop APPEND" if name == target else None
+            )

@@ -3,41 +3,102 @@
 import re
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.sql.expr import Const, aggregates_of
+from rollhouse.model.aggregates import fraction_digits, traits_of
+from rollhouse.model.casts import Harm, Loss, losses
+from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of
 from rollhouse.sql.types import Type
+
+_TESTS = re.compile(
+    r"(not)?(equals|in|i?like|empty)|(less|greater)(orequals)?|and|or|xor|not|is(not)?null|has\w*|match"
+)
+_ARITHMETIC = re.compile(r"plus|minus|negate|abs|if|multiIf|ifNull|coalesce|least|greatest|toU?Int64|assumeNotNull")
 
 
 def narrowing_type(link: Link) -> Faults:
-    given = {column.name: column.type for column in link.view.definition.columns}
     for column, _, expr in link.outputs():
-        if column.name in given and not isinstance(expr, Const) and (loss := _loss(given[column.name], column.type)):
-            is_certain = link.adds_up(column) and "cut" in loss
+        given = link.given.get(column.name, column.type)
+        found = [loss for loss in losses(given, column.type) if _can_happen(link, expr, given, column.type, loss)]
+        certain = [
+            loss
+            for loss in found
+            if (loss.harm is Harm.CUT and link.adds_up(column))
+            or (loss.harm is Harm.WRONG and _takes_any_value(link, expr, given))
+        ]
+        for loss in (certain or found)[:1]:
             yield Fault(
-                ERROR if is_certain else WARNING,
-                f"{column.name} is computed as {given[column.name].bare.sql} "
-                f"and stored as {column.type.bare.sql}, so {loss}",
-                f"{column.name} {given[column.name].sql}",
+                ERROR if certain else WARNING,
+                f"{column.name} is computed as {given.bare.sql} and stored as {column.type.bare.sql}, so {loss.text}",
+                f"{column.name} {given.sql}",
             )
 
 
+def _can_happen(link: Link, expr: Expr, given: Type, stored: Type, loss: Loss) -> bool:
+    """False if `expr` never gives a value that would suffer the loss, though its type has some."""
+    if isinstance(expr, Const):
+        if expr.sql.lstrip("-").isdecimal() and stored.is_integer:
+            room = 2 ** (stored.bits - (not stored.is_unsigned))
+            return not (0 if stored.is_unsigned else -room) <= int(expr.sql) < room
+        decimals = expr.sql.partition(".")[2].rstrip("0")
+        return loss.harm is Harm.CUT and decimals.isdecimal() and len(decimals) > stored.scale
+    if loss.harm is Harm.CUT and (stored.is_decimal or stored.bare.name == "Int64"):
+        return fraction_digits(expr, link.type_of) != 0
+    if loss.harm is Harm.RANGE and stored.bare.name in ("Int64", "Float64"):
+        return not _is_modest(link, expr)
+    is_test = isinstance(expr, Call) and _TESTS.fullmatch(expr.name.lower())
+    return not (is_test and given.bare.name == "UInt8")
+
+
+def _is_modest(link: Link, expr: Expr) -> bool:
+    """Whether an integer is made of counts and of 32-bit values, and so stays far below 2^53."""
+    type = link.type_of(expr)
+    if isinstance(expr, Const) or (type and (type.bare.name == "Bool" or (type.is_integer and type.bits <= 32))):
+        return True
+    if not isinstance(expr, Call):
+        return False
+    if expr.aggregate and expr.aggregate.base not in ("sum", "min", "max", "any", "anyLast", "argMin", "argMax"):
+        return traits_of(expr).has_zero and not expr.aggregate.base.startswith("sum")
+    keeps_size = expr.aggregate or _ARITHMETIC.fullmatch(expr.name)
+    parts = expr.args[:1] if expr.aggregate else expr.args
+    return expr.name == "length" or (bool(keeps_size) and all(_is_modest(link, part) for part in parts))
+
+
+def _takes_any_value(link: Link, expr: Expr, given: Type) -> bool:
+    """Whether nothing in the view may keep out those values of an Enum that the destination lacks."""
+    if not any(leaf.name.startswith("Enum") for leaf in given.leaves()):
+        return True
+    where = link.view.select.where
+    is_whole = isinstance(expr, Ref) or (
+        isinstance(expr, Call) and expr.aggregate is not None and "If" not in expr.aggregate.combinators
+    )
+    return is_whole and not (where and columns_of(where) & columns_of(expr))
+
+
 def sum_overflows(link: Link) -> Faults:
-    given = {column.name: column.type for column in link.view.definition.columns}
     for column, _, expr in link.outputs():
-        type, computed = column.type.bare, given.get(column.name, column.type)
-        type = computed.bare if aggregates_of(expr) and computed.is_integer and computed.bits < 32 else type
+        type, computed = column.type.bare, link.given.get(column.name, column.type)
+        wraps = any("WithOverflow" in call.name for call in aggregates_of(expr))
+        type = computed.bare if aggregates_of(expr) and computed.is_integer and computed.bits < 32 + wraps else type
+        if (summed := link.summed_maps.get(column.name)) and column in summed.values:
+            type = type.inner[0].bare
+        elif link.merged_by(column) == "sumMap":
+            type = type.leaves()[-1]
+        elif not link.adds_up(column):
+            continue
         is_small = (type.is_integer and type.bits <= 32) or (type.is_decimal and type.whole_digits < 10)
-        if link.adds_up(column) and (is_small or type.name == "Float32"):
-            wide = f"Decimal(38, {type.parameters[1]})" if type.is_decimal else re.sub(r"\d+", "64", type.name)
+        if is_small or type.name in ("Float32", "BFloat16"):
+            wide = (
+                f"Decimal(38, {type.parameters[1]})" if type.is_decimal else re.sub(r"\d+", "64", type.name.lstrip("B"))
+            )
             fate = "loses precision" if type.is_float else "overflows"
             yield Fault(
                 WARNING,
                 f"{link.name} adds up {column.name} as {type.sql}, which {fate} without an error",
-                f"{column.name} {wide}",
+                f"{column.name} {wide if column.type.is_number else column.type.sql.replace(type.sql, wide)}",
             )
 
 
 def null_into_required(link: Link) -> Faults:
-    given = {column.name: column.type for column in link.view.definition.columns}
+    given = link.given
     filtered = link.view.select.where is not None and re.search(
         r"isNotNull|notEquals|greater", link.view.select.where.sql
     )
@@ -49,24 +110,3 @@ def null_into_required(link: Link) -> Faults:
                 f"{column.name} may be NULL, which {link.name} cannot store, so such an event fails the view",
                 f"ifNull({value}, {'0' if column.type.is_number else repr('')}) AS {column.name}",
             )
-
-
-def _loss(given: Type, stored: Type) -> str | None:
-    a, b = given.bare, stored.bare
-    if a.name == b.name == "Array":
-        return _loss(a.inner[0], b.inner[0])
-    if a.is_float and (b.is_decimal or b.is_integer):
-        return "each value is cut, not rounded"
-    if a.is_decimal and (b.is_integer or (b.is_decimal and b.scale < a.scale)):
-        return "the last digits of each value are cut"
-    if (a.is_decimal and b.is_float) or (a.is_number and b.name == "Float32" != a.name and a.bits > 16):
-        return "it is no longer exact"
-    if a.is_integer and b.is_integer and a.name.startswith("Int") and b.name.startswith("UInt"):
-        return "a negative value wraps around"
-    if a.is_integer and b.is_integer and b.bits < a.bits:
-        return "a large value wraps around"
-    if a.name in ("DateTime64", "Date32") and b.name in ("DateTime", "Date"):
-        return "fractions of a second, or dates outside the type's range, are lost"
-    if a.name == "DateTime" and b.name in ("Date", "Date32"):
-        return "the time of day is lost"
-    return None

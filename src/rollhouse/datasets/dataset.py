@@ -13,6 +13,7 @@ from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, InputError
 from rollhouse.model.pipeline import Pipeline, Table, is_own
 from rollhouse.model.totals import conjuncts, rewrite
+from rollhouse.project.expression_types import read_type
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, aggregates_of, parts_of, show, substitute
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.statement import Kind, Statement
@@ -146,12 +147,7 @@ def _through_view(pipeline: Pipeline, dataset: Dataset) -> Dataset:
 def type_of(engine: Engine, table: Table, expr: Expr) -> Type:
     """Raises EngineError if `expr` makes no sense over `table`."""
     text = engine.rows(f"DESCRIBE (SELECT {expr.sql} FROM {table.name.sql})")[0][1]
-    return _read_type(engine, text)
-
-
-@lru_cache(maxsize=1024)
-def _read_type(engine: Engine, text: str) -> Type:
-    return Statement.parse(engine.parser, f"CREATE TABLE t (c {text}) ENGINE = Null", "default").columns[0].type
+    return read_type(engine, text)
 
 
 def _parse(engine: Engine, table: Table, sql: str) -> Expr:

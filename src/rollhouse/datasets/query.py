@@ -44,7 +44,7 @@ def query_for(route: Route, limit: int) -> tuple[str, dict[str, str]]:
 
 def empty_query(question: Question) -> str:
     """A count, and the measures of a bucket without events. Sums and counts are 0, and other aggregates NULL."""
-    totals = [total.call() if _has_zero(total) else Const("NULL") for total in question.totals]
+    totals = [total.call() if total.traits.has_zero else Const("NULL") for total in question.totals]
     measures = ", ".join(question.computed(name, totals).sql for name in question.measures)
     return f"SELECT count(), {measures} FROM {question.dataset.table.name.sql} WHERE 0"
 
@@ -56,10 +56,6 @@ def _alias(name: str) -> str:
 
 def _keys(question: Question, option: Option) -> list[str]:
     return [f"{expr.sql} AS {_alias(name)}" for name, expr in zip(question.groups, option.groups, strict=True)]
-
-
-def _has_zero(total: Total) -> bool:
-    return total.function.startswith(("sum", "count", "uniq"))
 
 
 def _rows(question: Question, option: Option, spans: list[Span]) -> str:

@@ -39,6 +39,7 @@ class _Column:
     """Its value in the view that reads the raw rows."""
     again: Expr
     """Its value in a view that reads a finer rollup."""
+    has_large_state: bool = False
 
 
 def suggest(engine: Engine, pipeline: Pipeline, database: str, dataset: Dataset, wish: Wish) -> str:
@@ -140,7 +141,7 @@ class _Writer:
             return _Column(name, f"SimpleAggregateFunction(sum, {type.sql})", total.call(), Call("sum", (Ref(name),)))
         again = Call(total.call("MergeState").name, (Ref(name),), total.parameters)
         state = re.sub(r"^AggregateFunction\(\d+, ", "AggregateFunction(", self._type(total.call("State")).sql)
-        return _Column(name, state, total.call("State"), again)
+        return _Column(name, state, total.call("State"), again, not total.traits.is_small)
 
     def _table_sql(
         self, name: str, grain: str, keep: str, keys: list[_Column], values: list[_Column], is_summing: bool
@@ -154,7 +155,7 @@ class _Writer:
         scoped = len({each.expr for each in self._dataset.scope.values()})
         order = [*(each.name for each in keys[:scoped]), *filter(None, [grain]), *(each.name for each in keys[scoped:])]
         settings = ["allow_nullable_key = 1"] * any("Nullable" in each.type for each in keys)
-        has_large_states = any(re.match(r"AggregateFunction\((?!min|max|avg|any)", each.type) for each in values)
+        has_large_states = any(each.has_large_state for each in values)
         settings += ["index_granularity = 256"] * has_large_states
         why = [
             "Every measure is made of sums and counts, so a Summing table can add them up."

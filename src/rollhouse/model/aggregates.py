@@ -1,78 +1,307 @@
-"""Whether results computed insert by insert combine into the result over all rows."""
+"""The algebra of aggregates: what each function is like, and when results for parts of the rows give the whole's."""
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cache
 
-from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, follows
+from rollhouse.sql.expr import (
+    Aggregate,
+    Call,
+    Const,
+    Expr,
+    Ref,
+    aggregates_of,
+    follows,
+)
+from rollhouse.sql.types import Type
 
-_CAST = re.compile(r"to(U?Int|Float|Decimal)\d+|CAST|_CAST|accurateCast|toNullable|assumeNotNull|materialize|identity")
-_SUMS = ("sum", "count", "sumKahan", "sumWithOverflow")
-_NEUTRAL = {"If", "Array", "OrNull", "OrDefault", "Merge", "SimpleState"}
-# What gives the values that a SimpleAggregateFunction of another name merges.
-_FEEDS = {
-    "any": {"any", "anyLast"},
-    "anyLast": {"any", "anyLast"},
-    "groupArrayArray": {"groupArray"},
-    "groupUniqArrayArray": {"groupUniqArray"},
-    **{
-        f"{f}{form}": {f, f"{f}Map", f"{f}MappedArrays"}
-        for f in ("sum", "min", "max")
-        for form in ("Map", "MappedArrays")
-    },
+TypeOf = Callable[[Expr], Type | None]
+"""The type of an expression, or None if it is not known. A step whose type is not known is taken to be exact."""
+
+
+class Accuracy(Enum):
+    """How far two computations over the same rows may differ."""
+
+    EXACT = "not at all"
+    ADDED = "by rounding, if it adds floats"
+    ROUNDED = "by rounding"
+    ESTIMATED = "by the error of a sketch"
+    SAMPLED = "by chance"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is true of an aggregate function. The defaults promise nothing."""
+
+    merged_by: str | None = None
+    """The function that, over its finished values for parts of the rows, gives its value for all of them."""
+    ignores_repeats: bool = False
+    by_arrival: bool = False
+    """Its value depends on the order in which rows come."""
+    is_list: bool = False
+    """Only the order of its elements depends on the order of the rows, unless a parameter limits their number."""
+    has_zero: bool = False
+    """Its value for no rows means that there were none, as a count's 0 does and a minimum's 0 does not."""
+    picks_by: str | None = None
+    """The function whose row it takes its value from. Among rows that tie, the first wins."""
+    is_small: bool = False
+    """Its state is a few values, however many rows there are."""
+    accuracy: Accuracy = Accuracy.ROUNDED
+
+    def is_repeatable(self, *, has_parameters: bool) -> bool:
+        """Whether the same rows in another order give the same value, or list the same elements."""
+        return not (self.by_arrival or (self.is_list and has_parameters))
+
+
+def _each(names: str, traits: Traits) -> dict[str, Traits]:
+    return dict.fromkeys(names.split(), traits)
+
+
+def _merging_themselves(names: str, traits: Traits) -> dict[str, Traits]:
+    return {name: replace(traits, merged_by=name) for name in names.split()}
+
+
+_EXACT = Traits(accuracy=Accuracy.EXACT)
+_OF_A_SET = replace(_EXACT, ignores_repeats=True)
+_SUM = Traits("sum", has_zero=True, is_small=True, accuracy=Accuracy.ADDED)
+_SAMPLERS = ["", "BFloat16", "BFloat16Weighted", "DD", "Deterministic", "GK", "InterpolatedWeighted", "TDigest"]
+_SAMPLERS += ["TDigestWeighted", "Timing", "TimingWeighted"]
+_SORTERS = ("", "Exclusive", "High", "Inclusive", "Low", "Weighted", "WeightedInterpolated")
+FUNCTIONS: dict[str, Traits] = {
+    **_each("sum sumKahan sumWithOverflow", _SUM),
+    **_each("count regr_count", replace(_SUM, accuracy=Accuracy.EXACT)),
+    **_each(
+        "sumMappedArrays sumMapWithOverflow sumMapFiltered sumMapFilteredWithOverflow",
+        replace(_SUM, merged_by="sumMap", is_small=False),
+    ),
+    "sumCount": replace(_SUM, merged_by=None),
+    **_merging_themselves("min max groupBitOr groupBitAnd", replace(_OF_A_SET, is_small=True)),
+    **_merging_themselves("groupBitXor", replace(_EXACT, is_small=True)),
+    **_each("avg avgWeighted", Traits(is_small=True)),
+    **{f"{name}MappedArrays": replace(_OF_A_SET, merged_by=f"{name}Map") for name in ("min", "max")},
+    **_each("argMin argAndMin", replace(_OF_A_SET, picks_by="min", is_small=True)),
+    **_each("argMax argAndMax", replace(_OF_A_SET, picks_by="max", is_small=True)),
+    **_each("uniqExact uniqUpTo groupBitmap", replace(_OF_A_SET, has_zero=True)),
+    **_each(
+        "uniq uniqCombined uniqCombined64 uniqHLL12 uniqTheta",
+        Traits(ignores_repeats=True, has_zero=True, accuracy=Accuracy.ESTIMATED),
+    ),
+    **_each("groupBitmapOr groupBitmapAnd singleValueOrNull retention", _OF_A_SET),
+    **_each("groupBitmapXor maxIntersections maxIntersectionsPosition", _EXACT),
+    "groupArray": replace(_EXACT, merged_by="groupArrayArray", is_list=True),
+    "groupUniqArray": replace(_OF_A_SET, merged_by="groupUniqArrayArray", is_list=True),
+    "groupArrayIntersect": replace(_OF_A_SET, merged_by="groupArrayIntersect", is_list=True),
+    "groupArraySorted": replace(_EXACT, merged_by="groupArraySortedArray"),
+    "groupArrayLast": Traits("groupArrayLastArray", by_arrival=True),
+    **_merging_themselves(
+        "any anyLast any_respect_nulls anyLast_respect_nulls",
+        Traits(ignores_repeats=True, by_arrival=True, is_small=True),
+    ),
+    **_each(
+        "anyHeavy topK topKWeighted approx_top_k approx_top_sum histogram groupConcat groupFormat deltaSum "
+        "deltaSumTimestamp groupArraySample groupArrayMovingAvg groupArrayMovingSum groupArrayInsertAt "
+        "estimateCompressionRatio stochasticLinearRegression stochasticLogisticRegression",
+        Traits(by_arrival=True),
+    ),
+    **{f"quantile{s}{kind}": Traits(accuracy=Accuracy.SAMPLED) for s in ("", "s") for kind in _SAMPLERS},
+    **{f"quantile{s}Exact{kind}": _EXACT for s in ("", "s") for kind in _SORTERS},
 }
+"""By the engine's own name, without combinators."""
+
+_COMBINED = re.compile(
+    r"(.+?)(SimpleState|State|Merge|If|Array|Map|ForEach|Tuple|Distinct|OrDefault|OrNull|Resample|ArgMin|ArgMax)"
+)
+_CAST = re.compile(r"to(U?Int|Float|Decimal)\d+|CAST|_CAST|accurateCast|toNullable|assumeNotNull|materialize|identity")
+_ROUNDINGS = ("round", "roundBankers", "floor", "ceil", "ceiling", "trunc", "truncate")
+_ZEROS = (Const("0"), Const("0.0"), Const("NULL"))
 
 
-def is_linear(expr: Expr, is_amount: Callable[[Expr], bool], varies: Callable[[Expr], bool]) -> bool:
-    """Whether `expr` is a weighted sum of amounts, so that adding up its values is adding up theirs."""
-    if is_amount(expr) or expr in (Const("0"), Const("0.0"), Const("NULL")):
-        return True
+@cache
+def traits(function: str) -> Traits:
+    """The traits of a function, which may have combinators, as `sumIfState` has."""
+    if function in FUNCTIONS:
+        return FUNCTIONS[function]
+    if not (found := _COMBINED.fullmatch(function)):
+        return Traits()
+    inner = traits(found[1])
+    match found[2]:
+        case "Distinct":
+            merged_by = inner.merged_by if inner.ignores_repeats else None
+            merged_by = "groupUniqArrayArray" if found[1] == "groupArray" else merged_by
+            return replace(inner, merged_by=merged_by, ignores_repeats=True, is_small=False)
+        case "Map" | "ForEach" | "Tuple" | "Resample" as form:
+            # Its value holds one of the inner function's for each key or position.
+            merged_by = inner.merged_by + form if inner.merged_by and form != "Resample" else None
+            by_arrival = inner.by_arrival or inner.is_list or inner.picks_by is not None
+            return Traits(
+                merged_by, inner.ignores_repeats, by_arrival, has_zero=inner.has_zero, accuracy=inner.accuracy
+            )
+        case "State" | "ArgMin" | "ArgMax":
+            return replace(inner, merged_by=None)
+    return inner
+
+
+def traits_of(call: Call) -> Traits:
+    """The traits of an aggregate in a query, which may go by an alias such as `median`."""
+    assert call.aggregate
+    return traits(call.aggregate.base + "".join(call.aggregate.combinators))
+
+
+def aggregate(function: str, *args: Expr) -> Call:
+    """The aggregate `function` over `args`."""
+    return Call(function, args, (), Aggregate(function))
+
+
+def has_aggregates(expr: Expr) -> bool:
+    return bool(aggregates_of(expr))
+
+
+def is_state(expr: Expr) -> bool:
+    return isinstance(expr, Call) and expr.aggregate is not None and "State" in expr.aggregate.combinators
+
+
+def untyped(_: Expr) -> None:
+    """The TypeOf that knows no type, so that only an expression's shape is judged."""
+    return
+
+
+def is_additive(expr: Expr, type_of: TypeOf = untyped) -> bool:
+    """Whether the values of `expr` for parts of the rows add up to its value for all of them."""
     if not isinstance(expr, Call):
-        return False
+        return expr in _ZEROS
+    if expr.aggregate:
+        return traits_of(expr).merged_by == "sum"
 
-    def linear(*parts: Expr) -> bool:
-        return all(is_linear(part, is_amount, varies) for part in parts)
+    def add_up(*parts: Expr) -> bool:
+        return all(is_additive(part, type_of) for part in parts)
 
-    args, fixed = expr.args, [not varies(arg) for arg in expr.args]
+    args, fixed = expr.args, [not has_aggregates(arg) for arg in expr.args]
     match expr.name:
-        case "plus" | "minus" | "negate" | "ifNull" | "coalesce":
-            return linear(*args)
+        case "plus" | "minus":
+            # A NULL on one side would take the other side's share with it.
+            return add_up(*args) and not any(_is_nullable(arg, type_of) for arg in args)
+        case "negate":
+            return add_up(*args)
+        case "ifNull" | "coalesce":
+            return add_up(args[0]) and all(each in _ZEROS for each in args[1:])
         case "multiply":
-            return (fixed[0] and linear(args[1])) or (fixed[1] and linear(args[0]))
+            return (fixed[0] and add_up(args[1])) or (fixed[1] and add_up(args[0]))
         case "divide":
-            return fixed[1] and linear(args[0])
+            return fixed[1] and add_up(args[0]) and not ((type := type_of(expr)) and type.is_decimal)
         case "if" | "multiIf":
-            return all(fixed[:-1:2]) and linear(*args[1::2], args[-1])
-    return bool(_CAST.fullmatch(expr.name)) and linear(args[0])
+            return all(fixed[:-1:2]) and add_up(*args[1::2], args[-1])
+    if expr.name in _ROUNDINGS:
+        digits, kept = fraction_digits(args[0], type_of), args[1].sql if args[1:] else "0"
+        return digits is not None and kept.isdecimal() and digits <= int(kept) and add_up(args[0])
+    return bool(_CAST.fullmatch(expr.name)) and add_up(args[0]) and not _cuts(expr, type_of)
 
 
-def is_additive(expr: Expr) -> bool:
-    def is_sum(part: Expr) -> bool:
-        function = part.aggregate if isinstance(part, Call) else None
-        return bool(function and function.base in _SUMS and set(function.combinators) <= _NEUTRAL)
+def _cuts(cast: Call, type_of: TypeOf) -> bool:
+    result = type_of(cast)
+    if result is None or result.is_float:
+        return False
+    digits = fraction_digits(cast.args[0], type_of)
+    return digits is None or digits > result.scale
 
-    return is_linear(expr, is_sum, lambda part: bool(aggregates_of(part)))
+
+def fraction_digits(expr: Expr, type_of: TypeOf) -> int | None:
+    """How many digits after the point a number can have. None for a float that may have any."""
+    type = type_of(expr)
+    if type and (type.is_integer or type.is_decimal):
+        return type.scale
+    if not isinstance(expr, Call) or not expr.args:
+        return None
+    if expr.name in _ROUNDINGS and expr.args[1:] in ((), (Const("0"),)):
+        return 0
+    if expr.aggregate and expr.aggregate.base in ("sum", "min", "max", "any", "anyLast", "argMin", "argMax"):
+        parts = expr.args[:1]
+    else:
+        parts = expr.args if expr.name in ("plus", "minus", "multiply", "negate", "toFloat64") else ()
+    return 0 if parts and all(fraction_digits(part, type_of) == 0 for part in parts) else None
 
 
-def merges_by(expr: Expr, function: str) -> bool:
-    """Whether `function` over the values of `expr` for each insert gives its value for all rows."""
-    if function in ("sum", "sumWithOverflow"):
-        return is_additive(expr)
-    if not isinstance(expr, Call):
+def merges_by(expr: Expr, function: str, type_of: TypeOf = untyped) -> bool:
+    """Whether `function` over the values of `expr` for parts of the rows gives its value for all of them."""
+    wanted = traits(function).merged_by
+    if wanted == "sum":
+        return is_additive(expr, type_of)
+    if wanted is None or not isinstance(expr, Call):
         return False
     if expr.aggregate:
-        wanted = {function, *_FEEDS.get(function, ())}
-        return expr.aggregate.base in wanted and "Distinct" not in expr.aggregate.combinators
-    varying = [arg for arg in expr.args if aggregates_of(arg)]
-    keeps_order = (
-        follows(Call(expr.name, (Ref("x"), Const("NULL"))), "x") or _CAST.fullmatch(expr.name) or expr.name == "plus"
+        # Which row comes first or last is not promised, so one of these is as good as another.
+        return (found := traits_of(expr).merged_by or "") == wanted or (_is_any(found) and _is_any(wanted))
+    varying = [arg for arg in expr.args if has_aggregates(arg)]
+    if _is_any(wanted):
+        return bool(varying) and all(merges_by(arg, function) for arg in varying)
+    if expr.name in ("if", "multiIf") and not any(map(has_aggregates, expr.args[:-1:2])):
+        return bool(varying) and all(merges_by(arg, function, type_of) for arg in varying)
+    return len(varying) == 1 and _commutes(expr, varying[0], wanted, type_of) and merges_by(varying[0], wanted, type_of)
+
+
+def _is_any(function: str) -> bool:
+    return function.removesuffix("_respect_nulls") in ("any", "anyLast")
+
+
+def _commutes(step: Call, value: Expr, function: str, type_of: TypeOf) -> bool:
+    """Whether `step` may be applied to `value` before `function` merges it, as well as after."""
+    if _CAST.fullmatch(step.name):
+        given, result = type_of(value), type_of(step)
+        if given and result and function.startswith("sum"):
+            return all(a.scale <= b.scale and a.is_float <= b.is_float for a, b in _paired(given, result))
+        return not (given and result and result.bare.name == "String" != given.bare.name)  # Text sorts another way.
+    if function in ("min", "max"):
+        rises = step.name == "plus" or (step.name in ("minus", *_ROUNDINGS) and step.args[0] is value)
+        is_scaled = step.name == "divide" and step.args[1].sql.isdecimal()
+        return rises or is_scaled or follows(replace(step, args=(*(_marked(a, value) for a in step.args),)), "x")
+    if function == "groupUniqArrayArray":
+        return step.name in ("arrayFilter", "arraySort")
+    return function == "groupArrayArray" and step.name in ("arrayFilter", "arrayMap", "arraySort")
+
+
+def _marked(arg: Expr, value: Expr) -> Expr:
+    return Ref("x") if arg is value else arg if isinstance(arg, Const) else Const("NULL")
+
+
+def _paired(a: Type, b: Type) -> list[tuple[Type, Type]]:
+    return list(zip(a.leaves(), b.leaves(), strict=False))
+
+
+def merging_function(expr: Expr, type_of: TypeOf = untyped) -> str | None:
+    """The function that puts the values of `expr` for parts of the rows together, if there is one."""
+    candidates = (traits_of(call).merged_by for call in aggregates_of(expr))
+    return next((each for each in candidates if each and merges_by(expr, each, type_of)), None)
+
+
+def combines(expr: Expr, type_of: TypeOf = untyped) -> bool:
+    """Whether a reader can put the results for parts of the rows together at all."""
+    return is_state(expr) or merging_function(expr, type_of) is not None
+
+
+def adds_up_by_key(values: Expr, type_of: TypeOf = untyped) -> bool:
+    """Whether arrays of `values` for parts of the rows may be added up by the keys that stand beside them."""
+    match values:
+        case Call("array", elements):
+            return all(is_additive(each, type_of) for each in elements)
+        case Call("tupleElement" | "mapValues", (whole, *_)):
+            return merges_by(whole, "sumMap", type_of)
+        case Call(name, (inner, *_)) if _CAST.fullmatch(name):
+            return adds_up_by_key(inner, type_of)
+    is_limited = any(call.parameters for call in aggregates_of(values))
+    return merges_by(values, "sumForEach", type_of) or (merges_by(values, "groupArrayArray") and not is_limited)
+
+
+def may_be_empty(call: Call, type_of: TypeOf = untyped) -> bool:
+    """Whether an aggregate can find no value in a group that has rows, and then gives a zero in its place."""
+    assert call.aggregate
+    combinators = {*call.aggregate.combinators}
+    gives_null = "OrNull" in combinators or _is_nullable(call, type_of)
+    skips = combinators & {"If", "Array"} or (
+        "OrDefault" in combinators and any(_is_nullable(a, type_of) for a in call.args)
     )
-    return bool(keeps_order) and len(varying) == 1 and merges_by(varying[0], function)
+    return bool(skips) and not gives_null and not traits_of(call).has_zero
 
 
-def combines(expr: Expr) -> bool:
-    """Whether a reader can put the partial results together at all."""
-    function = expr.aggregate if isinstance(expr, Call) else None
-    if function and function.combinators[-1:] == ("State",):
-        return True
-    known = ("sum", "min", "max", "groupBitOr", "groupBitAnd", "groupBitXor", *_FEEDS)
-    return any(merges_by(expr, each) for each in known)
+def _is_nullable(expr: Expr, type_of: TypeOf) -> bool:
+    return (type := type_of(expr)) is not None and type.nullable

@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
+from rollhouse.model.aggregates import Traits, traits
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, columns_of, show, substitute
 from rollhouse.sql.types import Type
 
 _ONE = (Const("1"), Call("toUInt64", (Const("1"),)), Call("toInt64", (Const("1"),)))
-_QUANTILE = re.compile(r"quantiles?(?!s?GK)")
+_QUANTILE = re.compile(r"quantiles?(?!s?(GK|DD))")
+"""Those whose parameters are only the levels, which a state does not depend on."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,12 @@ class Total:
         return cls("uniqExact" if function == "countDistinct" else function, args, call.parameters, conditions)
 
     @property
+    def traits(self) -> Traits:
+        return traits(self.function)
+
+    @property
     def is_additive(self) -> bool:
+        """Whether it is a plain sum or count, whose shares are numbers that `sum` adds up in the same type."""
         return self.function in ("sum", "count")
 
     @property

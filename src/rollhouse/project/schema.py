@@ -2,24 +2,28 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, Problem, SchemaError, SettingsError
-from rollhouse.model.pipeline import Pipeline, creation_order
+from rollhouse.model.pipeline import Pipeline, Table, creation_order
 from rollhouse.project.aggregates import Aggregate
 from rollhouse.project.catalog import build_pipeline, read_definitions
+from rollhouse.project.expression_types import type_over
 from rollhouse.project.files import Place, SchemaFiles, declare_aggregate, read_files
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.project.topics import KafkaSource
+from rollhouse.sql.expr import Expr
 from rollhouse.sql.secrets import HIDDEN
 from rollhouse.sql.statement import Statement
 from rollhouse.sql.text import Name
+from rollhouse.sql.types import Type
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Schema:
     pipeline: Pipeline
     places: Mapping[Name, Place]
     sources: Mapping[Name, KafkaSource]
+    type_of: Callable[[Table, Expr], Type | None]
+    """The type of an expression over a table's columns, if they are all that it needs."""
 
     @property
     def topics(self) -> list[Name]:
@@ -42,7 +48,7 @@ def read_schema(engine: Engine, project: Path, settings: Settings) -> Schema:
     pipeline = build_pipeline(_rehearse(engine, files))
     if any(each.is_for_a_cluster for each in files.written.values()):
         pipeline = replace(pipeline, as_written=files.written)
-    schema = Schema(pipeline, files.places, files.sources)
+    schema = Schema(pipeline, files.places, files.sources, cache(partial(type_over, engine.local)))
     if problems := list(_unsafe(schema)):
         raise SchemaError(problems)
     for text, source in settings.sources.items():

@@ -59,8 +59,12 @@ class Expiry:
     where: Expr | None = None
     folds: bool = False
     group_by: tuple[Expr, ...] = ()
-    assigned: frozenset[str] = frozenset()
-    """The columns that a folding rule sets."""
+    assignments: tuple[tuple[str, Expr], ...] = ()
+    """The columns that a folding rule sets, each with its value."""
+
+    @property
+    def assigned(self) -> frozenset[str]:
+        return frozenset(name for name, _ in self.assignments)
 
     @property
     def columns(self) -> frozenset[str]:
@@ -200,7 +204,10 @@ class Statement:
                 self._expr(rule.get("where_expr")),
                 rule["mode"] != "DELETE",
                 tuple(map(self._parser.expr, rule.get("group_by_key", []))),
-                frozenset(each["column_name"] for each in rule.get("group_by_assignments", [])),
+                tuple(
+                    (each["column_name"], self._parser.expr(items(each)[0]))
+                    for each in rule.get("group_by_assignments", [])
+                ),
             )
             for rule in items(self._storage.get("ttl_table"))
             if rule["mode"] in ("DELETE", "GROUP_BY")

@@ -1,0 +1,64 @@
+"""By which functions a Summing or Aggregating table merges its columns."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rollhouse.model.pipeline import Merge, Table
+from rollhouse.sql.statement import Column
+from rollhouse.sql.types import Type
+
+_KEY_ENDINGS = ("ID", "Key", "Type")
+_KEY_TYPES = (
+    "String",
+    "FixedString",
+    "Enum8",
+    "Enum16",
+    "Bool",
+    "Date",
+    "Date32",
+    "DateTime",
+    "Time",
+    "UUID",
+    "IPv4",
+    "IPv6",
+)
+
+
+@dataclass(frozen=True)
+class SummedMap:
+    """A Nested column named `...Map`, whose values a Summing table adds up by their keys."""
+
+    keys: tuple[Column, ...]
+    values: tuple[Column, ...]
+
+
+def merging_functions(table: Table) -> dict[str, str]:
+    """For each column that a function merges, that function. For a column of states, it ends in `State`."""
+    found = {name: "sum" for name, merge in table.merges.items() if merge is Merge.SUM}
+    for column in table.stored:
+        if table.merges[column.name] is Merge.FUNCTION and column.type.merged_by:
+            found[column.name] = column.type.merged_by.name + "State" * (column.type.name == "AggregateFunction")
+    return found
+
+
+def summed_maps(table: Table) -> dict[str, SummedMap]:
+    """For each column of such a map, the map. Of one whose types do not suit, the engine keeps an arbitrary row's."""
+    nested: dict[str, list[Column]] = defaultdict(list)
+    for column in table.stored if table.engine == "SummingMergeTree" else ():
+        name, dot, _ = column.name.partition(".")
+        if dot and name.endswith("Map") and column.type.name == "Array":
+            nested[name].append(column)
+    found: dict[str, SummedMap] = {}
+    for first, *rest in nested.values():
+        keys = first, *(column for column in rest if column.name.endswith(_KEY_ENDINGS))
+        values = tuple(column for column in rest if column not in keys)
+        is_summed = all(_can_be_key(key.type.inner[0]) for key in keys) and all(
+            value.type.inner[0].is_number for value in values
+        )
+        if values and is_summed and all(table.merges[each.name] is not Merge.KEY for each in (*keys, *values)):
+            found |= {column.name: SummedMap(keys, values) for column in (*keys, *values)}
+    return found
+
+
+def _can_be_key(type: Type) -> bool:
+    return not type.nullable and (type.is_integer or type.bare.name in _KEY_TYPES)
