@@ -11,7 +11,7 @@ from rollhouse.model.aggregates import (
     traits_of,
 )
 from rollhouse.model.pipeline import Merge
-from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, is_volatile, show
+from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, is_volatile, parts_of, show
 from rollhouse.sql.select import Feature
 from rollhouse.sql.statement import Column
 
@@ -68,8 +68,10 @@ def not_additive(link: Link) -> Faults:
                 "store the whole map in a SimpleAggregateFunction or AggregateFunction column",
             )
         elif link.adds_up(column) and not is_additive(expr, link.type_of):
+            # The division of a Decimal drops digits only if it does not come out even.
+            may_be_exact = is_additive(expr) and any(isinstance(p, Call) and p.name == "divide" for p in parts_of(expr))
             yield Fault(
-                ERROR,
+                WARNING if may_be_exact else ERROR,
                 f"{link.name} adds up {column.name}, but the sum of {show(expr)} over each insert is not "
                 "its value over all rows",
                 _as_state(link, column.name, expr),
