@@ -13,6 +13,7 @@ from rollhouse.change.horizon import last_second
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
+from rollhouse.model.buckets import GRAINS
 from rollhouse.sql.expr import Call, Const, Expr, Ref, substitute
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type
@@ -22,16 +23,6 @@ SECOND = 1_000_000
 BEGINNING, END = -(1 << 62), 1 << 62
 MOMENT = Ref("__time")
 """Stands for the dataset's time in a bucket's expression."""
-GRAINS = {
-    "minute": ("toStartOfMinute", 60),
-    "hour": ("toStartOfHour", 3600),
-    "day": ("toDate", 86400),
-    "week": ("toMonday", 7 * 86400),
-    "month": ("toStartOfMonth", 28 * 86400),
-    "quarter": ("toStartOfQuarter", 90 * 86400),
-    "year": ("toStartOfYear", 365 * 86400),
-}
-"""Each grain's function, and about the least seconds in a bucket."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _BLOCK = 400 * 86400

@@ -11,7 +11,7 @@ from functools import cached_property
 from rollhouse.datasets.dataset import type_of
 from rollhouse.engine import Engine
 from rollhouse.model.keys import key_decides
-from rollhouse.model.pipeline import Merge, Pipeline, Table, View, holds_keys
+from rollhouse.model.pipeline import Merge, Pipeline, Table, View, cast, holds_keys
 from rollhouse.model.totals import Total, conjuncts
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import (
@@ -292,7 +292,7 @@ def _stored(table: Table, column: Column, value: Expr, given: Type) -> Expr:
         return Opaque(f"{table.name}.{column.name}", (value,))
     if (given.bare, given.nullable) == (column.type.bare, column.type.nullable):
         return value
-    return Call("_CAST", (value, Const(literal(column.type.plain.sql))))  # CAST would keep the value's time zone.
+    return cast(value, column.type)
 
 
 def _keeps_totals(stored: Type, given: Type, total: Total) -> bool:

@@ -13,16 +13,12 @@ from rollhouse.datasets.question import Question
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
+from rollhouse.model.buckets import follows, is_calendar_function
 from rollhouse.model.pipeline import Table
 from rollhouse.model.totals import Total, all_of, conjuncts, rewrite
-from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, follows, parts_of, show, substitute
+from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, parts_of, show, substitute
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type
-
-_CALENDAR = re.compile(
-    r"toStartOf(?!Interval|Second|\w+second)\w+|toDate(32)?|toMonday|toLastDayOf\w+|toYYYYMM(DD)?|toYearWeek|toHour"
-    r"|toMinute|toDayOf\w+|to(ISO)?(Year|Week)|toQuarter|toMonth|monthName"
-)
 
 
 @dataclass(frozen=True)
@@ -176,7 +172,7 @@ class _Matcher:
                 and not columns_of(each.args[1])
             ):
                 return self._fixed(expr, each.args[1])
-        return self._from_bucket(expr) if isinstance(expr, Call) and _CALENDAR.fullmatch(expr.name) else None
+        return self._from_bucket(expr) if isinstance(expr, Call) and is_calendar_function(expr) else None
 
     def _fixed(self, expr: Expr, value: Expr) -> Expr | None:
         """A column that the view's filter has set to one value."""

@@ -5,11 +5,11 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from rollhouse.datasets.clock import GRAINS
 from rollhouse.datasets.dataset import Dataset, type_of
 from rollhouse.datasets.holdings import column_types, is_repeatable, keeps_rows
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError, UnknownNameError
+from rollhouse.model.buckets import GRAINS
 from rollhouse.model.pipeline import Pipeline
 from rollhouse.model.totals import Total, all_of
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of, columns_of, parts_of, show, substitute

@@ -9,10 +9,11 @@ from functools import cached_property
 from graphlib import TopologicalSorter
 
 from rollhouse.errors import InputError
-from rollhouse.sql.expr import Expr, Ref, columns_of
+from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, is_volatile, substitute
 from rollhouse.sql.select import Select
 from rollhouse.sql.statement import Column, Expiry, Kind, Statement
-from rollhouse.sql.text import Name
+from rollhouse.sql.text import Name, literal
+from rollhouse.sql.types import Type
 
 OWN_PREFIX = "rollhouse_"
 FEEDER_PREFIX = f"{OWN_PREFIX}view_"
@@ -34,6 +35,11 @@ def declared_name(view: Name) -> Name:
 def holds_keys(name: Name) -> bool:
     """Whether the object is a table of seen keys, or its view."""
     return name.table.removeprefix(FEEDER_PREFIX).startswith(SEEN_PREFIX)
+
+
+def cast(value: Expr, type: Type) -> Expr:
+    """`value` as a column of `type` holds it. Unlike CAST, `_CAST` does not keep the value's time zone."""
+    return Call("_CAST", (value, Const(literal(type.plain.sql))))
 
 
 class Merge(Enum):
@@ -105,6 +111,26 @@ class Table:
     def key(self) -> tuple[Expr, ...]:
         """Rows that agree on these expressions are merged into one, if the engine merges rows."""
         return tuple(dict.fromkeys((*self.order_by, *self.partition_by)))
+
+    def expanded(self, expr: Expr, filled: Set[str] | None = None) -> Expr:
+        """`expr` with each MATERIALIZED or ALIAS column replaced by its expression.
+
+        Given the columns that an insert has `filled`, the others are replaced by their DEFAULT too.
+        """
+        values: dict[str, Expr] = {}
+        for column in (self.columns[name] for name in columns_of(expr) & self.columns.keys()):
+            is_computed = not column.insertable if filled is None else column.name not in filled
+            if is_computed and column.default and columns_of(column.default) and not is_volatile(column.default):
+                values[column.name] = cast(self.expanded(column.default, filled), column.type)
+        return substitute(expr, values) if values else expr
+
+    def inputs(self, columns: Iterable[str]) -> set[str]:
+        """`columns`, and those that the ALIAS columns among them are computed from."""
+        found = set(columns)
+        for column in [self.columns[name] for name in found & self.columns.keys()]:
+            if column.kind == "ALIAS" and column.default:
+                found |= self.inputs(columns_of(column.default))
+        return found
 
     @cached_property
     def time(self) -> Column | None:

@@ -1,0 +1,317 @@
+"""Time buckets: how an expression cuts time, and whether each bucket of one cut lies inside a bucket of another."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from datetime import datetime
+from enum import IntEnum
+from functools import cache
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from rollhouse.model.pipeline import Table
+from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of
+
+_SECOND = 10**9
+_HOUR, _DAY = 3600 * _SECOND, 86400 * _SECOND
+_MONDAY, _SUNDAY = 4, 3
+"""The days from 1 January 1970 to the first such weekday."""
+
+
+class Unit(IntEnum):
+    NUMBER = 0
+    """Of a number that is rounded down, such as epoch milliseconds."""
+    NANOSECOND = 1
+    """Counted from 1970 in UTC, whatever the zone. The engine counts seconds and minutes so."""
+    HOUR = 2
+    """On the zone's clock, counted anew from each midnight."""
+    DAY = 3
+    MONTH = 4
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A bucket starts at every `size` units, and one starts `phase` units after 1970, or after the year 0 in months."""
+
+    unit: Unit
+    size: int = 1
+    phase: int = 0
+    zone: str | None = None
+    """None for that of a time whose zone is not known, and for a date, which has none."""
+
+    def lies_inside(self, outer: "Cut") -> bool:
+        """Whether any two times in one bucket of this cut are in one bucket of `outer`."""
+        if self.unit is outer.unit is Unit.HOUR and _is_same_zone(self.zone, outer.zone):
+            # Where the clocks have moved by part of an hour, the engine's functions disagree about that hour.
+            is_regular = self.zone is None or len({each % 3600 for each in _offsets(self.zone)}) == 1
+            return outer.size >= 24 or (is_regular and outer.size % self.size == 0)
+        if self.unit is outer.unit and (self.unit <= Unit.NANOSECOND or _is_same_zone(self.zone, outer.zone)):
+            return outer.size % self.size == 0 and (outer.phase - self.phase) % self.size == 0
+        if Unit.NUMBER in (self.unit, outer.unit):
+            return False
+        if Unit.HOUR <= self.unit < outer.unit and _is_same_zone(self.zone, outer.zone):
+            return self.unit is Unit.HOUR or self.size == 1
+        own, (period, phases) = self._in_utc(), outer._edges()
+        return own is not None and period % own.size == 0 and all((p - own.phase) % own.size == 0 for p in phases)
+
+    def _edges(self) -> tuple[int, set[int]]:
+        """A period and phases in nanoseconds, such that every bucket starts at one of those phases."""
+        if self.unit is Unit.NANOSECOND:
+            return self.size, {self.phase}
+        period = {Unit.HOUR: math.gcd(self.size, 24) * _HOUR, Unit.DAY: self.size * _DAY}.get(self.unit, _DAY)
+        start = self.phase * _DAY if self.unit is Unit.DAY else 0
+        return period, {(start - offset * _SECOND) % period for offset in _offsets(self.zone)}
+
+    def _in_utc(self) -> "Cut | None":
+        """A cut in nanoseconds of which each bucket of this one lies in one, if there is such a cut."""
+        period, phases = self._edges()
+        is_even = self.unit in (Unit.NANOSECOND, Unit.DAY) or (self.unit is Unit.HOUR and 24 % self.size == 0)
+        return Cut(Unit.NANOSECOND, period, min(phases)) if is_even and len(phases) == 1 else None
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """What an expression tells about the time, or the number, `of`. Its value is the same throughout a bucket."""
+
+    of: Expr
+    cut: Cut
+    is_distinct: bool = True
+    """No two buckets have the same value, as they do in `toHour`."""
+    is_time: bool = True
+    """The value is a time or a date inside the bucket."""
+    zone: str | None = None
+    """The zone in which a further function reads the value."""
+
+    def decides(self, other: "Bucket") -> bool:
+        """Whether rows that agree on this expression agree on the other."""
+        return self.is_distinct and self.of == other.of and self.cut.lies_inside(other.cut)
+
+
+def _seconds(count: float) -> Cut:
+    return Cut(Unit.NANOSECOND, round(count * _SECOND))
+
+
+_INTERVALS = {
+    **{"nanosecond": _seconds(1e-9), "microsecond": _seconds(1e-6), "millisecond": _seconds(1e-3)},
+    **{"second": _seconds(1), "minute": _seconds(60), "hour": Cut(Unit.HOUR), "day": Cut(Unit.DAY)},
+    **{"week": Cut(Unit.DAY, 7, _MONDAY), "year": Cut(Unit.MONTH, 12)},
+    **{"month": Cut(Unit.MONTH, 1, 1900 * 12), "quarter": Cut(Unit.MONTH, 3, 1900 * 12)},
+}
+_ROUNDING = {
+    **{f"toStartOf{unit.capitalize()}": cut for unit, cut in _INTERVALS.items()},
+    **dict.fromkeys(["toStartOfFiveMinutes", "toStartOfFiveMinute"], _seconds(300)),
+    **{"toStartOfTenMinutes": _seconds(600), "toStartOfFifteenMinutes": _seconds(900), "timeSlot": _seconds(1800)},
+    **dict.fromkeys(["toDate", "toDate32", "DATE"], _INTERVALS["day"]),
+    **dict.fromkeys(["toMonday", "toLastDayOfWeek"], _INTERVALS["week"]),
+    "toLastDayOfMonth": _INTERVALS["month"],
+}
+"""Functions that give a time inside the bucket."""
+_NUMBERING = {
+    **{f"toUnixTimestamp64{unit}": _INTERVALS[f"{unit.lower()}second"] for unit in ("Milli", "Micro", "Nano")},
+    **{f"toRelative{unit.capitalize()}Num": _INTERVALS[unit] for unit in ("second", "minute", "day", "month")},
+    **{"toUnixTimestamp": _seconds(1), "toYYYYMMDD": _INTERVALS["day"], "toYearWeek": _INTERVALS["week"]},
+    **{"toYYYYMM": _INTERVALS["month"], "toYear": _INTERVALS["year"]},
+}
+"""Functions that give each bucket a number of its own, and a later bucket a greater one."""
+_NAMING = {
+    **{"toSecond": _seconds(1), "toMinute": _seconds(60), "toHour": _INTERVALS["hour"]},
+    **dict.fromkeys(["toDayOfWeek", "toDayOfMonth", "toDayOfYear", "toWeek"], _INTERVALS["day"]),
+    **dict.fromkeys(["toISOWeek", "toISOYear", "toStartOfISOYear"], _INTERVALS["week"]),
+    **{"toMonth": _INTERVALS["month"], "monthName": _INTERVALS["month"], "toQuarter": _INTERVALS["quarter"]},
+}
+"""Functions whose value is the same throughout a bucket, and also in other buckets."""
+_WITH_MODE = ("toStartOfWeek", "toLastDayOfWeek", "toYearWeek")
+_BY_INTERVAL = ("toStartOfInterval", "date_bin", "time_bucket")
+_BY_UNIT = ("dateTrunc", "DATE_TRUNC", "date_trunc")
+_CASTS = ("CAST", "_CAST")
+_TIME_TYPE = re.compile(r"'(?:\w+\()*(DateTime64|DateTime|Date32|Date)(?:\((\d)?(?:, )?(?:\\'(.+)\\')?\))?\)*'")
+_FROM_EPOCH_OR_TEXT = re.compile(r"toDateTime(32|64)?|fromUnixTimestamp(64\w+)?|parseDateTime\w*BestEffort\w*|now(64)?")
+_SHIFT = re.compile(r"plus|minus|(add|subtract)[A-Z]\w+s")
+_KEEPS_ORDER = re.compile(
+    r"toDateTime(32|64)?|toTime[zZ]one|fromUnixTimestamp64\w+|toRelative\w+Num|toStartOfISOYear|tumbleStart"
+    r"|toU?Int(32|64|128)|toFloat64|assumeNotNull|floor|toYYYYMMDDhhmmss"
+)
+_ORDERED_TYPE = re.compile(r"'(\w+\()*(Date|U?Int(32|64|128)|Float64|Decimal).*")
+
+GRAINS = {
+    "minute": ("toStartOfMinute", 60),
+    "hour": ("toStartOfHour", 3600),
+    "day": ("toDate", 86400),
+    "week": ("toMonday", 7 * 86400),
+    "month": ("toStartOfMonth", 28 * 86400),
+    "quarter": ("toStartOfQuarter", 90 * 86400),
+    "year": ("toStartOfYear", 365 * 86400),
+}
+"""The buckets that a dataset offers: each one's function, and about the least seconds in a bucket."""
+
+
+def bucket_of(expr: Expr, table: Table) -> Bucket:
+    """`expr` is over the columns of `table`. One that cuts nothing that is known is a bucket of itself."""
+    if isinstance(expr, Ref) and (column := table.columns.get(expr.name)) and column.type.is_time:
+        type = column.type.bare
+        if type.name in ("Date", "Date32"):
+            return Bucket(expr, Cut(Unit.DAY))
+        scale = int(str(type.parameters[0])) if type.name == "DateTime64" else 0
+        return Bucket(expr, _seconds(10**-scale), zone=type.zone or table.definition.timezone)
+    found = _of_call(expr, table) if isinstance(expr, Call) and expr.args else None
+    return found or Bucket(expr, Cut(Unit.NANOSECOND), zone=_zone_of_result(expr, table))
+
+
+def zone_of(expr: Expr, table: Table) -> str | None:
+    """The zone of a time, or the zone in which a date was taken from a time. None if that is not known."""
+    return bucket_of(expr, table).zone
+
+
+def is_calendar_function(call: Call) -> bool:
+    """Whether `call` takes a time first, and gives its minute or some longer bucket."""
+    cut = (_ROUNDING | _NUMBERING | _NAMING).get(call.name)
+    return cut is not None and (cut.unit > Unit.NANOSECOND or cut.size >= 60 * _SECOND)
+
+
+def follows(expr: Expr, column: str) -> bool:
+    """Whether `expr` is a function of `column` alone that never decreases."""
+    match expr:
+        case Call("minus", (whole, Call("modulo", (same, Const())))) if whole == same:
+            return follows(whole, column)
+        case Call("intDiv" | "divide" | "multiply", (whole, factor)) if not columns_of(factor):
+            return _is_positive(factor) and follows(whole, column)
+        case Call("multiply", (factor, whole)):
+            return _is_positive(factor) and follows(whole, column)
+        case Call("CAST" | "_CAST", (value, type)):
+            return bool(_ORDERED_TYPE.fullmatch(type.sql)) and follows(value, column)
+        case Call(name, args):
+            varying = [n for n, arg in enumerate(args) if columns_of(arg)]
+            keeps_order = name in (*_ROUNDING, *_NUMBERING, *_BY_INTERVAL, *_BY_UNIT) or _KEEPS_ORDER.fullmatch(name)
+            is_shift = _SHIFT.fullmatch(name) and (varying == [0] or name == "plus")
+            return bool(keeps_order or is_shift) and len(varying) == 1 and follows(args[varying[0]], column)
+    return expr == Ref(column)
+
+
+def _of_call(call: Call, table: Table) -> Bucket | None:
+    time, *rest = call.args
+    if call.name in ("intDiv", "multiply", "minus"):
+        return _of_number(call)
+    if call.name in ("assumeNotNull", "toNullable", "materialize", "toLowCardinality"):
+        return None if call.name == "assumeNotNull" else bucket_of(time, table)
+    if call.name in (*_CASTS, "toDateTime", "toDateTime64", "toTimeZone", "toTimezone"):
+        return _converted(call, table)
+    cut = (_ROUNDING | _NUMBERING | _NAMING).get(call.name)
+    if call.name in _BY_UNIT and rest:
+        cut, (time, *rest) = _INTERVALS.get((_text(time) or "").lower()), rest
+    elif call.name in _BY_INTERVAL and rest:
+        cut = _interval(rest.pop(0))
+    elif call.name in (*_WITH_MODE, "toWeek", "toDayOfWeek"):
+        mode = int(rest.pop(0).sql) if rest and rest[0].sql.isdecimal() else 0
+        starts_on_monday = mode % 2 or call.name not in _WITH_MODE
+        cut = cut if starts_on_monday else Cut(Unit.DAY, 7, _SUNDAY)
+    zone = _text(rest.pop()) if rest and _text(rest[-1]) else None
+    if cut is None or rest:  # Such as an origin for the intervals.
+        return None
+    bucket = _rounded(time, cut, zone, table)
+    return bucket and replace(
+        bucket,
+        is_distinct=bucket.is_distinct and call.name not in _NAMING,
+        is_time=bucket.is_time and call.name not in _NAMING | _NUMBERING,
+    )
+
+
+def _rounded(time: Expr, cut: Cut, zone: str | None, table: Table) -> Bucket | None:
+    """A bucket of a bucket is one of the time itself, if either of the two lies inside the other."""
+    inner = bucket_of(time, table)
+    is_moved = zone is not None and not _is_same_zone(zone, inner.zone)
+    zone = zone or inner.zone
+    if cut.unit is Unit.NANOSECOND and cut.size > _SECOND and any(each % 60 for each in _offsets(zone)):
+        return None  # The engine then counts minutes on the zone's clock.
+    cut = replace(cut, zone=zone if cut.unit > Unit.NANOSECOND else None)
+    if inner.is_time and not (is_moved and inner.cut.unit >= Unit.DAY):
+        if inner.cut.lies_inside(cut):
+            return Bucket(inner.of, cut, zone=zone)
+        if cut.lies_inside(inner.cut):
+            return replace(inner, zone=zone)
+    return Bucket(time, cut, zone=zone)
+
+
+def _converted(call: Call, table: Table) -> Bucket | None:
+    """The same time in another type or zone."""
+    time, *rest = call.args
+    inner = bucket_of(time, table)
+    if call.name in _CASTS:
+        if not (found := _TIME_TYPE.fullmatch(rest[0].sql)):
+            return None
+        kind, scale, zone = found.groups()
+        zone = zone or (table.definition.timezone if call.name == "_CAST" else None)  # CAST keeps the value's zone.
+    else:
+        kind, zone = "DateTime", _text(rest[-1]) if rest else None
+        scale = "9" if call.name.lower() == "totimezone" else rest[0].sql if rest and rest[0].sql.isdecimal() else None
+    if not inner.is_time or (inner.zone is None and inner.cut.unit is Unit.NANOSECOND):
+        return None  # It may be a number or text.
+    if kind in ("Date", "Date32"):
+        return _rounded(time, Cut(Unit.DAY), None, table)
+    if inner.cut.unit >= Unit.DAY:
+        # A date becomes its midnight in the new zone, which lies in its bucket only if that is the zone it came from.
+        zone = zone or table.definition.timezone
+        is_same = _is_same_zone(zone, inner.zone)
+        return inner if is_same else replace(inner, is_time=False, zone=zone if call.name == "_CAST" else None)
+    return _rounded(time, _seconds(10 ** -int(scale or 0)), zone, table)
+
+
+def _of_number(expr: Expr) -> Bucket | None:
+    match expr:
+        case Call("intDiv", (number, Const(size))) if size.isdecimal() and int(size):
+            return Bucket(number, Cut(Unit.NUMBER, int(size)), is_time=False)
+        case Call("minus", (number, Call("modulo", (same, size)))) if number == same:
+            return _of_number(Call("intDiv", (number, size)))
+        case Call("multiply", (number, Const(factor))) if factor.isdecimal() and int(factor):
+            return _of_number(number)
+    return None
+
+
+def _zone_of_result(expr: Expr, table: Table) -> str | None:
+    if isinstance(expr, Call) and _FROM_EPOCH_OR_TEXT.fullmatch(expr.name):
+        named = next(filter(None, map(_text, expr.args[-1:])), None)
+        is_plain = all(isinstance(arg, Ref) or not columns_of(arg) or _is_arithmetic(arg) for arg in expr.args)
+        return named or (table.definition.timezone if is_plain else None)
+    return zone_of(expr.args[0], table) if isinstance(expr, Call) and _SHIFT.fullmatch(expr.name) else None
+
+
+def _is_arithmetic(expr: Expr) -> bool:
+    return isinstance(expr, Call) and expr.name in ("divide", "intDiv", "multiply", "toInt64", "toUInt32", "toUInt64")
+
+
+def _interval(step: Expr) -> Cut | None:
+    match step:
+        case Call(name, (Const(count),)) if count.strip("'").isdecimal():
+            cut = _INTERVALS.get(name.removeprefix("toInterval").lower())
+            return cut and replace(cut, size=cut.size * int(count.strip("'")))
+    return None
+
+
+def _text(expr: Expr) -> str | None:
+    return expr.sql[1:-1] if isinstance(expr, Const) and expr.sql.startswith("'") else None
+
+
+def _is_positive(constant: Expr) -> bool:
+    if isinstance(constant, Call):
+        return constant.name in ("multiply", "plus") and all(map(_is_positive, constant.args))
+    return bool(re.fullmatch(r"[\d.]*[1-9][\d.e+]*", constant.sql))
+
+
+@cache
+def _is_same_zone(a: str | None, b: str | None) -> bool:
+    return a == b or _history(a) == _history(b) != ()
+
+
+@cache
+def _offsets(zone: str | None) -> frozenset[int]:
+    """The offsets from UTC, in seconds, that the zone has had. One that is not known may have any quarter hour."""
+    return frozenset(_history(zone) or range(0, 86400, 900))
+
+
+@cache
+def _history(zone: str | None) -> tuple[int, ...]:
+    """The zone's offset every three days, from 1970 until its rules only repeat. Empty if it is not known."""
+    try:
+        rules = ZoneInfo(zone or "")
+    except (ZoneInfoNotFoundError, ValueError):
+        return ()
+    offsets = (datetime.fromtimestamp(second, rules).utcoffset() for second in range(0, 1 << 31, 3 * 86400 + 3600))
+    return tuple(int(each.total_seconds()) for each in offsets if each is not None)
