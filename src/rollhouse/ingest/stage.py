@@ -2,13 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from rollhouse.engine import Engine
 from rollhouse.errors import EngineError, WarehouseError
 from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.sql.secrets import HIDDEN
-from rollhouse.sql.text import Name
+from rollhouse.sql.text import Name, quote
 
 STILL = {
     "max_bytes_to_merge_at_max_space_in_pool": 0,
@@ -48,7 +49,7 @@ class Stage(ABC):
 
     def insert(self, table: Name, columns: str, query: str, *, is_local: bool = False) -> None:
         """Run the rows of `query` through the copy of `table` and of all below it."""
-        try:
+        with self._real_names():
             self.prepare(table)
             self._is_dirty, copy = True, self._copy(table).sql
             if is_local:
@@ -57,19 +58,40 @@ class Stage(ABC):
                 self._engine.execute(
                     f"INSERT INTO {copy} ({columns}) SETTINGS insert_allow_materialized_columns = 1 {query}"
                 )
-        except EngineError as error:
-            message = re.sub(rf"{self.database}\.`([^`]*)`", r"\1", str(error))
-            raise EngineError(message.replace(f"{self.database}.", ""), error.kind) from None
+
+    def insert_within(self, memory: int, table: Name, columns: str, local_query: str) -> None:
+        """Try `insert` with a limit on its bytes of memory. The result is not for a commit."""
+        held = Name(self.database, "rows on trial").sql
+        structure = ", ".join(f"{quote(c.name)} {c.type.sql}" for c in self._pipeline.tables[table].columns.values())
+        with self._real_names():
+            self._engine.execute(f"DROP TABLE IF EXISTS {held}; CREATE TABLE {held} ({structure}) ENGINE = Memory")
+            self._engine.insert(held, columns, local_query)
+        self.insert(table, columns, f"SELECT {columns} FROM {held} SETTINGS max_memory_usage = {memory}")
+
+    def has_rows(self, tables: Iterable[Name]) -> bool:
+        """Whether rows have reached any of `tables`. True if none of them keeps rows."""
+        copies = [self._copy(name).sql for name in tables if self._pipeline.tables[name].has_parts]
+        return not copies or any(self._engine.value(f"SELECT count() FROM {copy}") for copy in copies)
 
     def prepare(self, table: Name) -> None:
         if table not in self._copied:
-            self._copy_from(table)
+            with self._real_names():
+                self._copy_from(table)
 
     def take_parts(self, table: Name, donor: Name) -> None:
         """Stage for `table` the rows of `donor`, which has its structure, by hard links. No view sees them."""
         self.prepare(table)
         self._is_dirty = True
         self._engine.execute(f"ALTER TABLE {self._copy(table).sql} ATTACH PARTITION ALL FROM {donor.sql}")
+
+    @contextmanager
+    def _real_names(self) -> Iterator[None]:
+        """In errors, name the tables and views, and not their copies."""
+        try:
+            yield
+        except EngineError as error:
+            message = re.sub(rf"{self.database}\.`([^`]*)`", r"\1", str(error))
+            raise EngineError(message.replace(f"{self.database}.", ""), error.kind) from None
 
     def _copy(self, name: Name) -> Name:
         return Name(self.database, str(name))

@@ -6,19 +6,19 @@ import time
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from queue import Queue
 from typing import Any, TypeVar
 
 from rollhouse.engine import Engine
-from rollhouse.engine.faults import is_transient, may_be_an_event
+from rollhouse.engine.faults import is_transient
 from rollhouse.engine.server import Server, pauses
 from rollhouse.errors import EngineError, InputError, RollhouseError, WarehouseError
-from rollhouse.ingest import avro, dictionaries, letters, unique
+from rollhouse.ingest import avro, culprits, dictionaries, letters, unique
 from rollhouse.ingest.activity import activity_mark
-from rollhouse.ingest.batch import Batch, Receipt
+from rollhouse.ingest.batch import Batch, Layout, Receipt
 from rollhouse.ingest.commit import Committer
 from rollhouse.ingest.convert import Converter, Rows
 from rollhouse.ingest.fields import Matcher
@@ -93,6 +93,8 @@ class Writer:
         self._pipeline: Pipeline | None = None
         self._stage: Stage | None = None
         self._converters: dict[Name, Converter] = {}
+        self._last_stored: dict[Name, tuple[bytes, Layout]] = {}
+        """For each source, a message that its views took."""
         self._parts_counted = time.monotonic()
         self._delay = 0.0
 
@@ -259,7 +261,9 @@ class Writer:
         pipeline, rules = self.pipeline, rules_for(self.settings, self.stand_ins.get(table, table))
         converter = self._converters.get(table)
         if converter is None or not converter.is_for(pipeline, rules):
-            converter = self._converters[table] = Converter(self.engine.local, pipeline, table, rules)
+            converter = Converter(self.engine.local, pipeline, table, rules)
+            kept = {name: each for name, each in self._converters.items() if name in pipeline.tables}
+            self._converters = kept | {table: converter}
         return converter
 
     def _prepare(self, batch: Batch) -> _Prepared:
@@ -301,11 +305,9 @@ class Writer:
                     if approved not in (None, self.pipeline):
                         continue
                     if is_current := prepared.converter is self._converter(prepared.batch.table):
-                        try:
-                            return self._stage_and_commit(prepared, spans, attempt)
-                        except EngineError as error:
-                            if spans is not None or not self._blames_events(prepared, error):
-                                raise
+                        self._refuse_if_held(prepared.batch)
+                        if self._stage_rows(prepared, spans):
+                            return self._commit_staged(prepared, attempt)
                 if is_current:
                     spans = self._reject_culprits(prepared)
                 else:
@@ -316,9 +318,7 @@ class Writer:
                 self._forget_schema()
             raise
 
-    def _stage_and_commit(self, prepared: _Prepared, spans: list[Sequence[int]] | None, attempt: _Attempt) -> Receipt:
-        """`spans` are runs of rows that are known to go in together. Without them, all rows are tried at once."""
-        batch, rows = prepared.batch, prepared.rows
+    def _refuse_if_held(self, batch: Batch) -> None:
         if self.journal.get("paused source", str(batch.table)):
             # A reader starts over without a word, and is about to be stopped.
             raise (OvertakenError if batch.virtual else WarehouseError)(
@@ -331,10 +331,29 @@ class Writer:
         views = self.pipeline.views_from(batch.table)
         if self.pipeline.tables[batch.table].is_null and all(holds_keys(view.name) for view in views):
             raise WarehouseError(f"no view reads {batch.table}, so its events would vanish")
-        if prepared.converter.rules.settings.unique and rows.query:
-            rows.repeated = unique.repeated(self.engine, self.pipeline, batch.table, rows)
-        for span in [rows.good()] if spans is None else spans:
-            self._insert(prepared, span)
+
+    def _stage_rows(self, prepared: _Prepared, spans: list[Sequence[int]] | None) -> bool:
+        """`spans` are runs of rows that are known to go in together.
+
+        Without them all rows are tried at once, and False says that some may be to blame for an error.
+        """
+        table, rows, stage = prepared.batch.table, prepared.rows, self._current_stage()
+        if rows.good():
+            stage.prepare(table)
+        try:
+            if prepared.converter.rules.settings.unique and rows.query:
+                rows.repeated = unique.repeated(self.engine, self.pipeline, table, rows)
+            for span in filter(None, [rows.good()] if spans is None else spans):
+                stage.insert(table, rows.columns, rows.select(span), is_local=True)
+        except EngineError as error:
+            if spans is not None or not culprits.may_come_from_rows(error):
+                raise
+            stage.clear()
+            return False
+        return True
+
+    def _commit_staged(self, prepared: _Prepared, attempt: _Attempt) -> Receipt:
+        batch, rows = prepared.batch, prepared.rows
         rejections = sorted(rows.events.rejections, key=lambda each: (each.event.message, each.event.line))
         repeats = [rows.events.messages[row] for row in sorted(rows.repeated)]
         receipt = Receipt(rows.good(rows.events.messages), rejections, rows.ignored, rows.defaulted, repeats)
@@ -345,6 +364,8 @@ class Writer:
         attempt.receipt, marks = receipt, [*batch.marks, *batch.replies(receipt), *direct]
         marks += [activity_mark(self.journal, batch.table, receipt)] if batch.table not in self.stand_ins else []
         self._committer.commit(stage, [*marks, *(attempt.marks(self.journal) if self.engine.is_server else ())])
+        if receipt.messages and batch.table not in self.stand_ins:
+            self._last_stored[batch.table] = batch.messages[receipt.messages[-1]], batch.layout
         written = self.pipeline.below([batch.table] if receipt.messages else [])
         dictionaries.reload(self.engine, self.pipeline.dictionaries_over(set(written)))
         try:
@@ -353,50 +374,36 @@ class Writer:
             self._forget_schema()
         return receipt
 
-    def _insert(self, prepared: _Prepared, span: Sequence[int]) -> None:
-        if span:
-            rows = prepared.rows
-            self._current_stage().insert(prepared.batch.table, rows.columns, rows.select(span), is_local=True)
-
-    def _blames_events(self, prepared: _Prepared, error: EngineError) -> bool:
-        """An error that comes even with no rows, or of a kind that values do not cause, is not the events'."""
-        if not may_be_an_event(error) or not prepared.rows.query:
-            return False
-        stage = self._current_stage()
-        stage.clear()
-        stage.insert(prepared.batch.table, prepared.rows.columns, prepared.rows.select(()), is_local=True)
-        return True
-
     def _reject_culprits(self, prepared: _Prepared) -> list[Sequence[int]]:
-        """Reject the rows that fail alone, and return the rest. Other batches go on meanwhile."""
+        table, pipeline = prepared.batch.table, self.pipeline
 
-        def halve(span: Sequence[int]) -> list[Sequence[int]]:
-            error = self._try(prepared, span)
-            if error is None:
-                return [span]
-            if len(span) == 1:
-                prepared.rows.reject(span[0], *_explain(error))
-                return []
-            return halve(span[: len(span) // 2]) + halve(span[len(span) // 2 :])
+        @contextmanager
+        def lend_stage() -> Iterator[Stage]:
+            time.sleep(0.001)  # The lock is not fair, so let a batch that waits for it go first.
+            with self.fence():
+                stage = self._current_stage()
+                try:
+                    yield stage
+                finally:
+                    stage.clear()
 
-        prepared.rows.repeated = set()  # If the first of two is rejected, the second is no repeat.
-        spans = halve(prepared.rows.good())
-        # Rows may also fail only together, as when their sum overflows.
-        return spans if self._try(prepared, prepared.rows.good()) else [prepared.rows.good()]
+        def last_stored() -> Rows | None:
+            if not (last := self._last_stored.get(self.stand_ins.get(table, table))):
+                return None
+            again = self._prepare(Batch(table, [last[0]], prepared.batch.origin, last[1]))
+            cleanup.callback(self._release, again)
+            return again.rows
 
-    def _try(self, prepared: _Prepared, span: Sequence[int]) -> EngineError | None:
-        time.sleep(0.001)  # The lock is not fair, so let a batch that waits for it go first.
-        with self.fence():
-            stage = self._current_stage()
-            try:
-                self._insert(prepared, span)
-            except EngineError as error:
-                if not may_be_an_event(error):
-                    raise
-                return error
-            finally:
-                stage.clear()
-        return None
+        with ExitStack() as cleanup:
+            return culprits.Search(
+                self.engine,
+                pipeline,
+                table,
+                prepared.rows,
+                stage=lend_stage,
+                last_stored=last_stored,
+                are_letters=bool(prepared.batch.retries),
+            ).reject_culprits()
 
     def _current_stage(self) -> Stage:
         self._stage = self._stage or self.new_stage()
@@ -424,9 +431,3 @@ class Writer:
 
 def written_directly(table: Name) -> Mark:
     return Mark("written directly", str(table), table)
-
-
-def _explain(error: EngineError) -> tuple[str, str]:
-    view = re.search(r"while pushing to view ([^\s:]+)", str(error))
-    cause = f"the view {view[1].rstrip('.')} fails on the event" if view else "a table refuses the event"
-    return cause, re.split(r": [Ww]hile (?:executing|pushing)", str(error))[0][:500]
