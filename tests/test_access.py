@@ -1,7 +1,10 @@
+import errno
 import json
+import socket
 import stat
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from sqlite3 import connect
@@ -10,6 +13,7 @@ import pytest
 from support import assert_bets_exact, bets_schema, cli, count, lines, make_bets, write_project
 
 import rollhouse
+from rollhouse.forwarding import Listener, NoOwnerError, forward
 
 pytestmark = pytest.mark.embedded
 
@@ -40,6 +44,27 @@ def test_commands_at_once_share_the_warehouse_in_a_long_path(tmp_path):
         list(pool.map(lambda bets: cli(project, "load", "bets", stdin=b"\n".join(lines(bets))), groups))
     with rollhouse.open(project) as house:
         assert_bets_exact(house, groups[0] + groups[1] + groups[3])
+
+
+@pytest.mark.timeout(30)
+def test_the_listener_outlives_running_out_of_files_and_threads(tmp_path, monkeypatch, caplog):
+    def failing(kind, name, errors):
+        method = getattr(kind, name)
+
+        def call(self):
+            if errors and threading.current_thread().name == "rollhouse-listen":
+                raise errors.pop()
+            return method(self)
+
+        monkeypatch.setattr(kind, name, call)
+
+    failing(socket.socket, "accept", [OSError(errno.EMFILE, "Too many open files")] * 2)
+    failing(threading.Thread, "start", [RuntimeError("can't start new thread")])
+    with closing(Listener(tmp_path, lambda method, args, keywords: sum(args))) as _:
+        with pytest.raises(NoOwnerError):
+            forward(tmp_path, "add", (1, 2), {})
+        assert forward(tmp_path, "add", (1, 2), {}) == 3
+    assert caplog.text.count("Too many open files") == 1
 
 
 def test_one_program_can_open_several_projects(deploy, tmp_path):

@@ -2,7 +2,7 @@ import json
 import time
 
 import pytest
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from support import (
     assert_bets_exact,
     bets_schema,
@@ -221,6 +221,24 @@ def test_replay_rebuilds_from_the_log_while_events_flow(serve, tmp_path, broker,
     house.insert("bets", misnamed[:1])
     assert "also has rows from a file" in cli(tmp_path, "replay", "bets", expect=2).stderr
     assert_bets_exact(house, bets + bets[:1])
+
+
+@pytest.mark.embedded
+def test_a_source_outlives_a_client_that_cannot_start(deploy, broker, monkeypatch, caplog):
+    def consumer(config):
+        if errors:
+            raise errors.pop()
+        return Consumer(config)
+
+    errors = [KafkaException(KafkaError(KafkaError._CRIT_SYS_RESOURCE, "no thread"))]
+    monkeypatch.setattr("rollhouse.ingest.kafka.Consumer", consumer)
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
+    broker.create_topic("events", 1)
+    produce(broker, "events", lines(make_bets(5)))
+    house = deploy(BETS)
+    house._access.owner.sources.start()
+    wait_for(lambda: count(house, "archive"), 5)
+    assert "cannot start a Kafka client: no thread" in caplog.text
 
 
 @pytest.mark.both

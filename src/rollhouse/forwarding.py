@@ -5,8 +5,9 @@ import os
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from multiprocessing.connection import Connection
@@ -16,6 +17,8 @@ from typing import Any
 from rollhouse.errors import RollhouseError, WarehouseError
 
 log = logging.getLogger("rollhouse")
+
+_PAUSE = 0.1
 
 Handler = Callable[[str, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -44,7 +47,7 @@ class Listener:
     def close(self) -> None:
         """Take no new calls, and wait for those that have begun."""
         self._closing = True
-        with suppress(NoOwnerError):
+        with suppress(NoOwnerError, OSError):
             _connect(self._directory).close()
             self._thread.join()
         (self._directory / "socket").unlink(missing_ok=True)
@@ -53,13 +56,27 @@ class Listener:
             call.join()
 
     def _accept(self) -> None:
-        while True:
-            connection = Connection(self._socket.accept()[0].detach())
-            if self._closing:
-                return connection.close()
-            call = threading.Thread(target=self._answer, args=[connection], name="rollhouse-call", daemon=True)
-            call.start()
-            self._calls = [*filter(threading.Thread.is_alive, self._calls), call]
+        """Running out of files or threads passes, so it must not end the listener."""
+        is_failing = False
+        while not self._closing:
+            try:
+                self._take_call()
+                is_failing = False
+            except (OSError, RuntimeError) as error:
+                if not (is_failing or self._closing):
+                    log.error("cannot take a command from another process, and will try again: %s", error)
+                is_failing = True
+                time.sleep(_PAUSE)
+
+    def _take_call(self) -> None:
+        """A caller that is turned away has been told nothing, so it knows that nothing was done."""
+        with ExitStack() as refusal:
+            connection = refusal.enter_context(Connection(self._socket.accept()[0].detach()))
+            if not self._closing:
+                call = threading.Thread(target=self._answer, args=[connection], name="rollhouse-call", daemon=True)
+                call.start()
+                refusal.pop_all()
+                self._calls = [*filter(threading.Thread.is_alive, self._calls), call]
 
     def _answer(self, connection: Connection) -> None:
         lock = threading.Lock()

@@ -61,26 +61,33 @@ class KafkaReader:
         pause = 0.2
         while not self._stopping.is_set():
             started = time.monotonic()
-            consumer = Consumer(self._config | {"error_cb": self._on_error, "on_commit": self._on_commit})
             try:
-                if self._writer.engine.is_server:
-                    self._read_as_member(consumer)
-                else:
-                    self._read(consumer, self._partitions(consumer))
-            except KafkaException as error:
-                consumer.poll(0)
-                self._on_error(error.args[0])
+                self._read_with_new_consumer()
             except OvertakenError:
                 pass
             except Exception as error:
                 self._warnings.fault(self.source.table, error)
-            finally:
-                # Closing waits for the last offset commit, which a broker that is down never answers.
-                closer = threading.Thread(target=consumer.close, daemon=True)
-                closer.start()
-                closer.join(_TIMEOUT)
             pause = min(pause * 2, 5) if time.monotonic() - started < 10 else 0.2
             self._stopping.wait(pause)
+
+    def _read_with_new_consumer(self) -> None:
+        try:
+            consumer = Consumer(self._config | {"error_cb": self._on_error, "on_commit": self._on_commit})
+        except KafkaException as error:
+            raise WarehouseError(f"cannot start a Kafka client: {error.args[0].str()}") from None
+        try:
+            if self._writer.engine.is_server:
+                self._read_as_member(consumer)
+            else:
+                self._read(consumer, self._partitions(consumer))
+        except KafkaException as error:
+            consumer.poll(0)
+            self._on_error(error.args[0])
+        finally:
+            # Closing waits for the last offset commit, which a broker that is down never answers.
+            closer = threading.Thread(target=consumer.close, daemon=True)
+            closer.start()
+            closer.join(_TIMEOUT)
 
     def _read_as_member(self, consumer: Consumer) -> None:
         """Nothing is fetched until `_read` assigns. The commit's check of the checkpoint settles any overlap."""

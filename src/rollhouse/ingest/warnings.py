@@ -47,5 +47,5 @@ class Warnings:
             unexpected = None if isinstance(error, RollhouseError) else error
             log.error("%s: cannot take events now, and none is skipped: %s", table, error, exc_info=unexpected)
             if self._writer.engine.is_server and not (isinstance(error, EngineError) and error.kind == UNANSWERED):
-                with suppress(RollhouseError):
+                with suppress(RollhouseError, OSError):
                     self._writer.journal.commit([Mark("fault", str(table), fault)])
