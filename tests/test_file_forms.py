@@ -168,6 +168,84 @@ def test_a_file_that_cannot_be_used_loads_nothing(rides, tmp_path, name, data, w
     assert count(rides, "rides") == count(rides, "rollhouse_dead_letters") == 0
 
 
+@pytest.mark.parametrize("stray", [b"\xff\xfe", b"\xfe\xff", b"\xe9", b"\x81", b"\xc3\xa9\xff", bytes(range(128, 256))])
+@pytest.mark.parametrize("form", ["lines", "array", "csv"])
+def test_a_stray_byte_before_all_else_spoils_only_its_event(rides, tmp_path, caplog, stray, form):
+    bad, good = b'{"at": 0, "dock": "%s"}' % stray, [json.dumps(each, ensure_ascii=False).encode() for each in EVENTS]
+    data = {
+        "lines": b"\n".join([bad, *good]),
+        "array": b"[%s]" % b",".join([bad, *good]),
+        "csv": CSV.encode().replace(b"\n", b"\n9,0,%s,1\n" % stray, 1),
+    }[form]
+    report = load(rides, tmp_path, "a", data)
+    assert (report.causes, report.notes, caplog.text) == ({"the event is not UTF-8 text": 1}, (), "")
+    assert rides.sql("SELECT * FROM rides ORDER BY rider_id").rows == ROWS
+
+
+def test_windows_1252_is_read_though_a_line_of_it_is_also_utf8(rides, tmp_path):
+    docks = ["CAF\u00c9\u00a0:", *["\u201eFu\u00df\u201c", "Z\u00fcrich \u20ac"] * 12]
+    load(rides, tmp_path, "a.csv", "".join(["at,dock\n", *(f"0,{each}\n" for each in docks)]).encode("cp1252"))
+    assert sorted(dock for (dock,) in rides.sql("SELECT dock FROM rides")) == sorted(docks)
+
+
+def test_parquet_is_not_decoded_as_text(rides, tmp_path, caplog):
+    table = TABLE.append_column("blob", [[b"\x81\x8d\xff" * 9] * 2])
+    assert (load(rides, tmp_path, "a.parquet", parquet(table)).notes, caplog.text) == ((), "")
+
+
+WRAPPERS = {
+    "data": {"data": EVENTS},
+    "feed": {"dock": "all", "links": [{"rel": "next"}], "features": EVENTS, "bbox": [0, 1]},
+    "deep": {"result": {"count": 2, "rows": [each | {"stops": [{"at": 0}]} for each in EVENTS]}},
+}
+LAYOUTS = {
+    "one line": json.dumps,
+    "indented": lambda value: json.dumps(value, indent=2),
+    "not indented": lambda value: json.dumps(value, indent=0),
+    "a record to a line": lambda value: json.dumps(value).replace("}, {", "},\n{") + "\n\n",
+    "brackets apart": lambda value: json.dumps(value).replace("[{", "[\n{").replace("}, {", "}\n,{"),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(("layout", "size"), [*((each, 1 << 20) for each in LAYOUTS), ("not indented", 53)])
+def test_records_that_one_object_wraps_are_all_stored(rides, tmp_path, monkeypatch, wrapper, layout, size):
+    monkeypatch.setattr(text, "BATCH_BYTES", size)
+    assert load(rides, tmp_path, "a.json", LAYOUTS[layout](WRAPPERS[wrapper]).encode()).rejected == 0
+    assert rides.sql("SELECT * FROM rides ORDER BY rider_id").rows == ROWS
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_event_with_objects_inside_stays_one_event(rides, tmp_path, layout):
+    event = EVENTS[0] | {"stops": [{"at": 0, "dock": "a"}, {"at": 0, "dock": "b"}]}
+    assert load(rides, tmp_path, "a.json", LAYOUTS[layout](event).encode()).rejected == 0
+    assert rides.sql("SELECT * FROM rides").rows == ROWS[:1]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "words"),
+    [
+        ({"old": EVENTS, "new": EVENTS}, "'old' wraps records for the table, but so does 'new'"),
+        ({"dock": "a", "rides": [{"at": 0, "fare": 1, "riderId": 1}] * 2}, "only the object has dock"),
+        ({"at": 0, "dock": "a", "rides": EVENTS}, "the object itself has at, dock"),
+        ({"a": EVENTS[0], "b": EVENTS[1]}, "the fields are a, b"),
+        ({"data": EVENTS * 50}, "a JSON object of more than"),
+    ],
+)
+def test_a_wrapper_that_is_not_clear_is_refused_whole(rides, tmp_path, monkeypatch, wrapper, words):
+    monkeypatch.setattr(text, "BATCH_BYTES", 100)
+    monkeypatch.setattr(text, "MAX_EVENT_BYTES", 1000)
+    for layout in LAYOUTS.values():
+        with pytest.raises(rollhouse.InputError, match=words):
+            load(rides, tmp_path, "a.json", layout(wrapper).encode())
+    assert count(rides, "rides") == count(rides, "rollhouse_dead_letters") == 0
+
+
+def test_a_wrapped_record_is_known_by_its_line(rides, tmp_path):
+    load(rides, tmp_path, "a.json", b'{"n": 2,\n"data": [{"at": 0},\n{"at": "x"}]}')
+    assert [(each.origin[-2:], each.payload) for each in rides.dead_letters()] == [(":3", b'{"at": "x"}')]
+
+
 def test_options_for_what_cannot_be_told(rides, tmp_path):
     load(rides, tmp_path, "a", "1;0;\u0159eka;1\n".encode("cp1250"), encoding="cp1250", header=False)
     load(rides, tmp_path, "b.txt", b"rider_id\tat\tdock\n2\t0\tC:\\temp\\new\n")

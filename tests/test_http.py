@@ -13,17 +13,27 @@ SECRET = "0123456789abcdef" * 2
 
 def test_bodies_of_each_form_and_clear_refusals(serve):
     run, house = serve(bets_schema(), "[http]\nmax_body_mb = 1")
-    bets = make_bets(8)
-    csv = "Amount;At;ID;Sport\n" + "".join(f"{b['amount']};{b['at']};{b['id']};{b['sport']}\n" for b in bets[6:])
+    bets = make_bets(11)
+    csv = "Amount;At;ID;Sport\n" + "".join(f"{b['amount']};{b['at']};{b['id']};{b['sport']}\n" for b in bets[6:8])
     replies = [
         run.post("bets", b"\n".join([*lines(bets[:2]), b"{broken"]), content_type="application/x-ndjson"),
         run.post("default.bets", json.dumps(bets[2:4]), content_type="application/x-www-form-urlencoded"),
         run.post("bets", gzip.compress(json.dumps(bets[4:6], indent=2).encode()), content_encoding="gzip"),
         run.post("bets", csv.encode("utf-16"), content_type="text/csv"),
         run.post("bets", b""),
+        run.post("bets", b'{"at": "\xff\xfe", "note": "\xc3\xa9"}\n' + lines(bets)[8]),
+        run.post("bets", json.dumps({"data": bets[9:]}, indent=0)),
     ]
-    assert [tuple(reply.json().values()) for reply in replies] == [(2, 1), (2, 0), (2, 0), (2, 0), (0, 0)]
-    assert [letter.origin for letter in house.dead_letters()] == ["HTTP request, line 3"]
+    assert [tuple(reply.json().values()) for reply in replies] == [
+        (2, 1),
+        (2, 0),
+        (2, 0),
+        (2, 0),
+        (0, 0),
+        (1, 1),
+        (2, 0),
+    ]
+    assert [letter.origin for letter in house.dead_letters()] == ["HTTP request, line 3", "HTTP request, line 1"]
     large = b" " * (1 << 20) + b"{}"
     refusals = [
         (run.post("bet", b"{}"), 404, "did you mean default.bets?"),

@@ -6,10 +6,11 @@ from uuid import UUID
 import pandas
 import pyarrow
 import pytest
-from support import assert_bets_exact, bets_schema, count, lines, make_bets
+from support import assert_bets_exact, bets_schema, cli, count, lines, make_bets
 from test_file_forms import CSV, FORMS, RIDES, load, parquet
 
-from rollhouse.ingest import text
+from rollhouse.ingest import files, text
+from rollhouse.ingest.journal import Mark
 
 
 def test_typed_values_keep_their_meaning(deploy, tmp_path):
@@ -35,6 +36,19 @@ def test_the_same_content_counts_once_unless_again(deploy, tmp_path):
     (tmp_path / "clean.csv").write_text(CSV + "3,0,a,1\n")
     assert "loaded before with other content" in house.load("rides", tmp_path / "clean.csv").notes[0]
     assert count(house, "rides") == 7
+    assert len(files._loading) == 0
+
+
+@pytest.mark.embedded
+def test_already_loaded_says_if_rows_have_been_deleted_below_the_table(deploy, tmp_path):
+    house, file = deploy(bets_schema()), tmp_path / "bets.json"
+    file.write_bytes(b"\n".join(lines(make_bets(3))))
+    house.load("bets", file)
+    assert house.load("bets", file).notes == ()
+    house._access.owner.writer.journal.commit([Mark("rows removed", "default.archive", 1)])
+    said = cli(tmp_path, "load", "bets", file).stdout
+    assert "already loaded" in said
+    assert said.count("note: rows have been deleted from default.archive since some load; --again") == 1
 
 
 @pytest.mark.both

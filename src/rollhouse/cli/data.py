@@ -46,6 +46,8 @@ def load(
             reports.append((name, report))
             if not as_json:
                 say_report(name, report)
+                for note in report.notes if report.already_loaded else ():
+                    say(f"  note: {note}")
     overall = total(report for _, report in reports)
     if as_json:
         each = [{"file": name, **vars(report)} for name, report in reports]

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 import threading
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -15,6 +14,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 from xopen import xopen
@@ -35,7 +35,10 @@ _FORMATS = {
     **dict.fromkeys(["tsv", "tab", "tsvwithnames", "tabseparated", "tabseparatedwithnames"], "tsv"),
     "parquet": "parquet",
 }
-_loading: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+_PARQUET = b"PAR1"
+_loading: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+"""A lock for each content that is being loaded."""
+_loading_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ def load_file(writer: Writer, table: Name, load: Load, progress: Progress) -> Lo
     try:
         content = surveying.result()
         key = f"{table} {content.digest}"
-        with _loading[key]:
+        with _loading_lock:
+            lock = _loading.setdefault(key, threading.Lock())
+        with lock:
             return _load_once(writer, table, load, content, key, progress)
     except InputError as error:
         raise InputError(f"{load.label}: {error}") from None
@@ -63,15 +68,23 @@ def load_file(writer: Writer, table: Name, load: Load, progress: Progress) -> Lo
 
 def _survey(path: Path) -> _Content:
     """Read the file to its end, so that a damaged one is refused before any of it is stored."""
-    digest, size, start, sample = hashlib.sha256(), 0, b"", b""
+    digest, size, start = hashlib.sha256(), 0, b""
+
+    def blocks(stream: IO[bytes]) -> Iterator[bytes]:
+        nonlocal size, start
+        while block := stream.read(1 << 20) + stream.readline(1 << 16):
+            while block[-1] >= 0x80 and len(block) < 2 << 20 and (more := stream.readline(61)):
+                block += more  # In a long line, a character that was cut in two would seem to be stray bytes.
+            digest.update(block)
+            size, start = size + len(block), start or block[:4]
+            if start != _PARQUET:
+                yield block
+
     try:
         with xopen(path, "rb", threads=0) as stream:
-            while block := stream.read(1 << 20):
-                digest.update(block)
-                size, start = size + len(block), start or block[:4]
-                if not sample and not block.isascii():
-                    digest.update(more := stream.readline(4096))
-                    size, sample = size + len(more), text.encoding_sample(block + more)
+            sample = text.encoding_sample(unread := blocks(stream))
+            for _ in unread:
+                pass
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
         raise InputError(getattr(error, "strerror", None) or f"the file is damaged: {error}") from None
     if start == b"PK\x03\x04":
@@ -83,14 +96,14 @@ def _load_once(writer: Writer, table: Name, load: Load, content: _Content, key: 
     checkpoint = writer.journal.get("file", key)
     if checkpoint and checkpoint["done"]:
         if not load.again:
-            return LoadReport(already_loaded=True)
+            return LoadReport(already_loaded=True, notes=_deletions(writer, table))
         checkpoint = None
     notes = [f"resumed after the first {checkpoint['messages']:,} records"] if checkpoint else []
     seen = Mark("file name", f"{table} {load.path}", content.digest)
     if load.label != STDIN and writer.journal.get(*seen[:2], content.digest) != content.digest:
         notes.append("this file was loaded before with other content; rows that are in both now count twice")
     encoding = load.encoding or content.encoding
-    if content.start != b"PAR1" and not load.encoding and codecs.lookup(encoding).name != "utf-8":
+    if not load.encoding and codecs.lookup(encoding).name != "utf-8":
         notes.append(f"read as {encoding}")
 
     def batches(chunks: Iterator[tuple[text.Chunk, int]], unit: str) -> Iterator[Batch]:
@@ -117,7 +130,7 @@ def _load_once(writer: Writer, table: Name, load: Load, content: _Content, key: 
 
     with ExitStack() as stack:
         stream = stack.enter_context(xopen(load.path, "rb", threads=0))
-        if content.start == b"PAR1":
+        if content.start == _PARQUET:
             found = batches(_parquet_chunks(writer, load.path, content.size, stream, stack), " row ")
         else:
             chunks = text.read_chunks(
@@ -128,6 +141,17 @@ def _load_once(writer: Writer, table: Name, load: Load, content: _Content, key: 
         report = total(report_of(*each) for each in written)
     writer.journal.commit([Mark("file", key, {"done": True}), *([seen] if load.label != STDIN else [])])
     return replace(report, notes=tuple(notes))
+
+
+def _deletions(writer: Writer, table: Name) -> tuple[str, ...]:
+    """A note if rows of a loaded file may be gone."""
+    names = [str(name) for name in writer.pipeline.below([table])]
+    if not (changed := [name for name in names if writer.journal.get("rows removed", name) is not None]):
+        return ()
+    return (
+        f"rows have been deleted from {', '.join(changed)} since some load; --again loads the file again, "
+        "also those of its rows that are still there",
+    )
 
 
 def _origin(prefix: str, chunk: text.Chunk, skipped: int, event: Event) -> str:

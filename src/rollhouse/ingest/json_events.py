@@ -24,6 +24,7 @@ _NOT_BRACKET = re.compile(rf'{_STRING}|"[^\n]*|[^][{{}}"]+')
 _CONSTANT = re.compile(rf"({_STRING})|NaN|-?Infinity")
 _HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
 _RAW_BYTE = re.compile("[\udc80-\udcff]")
+_LAST_WORD = re.compile(r"[\w.+\\-]{0,12}")
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
 
 
@@ -37,15 +38,19 @@ class Piece(NamedTuple):
     detail: str = ""
 
 
-def scan(text: str, *, binary: bool = False) -> Iterator[Piece]:
-    """Each event in `text`. After broken text, it goes on where the next object starts at the same indent."""
+def scan(text: str, *, binary: bool = False, goes_on: bool = False) -> Iterator[Piece]:
+    """Each event in `text`. After broken text, it goes on where the next object starts at the same indent.
+
+    If the text `goes_on`, an event that is valid as far as it gets takes all the rest.
+    """
     position = 0
     while (start := _skip(text, position)) < len(text):
         try:
             piece = _read(text, start, binary)
         except json.JSONDecodeError as error:
             detail = f"{error.msg.removesuffix(' at').lower()} at character {error.pos - start + 1}"
-            piece = Piece(start, _next_object(text, start), (), NOT_JSON, detail)
+            end = len(text) if goes_on and is_cut_off(error) else _next_object(text, start)
+            piece = Piece(start, end, (), NOT_JSON, detail)
         except RecursionError:
             piece = Piece(start, _next_object(text, start), (), TOO_DEEP)
         yield piece
@@ -59,6 +64,13 @@ def scan_message(text: str, *, binary: bool) -> list[Piece]:
     if not pieces and not re.fullmatch(r"[\s\ufeff]*(\[\s*\]|\]|,)?\s*", text):
         return [Piece(0, len(text), (), NOT_JSON)]
     return pieces
+
+
+def is_cut_off(error: Exception) -> bool:
+    """Whether the text that gave `error` is valid up to its end, or to a last word that may be incomplete."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or bool(_LAST_WORD.fullmatch(error.doc, error.pos))
 
 
 def on_one_line(event: str) -> str:

@@ -2,21 +2,23 @@
 
 import codecs
 import io
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, filterfalse, islice, pairwise
 from typing import IO
 
 from rollhouse.decoding import encoding_of
 from rollhouse.errors import InputError
-from rollhouse.ingest import delimited, json_events
+from rollhouse.ingest import delimited, json_events, wrapped
 from rollhouse.ingest.batch import BATCH_BYTES, MAX_EVENT_BYTES, Event, Layout, excerpt
 from rollhouse.ingest.fields import NO_MATCH, Matcher
 from rollhouse.ingest.lines import BOM, Lines
 
-_BEYOND_ASCII = re.compile(rb"[\x80-\xff][^\r\n]{0,4096}[\x80-\xbf]{0,3}")
+_SAMPLE_LINES = 1000
+_VISIBLE = re.compile(r"\S")
 # A line that is indented, or closes a bracket, belongs to the pretty-printed event above it.
 _EVENT_BREAK = re.compile(rb"\n(?![\s}\]])")
 _LAST_EVENT_BREAK = re.compile(rb".*\n(?=[^\s}\]])", re.DOTALL)
@@ -39,10 +41,24 @@ class Chunk:
         return self.starts or [0, *accumulate(message.count(b"\n") + 1 for message in self.messages)]
 
 
-def encoding_sample(block: bytes) -> bytes:
-    """The part of `block` that can tell encodings apart: its first line that is not ASCII."""
-    found = None if block.isascii() else _BEYOND_ASCII.search(block)
-    return b"" if found is None else block[:4] if block.startswith((b"\xff\xfe", b"\xfe\xff")) else found[0]
+def encoding_sample(blocks: Iterable[bytes]) -> bytes:
+    """What to show `encoding_of`: the first bytes of a text, and a line beyond ASCII that is typical of it.
+
+    Shown all of a UTF-8 text, it would read every line as Windows-1252 for the sake of one stray byte. A line
+    that is Windows-1252 throughout is typical only if such lines outnumber those in UTF-8 by ten to one.
+    """
+    blocks = iter(blocks)
+    head = next(blocks, b"")
+    if head.startswith((BOM, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return BOM + b" " if head.startswith(BOM) else head[:4]
+    lines = (line for block in filterfalse(bytes.isascii, chain([head], blocks)) for line in block.splitlines())
+    foreign, in_utf8, typical = 0, 0, b""
+    for line in islice(filterfalse(bytes.isascii, lines), _SAMPLE_LINES):
+        valid = line.decode(errors="ignore")
+        in_utf8 += valid.encode() == line
+        if valid.isascii():
+            foreign, typical = foreign + 1, line
+    return b" " + typical if foreign > 10 * in_utf8 else b""
 
 
 def read_chunks(
@@ -56,7 +72,7 @@ def read_chunks(
     if b"\0" in head[:4]:
         raise InputError("this is not text; if it is UTF-16 without a byte order mark, name its encoding")
     if format == "json" or (format is None and re.match(rb"\s*(\{|\[\s*[{\]])", head)):
-        yield from _json_chunks(chain([head], blocks))
+        yield from _json_chunks(*_unwrapped(head, blocks, matcher))
     else:
         layout, width, skipped = _find_layout(head, matcher, format, header)
         records = b"".join(head.split(b"\n", skipped)[skipped:])
@@ -64,7 +80,7 @@ def read_chunks(
 
 
 def read_body(body: bytes, matcher: Matcher, *, format: str | None, encoding: str | None) -> list[Chunk]:
-    encoding = encoding or encoding_of(encoding_sample(body))
+    encoding = encoding or encoding_of(encoding_sample([body]))
     return list(read_chunks(io.BytesIO(body), matcher, format=format, encoding=encoding))
 
 
@@ -117,8 +133,41 @@ def _record_chunks(blocks: Iterator[bytes], layout: Layout, width: int, line: in
         line += data.count(b"\n") - rest.count(b"\n")
 
 
-def _json_chunks(blocks: Iterator[bytes]) -> Iterator[Chunk]:
-    rest, line, scanning, overlong_until = b"", 1, False, ""
+def _unwrapped(head: bytes, blocks: Iterator[bytes], matcher: Matcher) -> tuple[Iterator[bytes], bool]:
+    """The blocks of the records, if all of the text is one object around them; otherwise the blocks as they are.
+
+    The second result says that line breaks do not tell where events end, as the first event shows.
+    """
+    read, start, end = [head], len(head) - len(head.lstrip()), 0
+    text = head.decode(errors="surrogateescape")
+    while head.startswith(b"{", start) and not end:
+        try:
+            end = wrapped.end_of_value(text, start)
+        except (json.JSONDecodeError, RecursionError) as error:
+            if not (json_events.is_cut_off(error) and (more := next(blocks, b""))):
+                break
+            if sum(map(len, read)) >= 4 * MAX_EVENT_BYTES:
+                raise InputError(
+                    f"this starts with a JSON object of more than {4 * MAX_EVENT_BYTES >> 20} MiB; if it wraps the "
+                    "records, take them out of it, as `jq -c '.FIELD[]'` does"
+                ) from None
+            read.append(more)
+            text = b"".join(read).decode(errors="surrogateescape")
+    is_alone = bool(end) and not _VISIBLE.search(text, end)
+    while is_alone and (more := next(blocks, b"")):
+        read.append(more)
+        is_alone = more.isspace()
+    if is_alone and (array := wrapped.records_in(text, start, matcher)):
+        data = ("\n" * text.count("\n", 0, array.start) + text[array.start : array.end]).encode(
+            errors="surrogateescape"
+        )
+        return (data[at : at + BATCH_BYTES] for at in range(0, len(data), BATCH_BYTES)), True
+    is_broken_up = bool(end and _EVENT_BREAK.search(text[start:end].encode(errors="surrogateescape")))
+    return chain([b"".join(read)] if is_broken_up else read, blocks), is_broken_up
+
+
+def _json_chunks(blocks: Iterator[bytes], scanning: bool) -> Iterator[Chunk]:
+    rest, line, overlong_until = b"", 1, ""
     for block, final in _with_last(blocks):
         data = rest + block
         if overlong_until:
@@ -160,7 +209,7 @@ def _scanned(data: bytes, line: int, final: bool) -> tuple[Chunk, bytes, str]:
     If that has grown too long to wait for, the third result is a pattern for its end.
     """
     text = data.decode(errors="surrogateescape")
-    pieces = json_events.scan_message(text, binary=False) if final else list(json_events.scan(text))
+    pieces = json_events.scan_message(text, binary=False) if final else list(json_events.scan(text, goes_on=True))
     rest = until = ""
     if not final and pieces:
         last = pieces[-1]
