@@ -56,8 +56,7 @@ class Case:
                 self.insert()
             self.merge()
             self.compare(requests=6)
-            steps = [self.edit] * 4 + [self.change_raw_rows] * 2 + [self.change_rollup_rows] * 2
-            for step in self.chance.choices([*steps, self.insert_with_sql, self.pause, self.drop_view], k=3):
+            for step in self.draw_steps():
                 step()
                 self.compare()
                 self.insert()
@@ -68,6 +67,10 @@ class Case:
         finally:
             if self.house:
                 self.house.close()
+
+    def draw_steps(self):
+        steps = [self.edit] * 4 + [self.change_raw_rows] * 2 + [self.change_rollup_rows] * 2
+        return self.chance.choices([*steps, self.insert_with_sql, self.pause, self.drop_view], k=3)
 
     def compare(self, requests=3):
         oracle = self.oracle
