@@ -101,6 +101,8 @@ def draw_key(chance, name, input_type, least_hours=0):
     bucket = draw_bucket(chance, input_type == "Date", least_hours)
     zone = bucket.zone or (input_type.split("'")[1] if "'" in input_type else None)
     type = f"DateTime('{zone}')" if zone and bucket.type == "DateTime" else bucket.type
+    if "64(" in input_type and ("Interval" in bucket.template or "trunc" in bucket.template):  # These stay as wide.
+        type = "Date32" if type == "Date" else f"DateTime64(3, '{zone}')" if zone else "DateTime64(3)"
     if bucket.type != "UInt32" and chance.random() < 0.15:
         type = chance.choice(
             ["DateTime", "DateTime('UTC')", "DateTime('Asia/Tokyo')", "DateTime64(3)", "Date", "Date32"]
@@ -240,7 +242,7 @@ def draw_rollup(chance, pipeline):
         kept = tuple(each for each in parent.dimensions if chance.random() < 0.6)
         rollup = Rollup(name, parent.name, parent.engine, (key,), kept)
     else:
-        engine = chance.choice(["Summing"] * 5 + ["Aggregating"] * 4 + ["Replacing", ""])
+        engine = chance.choice(["Summing"] * 6 + ["Aggregating"] * 3 + ["Replacing", ""])
         keys = [draw_key(chance, f"{name}_at", source.time_type)] if chance.random() < 0.9 else []
         if keys and chance.random() < 0.3:
             keys.append(draw_key(chance, f"{name}_period", source.time_type, keys[0].bucket.hours))
@@ -258,7 +260,7 @@ def draw_rollup(chance, pipeline):
             tuple(measures),
             filter=chance.choice(FILTERS) if chance.random() < 0.25 else None,
         )
-        if len(keys) == 2 and chance.random() < 0.6:
+        if len(keys) == 2 and engine != "Aggregating" and chance.random() < 0.7:
             rollup = replace(rollup, unordered=keys[1].name)
         elif len(rollup.groups) > 1 and chance.random() < 0.05:
             rollup = replace(rollup, unordered=chance.choice(rollup.groups))
