@@ -27,7 +27,7 @@ class Case:
         # A project in another zone than the process's needs child processes, which take seconds to start.
         zone = chance.choice(ZONES[1:]) if seed % 12 == 11 else "UTC"
         self.dataset_table = chance.choice(["events", pipeline.source.raw])
-        where = chance.choice([None, FILTERS[0], *[pipeline.rollups[0].filter] * 8])
+        where = chance.choice([None, FILTERS[0], *[pipeline.rollups[0].filter] * 18])
         self.oracle = Oracle(pipeline, zone, where, counts)
         self.moments = draw_moments(chance, pipeline.is_recent)
         self.ids = count(1)
@@ -78,7 +78,9 @@ class Case:
         wrong = oracle.compare_rollups()
         self.counts["stale rollups"] += len(wrong)
         for _ in range(requests):
-            oracle.compare_answer(draw_request(self.chance, self.pipeline, self.moments, oracle.zone))
+            oracle.compare_answer(
+                draw_request(self.chance, self.pipeline, self.moments, oracle.dataset_filter, oracle.zone)
+            )
         if not oracle.may_be_stale or self.chance.random() < 0.5:
             self.log.append("verify()")
             oracle.compare_verdicts(self.house.verify(), wrong)

@@ -48,9 +48,10 @@ def _bound(chance, moments, zone):
     return int(local.replace(**dict(fields[: chance.choice([0, 2, 3, 4, 4, 5])])).timestamp() * 1000)
 
 
-def draw_request(chance, pipeline, moments, project_zone):
+def draw_request(chance, pipeline, moments, where, project_zone):
     """The arguments of `query`, with moments for the range. Most requests are near to what one rollup holds."""
-    rollup = chance.choice(pipeline.rollups)
+    is_useful = [each.engine != "Replacing" and pipeline.lineage(each)[0].filter == where for each in pipeline.rollups]
+    [rollup] = chance.choices(pipeline.rollups, [1 + 4 * each for each in is_useful])
     root, is_near = pipeline.lineage(rollup)[0], chance.random() < 0.85
     measures = [f"{root.name}_{each.name}" for each in root.measures] if is_near else list(_measures(pipeline))
     fields = list(rollup.dimensions if is_near else _FILTERS)
