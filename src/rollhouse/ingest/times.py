@@ -17,13 +17,42 @@ _ISO = rf"^{_DAY}([T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{{1,9}})?(Z|[+-](0\d|1
 # Seconds, milliseconds, microseconds or nanoseconds, for the years 1973 to 2286 and their mirror image.
 _EPOCH = r"^(0|-?[1-9](\d{8,9}|\d{11,12}|\d{14,15}|\d{17,18}))(\.\d+)?$"
 _COMPACT_MINUTE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d$"
-_COMPACT = r"^((?:19|20)\d\d)(\d\d)(\d\d)(?:t?(\d\d)(\d\d)(\d\d)|$)"
 _SPELLED = (
-    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +)?"
-    r"(\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?([-/. ]) ?(\d\d?|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+(\d{1,4})"
-    r"(?:(?:t|:|,? +| at )(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,9})\d*)?)? *([ap]m)?"
-    r" *(?:(z|utc|gmt)|(?:utc|gmt)?([+-]\d\d):?(\d\d)?(?: utc|\[[a-z_/]+\])?)?)?$"
+    r"^(\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?([-/. ]) ?(\d\d?|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+(\d{1,4})"
+    r"(?:(?:[t_]|,? (?:at |[-@] )?)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,9})\d*)?)? *([ap]m)? *"
+    r"(?:(z|utc?|gmt)|(?:utc|gmt)?([+-]\d\d):?(\d\d)?(?: [a-z]{3,5}| [+-]\d+)?)?)?$"
 )
+_OFFSET = r"(?:z|utc|gmt|[+-]\d\d:?\d\d)"
+_CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?"
+_REWRITES = [
+    (r"^\[(.*)\]$", r"\1"),
+    (r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ", ""),
+    # What Go, JavaScript, Java and mail add after an offset.
+    (rf"({_OFFSET})(?: ?\([^()]*\)|\[[\w/+-]+\])$| m=[+-][\d.]+$", r"\1"),
+    (r"(utc|gmt)([+-])(\d(?::\d\d)?)$", r"\1\20\3"),
+    (r"([ap])\. ?m\.?( |$)", r"\1m\2"),
+    (r"^(\d\d?(?:st|nd|rd|th)?) of ", r"\1 "),
+    # 2026年3月1日, in Chinese, Japanese or Korean.
+    ("^(\\d{4}) ?[\u5e74\ub144] ?(\\d\\d?) ?[\u6708\uc6d4] ?(\\d\\d?) ?[\u65e5\uc77c] ?(\\d|$)", r"\1-\2-\3 \4"),
+    # 2026.03.01., 2026:03:01, 01mar2026, 20260301t100000 and 20260301.
+    (r"^(\d{1,4}\. ?\d\d?\. ?\d{1,4})\.(,? |$)", r"\1\2"),
+    (r"^(\d{4}):(\d\d):(\d\d) |^(\d\d?)([a-z]{3})(\d{4})(?:[: ]|$)", r"\1\4-\2\5-\3\6 "),
+    (r"^((?:19|20)\d\d)(\d\d)(\d\d)[t _-]?(\d\d):?(\d\d):?(\d\d)(\D|$)", r"\1-\2-\3 \4:\5:\6\7"),
+    (r"^((?:19|20)\d\d)(\d\d)(\d\d)(?:[t ](\d\d?:)|$)", r"\1-\2-\3 \4"),
+    # The times 10.00.00, 10-00-00, 10.00, 10 am, and SQL Server's 10:00:00:250.
+    (r"^(\S*\d[-/.]\S+[-/.]\d+)[t _-](\d\d?)(?:\.(\d\d)\.|-(\d\d)-)(\d\d)(\D|$)", r"\1 \2:\3\4:\5\6"),
+    (r"^(\d\d?\.\d\d?\.\d{4}) (\d\d?)\.(\d\d)$", r"\1 \2:\3"),
+    (r"(\d{4},?(?: at)? \d\d?) ?([ap]m)", r"\1:00\2"),
+    (r"( \d\d?:\d\d:\d\d):(\d{3})(\D|$)", r"\1.\2\3"),
+    # An access log's colon before the time. In "mar 25 10:00:00", the 10 is no year.
+    (r"(\d{4}):(\d\d?:)|([-/]\d\d):(\d\d:\d\d:)", r"\1\3 \2\4"),
+    # The year after the time, as `date` and Twitter write it; the time before the date.
+    (rf"^([a-z]{{3,9}} \d\d?|\d\d? [a-z]{{3,9}}) ({_CLOCK}(?: {_OFFSET}| [+-]\d\d)?) (\d{{4}})$", r"\1 \3 \2"),
+    (rf"^({_CLOCK}(?: {_OFFSET})?),? (?:- )?(.*\d{{4}}.*)$", r"\2 \1"),
+    (" $", ""),
+]
+"""Patterns with their replacements. In this order, they turn other spellings into one that `_SPELLED` matches."""
+_DOT_NET = r"^/Date\((-?\d{1,13})(?:[+-]\d{4})?\)/$"
 _SPACES = "[\\s\u00a0\u202f]+"
 _MONTHS = [
     "january",
@@ -92,9 +121,14 @@ def _narrowed(type: Type, value: str) -> str:
 
 def _as_iso(text: str, date_order: str) -> str:
     """`text` in ISO 8601, if it is a date in another spelling. The result is not checked against the calendar."""
-    plain = f"lower(trimBoth(replaceRegexpAll({text}, {literal(_SPACES)}, ' ')))"
-    opened = f"replaceRegexpOne({plain}, {literal(_COMPACT)}, '\\\\1-\\\\2-\\\\3 \\\\4:\\\\5:\\\\6')"
-    groups = f"extractGroups(replaceOne({opened}, ' ::', ''), {literal(_SPELLED)})"
+    millis = f"toInt64OrZero(extract({text}, {literal(_DOT_NET)}))"
+    plain = f"if({matches(text, _DOT_NET)}, toString(fromUnixTimestamp64Milli({millis}, 'UTC')) || 'z', {text})"
+    plain = f"lower(trimBoth(replaceRegexpAll({plain}, {literal(_SPACES)}, ' ')))"
+    rewritten = "spelling"
+    for pattern, replacement in _REWRITES:
+        rewritten = f"replaceRegexpOne({rewritten}, {literal(pattern)}, {literal(replacement)})"
+    plain = let("spelling", plain, f"if({matches('spelling', _SPELLED)}, spelling, {rewritten})")
+    groups = f"extractGroups({plain}, {literal(_SPELLED)})"
     a, mark, b, c, hour, minute, second, fraction, half, utc, hours, minutes = (f"g[{n}]" for n in range(1, 13))
 
     def padded(digits: str) -> str:
