@@ -5,6 +5,7 @@ import threading
 from datetime import UTC, datetime
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from uuid import UUID
 
 import fastavro
 import pytest
@@ -25,6 +26,14 @@ SCHEMAS = {
         at=AT,
         amount="double",
         tags={"type": "array", "items": "string"},
+    ),
+    3: record(
+        ref={"type": "fixed", "name": "Ref", "size": 16, "logicalType": "uuid"},
+        raw="Ref",
+        at={"type": "long", "logicalType": "local-timestamp-millis"},
+        millis={"type": "int", "logicalType": "time-millis"},
+        pair=record(n=AT, text=AT) | {"name": "Pair"},
+        tags=["null", {"type": "array", "items": "string"}],
     ),
 }
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -63,6 +72,28 @@ def registry():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
+
+
+def test_logical_types_reach_their_columns(serve, broker, registry):
+    registry.failures.clear()
+    url = f", format_avro_schema_registry_url = 'http://me:hunter2@127.0.0.1:{registry.server_port}'"
+    sql = f"""CREATE TABLE q (ref UUID, raw FixedString(16), at DateTime64(3, 'Asia/Tokyo'), millis UInt32,
+    pair Tuple(n Int64, text String),
+    tags Array(String) DEFAULT ['none']) {kafka_engine(format="AvroConfluent", more=url)};
+    CREATE MATERIALIZED VIEW t ENGINE = MergeTree ORDER BY at AS SELECT * FROM q"""
+    id = UUID("80a1b2c3-d4e5-4f60-8172-839400000000")
+    values = {"ref": id.bytes, "raw": id.bytes, "millis": 1500, "pair": {"n": 5, "text": 5}, "tags": None}
+    far = message(3, at=2**60, **values)
+    broker.create_topic("events", 1)
+    produce(broker, "events", [far, message(3, at=int(NOON.timestamp() * 1000), **values)])
+    _, house = serve(sql, broker=broker)
+    stored = "SELECT ref, lower(hex(raw)), toString(at), millis, pair.n, pair.text, tags FROM t"
+    wait_for(
+        lambda: house.sql(stored).rows,
+        [(id, id.hex, "2026-03-01 12:00:00.000", 1500, 5, "1970-01-01T00:00:00.005Z", ["none"])],
+        20,
+    )
+    assert [letter.payload for letter in house.dead_letters()] == [far]
 
 
 def test_an_evolving_schema_through_a_registry_outage(serve, broker, registry):

@@ -25,6 +25,16 @@ def test_typed_values_keep_their_meaning(deploy, tmp_path):
     assert found == [(datetime(2026, 3, 1, tzinfo=UTC), row["day"], big, id, "FF00", {"a": 1})] * 2
 
 
+def test_parquets_own_uuids_and_old_timestamps(deploy, tmp_path):
+    house = deploy("CREATE TABLE t (id UUID, at Array(String)) ENGINE = MergeTree ORDER BY at")
+    ids = pyarrow.array([UUID(int=7).bytes], pyarrow.uuid())
+    for at, unit in [("2026-03-01 10:00:00.000000001", "ns"), ("9999-12-31 00:00:00.000001", "us")]:
+        table = pyarrow.table({"id": ids, "at": pyarrow.array([[at]]).cast(pyarrow.list_(pyarrow.timestamp(unit)))})
+        pyarrow.parquet.write_table(table, tmp_path / "a", use_deprecated_int96_timestamps=True, store_schema=False)
+        house.load("t", tmp_path / "a")
+        assert house.sql("SELECT * FROM t ORDER BY at").rows[-1] == (UUID(int=7), [at])
+
+
 def test_the_same_content_counts_once_unless_again(deploy, tmp_path):
     house = deploy(RIDES)
     for name in ("clean.csv", "clean.csv.gz"):

@@ -12,9 +12,9 @@ from http.client import HTTPException
 from rollhouse.engine import Embedded
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, WarehouseError
+from rollhouse.ingest import avro_schema, tagged
 from rollhouse.ingest.batch import Rejection
 from rollhouse.ingest.screen import Events
-from rollhouse.ingest.tabular import AS_JSON
 
 _SCHEMA_NOT_FOUND = 40403
 _SYNC = b"rollhouse-avro-1"
@@ -53,7 +53,7 @@ class Registry:
         return self._schemas[number]
 
 
-def decode(engine: Embedded, registry: Registry, events: Events) -> None:
+def decode(engine: Embedded, registry: Registry, events: Events, columns: avro_schema.Columns) -> None:
     """Replace each message by its JSON."""
     changes: dict[int, list[bytes]] = {row: [] for row in range(len(events.lines))}
     by_schema = defaultdict(list)
@@ -64,7 +64,7 @@ def decode(engine: Embedded, registry: Registry, events: Events) -> None:
     def read(schema: bytes, rows: list[int]) -> None:
         try:
             with engine.file(_container(schema, [events.lines[row][5:] for row in rows])) as path:
-                lines = engine.output(f"SELECT * FROM file({path}, Avro) SETTINGS {AS_JSON}", "JSONEachRow")
+                lines = tagged.as_json_lines(engine, f"file({path}, Avro)")
         except EngineError as error:
             # A broken length makes the reader ask for absurd amounts of memory.
             if is_transient(error) and error.kind != "MEMORY_LIMIT_EXCEEDED":
@@ -75,7 +75,7 @@ def decode(engine: Embedded, registry: Registry, events: Events) -> None:
                 read(schema, rows[: len(rows) // 2])
                 read(schema, rows[len(rows) // 2 :])
             return
-        for row, line in zip(rows, lines.split(b"\n")[:-1], strict=True):
+        for row, line in zip(rows, lines, strict=True):
             changes[row] = [line]
             events.originals[events.messages[row], line] = events.event(row)
 
@@ -86,7 +86,7 @@ def decode(engine: Embedded, registry: Registry, events: Events) -> None:
             reject(row, "the message is not Confluent Avro", "it does not start with a zero byte and a schema id")
     for number, rows in by_schema.items():
         if schema := registry.schema(number):
-            read(schema, rows)
+            read(avro_schema.for_engine(schema, columns), rows)
         else:
             for row in rows:
                 reject(row, "the registry has no Avro schema with the message's id", str(number))

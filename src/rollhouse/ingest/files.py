@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
@@ -166,6 +166,13 @@ def _format(load: Load) -> str | None:
     return found
 
 
+def _fits_nanoseconds(fine: Any, coarse: Any) -> bool:
+    """Spark's and Hive's INT96 times wrap around outside the years 1677 to 2262, if they are read as nanoseconds."""
+    columns = [column.path for column in fine.schema if column.physical_type == "INT96"]
+    both = zip(fine.iter_batches(columns=columns), coarse.iter_batches(columns=columns), strict=True) if columns else ()
+    return all(exact.cast(rough.schema, safe=False).equals(rough) for exact, rough in both)
+
+
 def _parquet_chunks(
     writer: Writer, path: Path, size: int, stream: IO[bytes], stack: ExitStack
 ) -> Iterator[tuple[text.Chunk, int]]:
@@ -176,7 +183,9 @@ def _parquet_chunks(
         with path.open("wb") as copy:
             shutil.copyfileobj(stream, copy)
     try:
-        file = stack.enter_context(parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False))
+        opened = partial(parquet.ParquetFile, path, buffer_size=1 << 20, pre_buffer=False)
+        file, coarse = (stack.enter_context(opened(coerce_int96_timestamp_unit=unit)) for unit in ("ns", "us"))
+        file = file if _fits_nanoseconds(file, coarse) else coarse
         rows = 0
         for lines in tabular.as_json_lines(writer.engine.local, file.iter_batches(100_000)):
             chunk = text.Chunk(Layout(binary=True), lines, rows + 1)

@@ -25,6 +25,7 @@ from rollhouse.ingest.fields import Matcher
 from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.lease import LeaseLostError
 from rollhouse.ingest.rules import rules_for
+from rollhouse.ingest.screen import Events
 from rollhouse.ingest.script import Ddl, finish_script, refuse_hidden, script_marks
 from rollhouse.ingest.server_commit import ServerCommitter
 from rollhouse.ingest.stage import Stage
@@ -32,6 +33,7 @@ from rollhouse.model.pipeline import Pipeline, holds_keys, is_own
 from rollhouse.project.catalog import read_pipeline
 from rollhouse.project.settings import Settings
 from rollhouse.sql.text import Name, literal
+from rollhouse.sql.types import Type
 
 _T = TypeVar("_T")
 _CONVERTERS = 2
@@ -269,14 +271,17 @@ class Writer:
     def _prepare(self, batch: Batch) -> _Prepared:
         self.approve(batch.table)
         converter = self._converter(batch.table)
+
+        def columns(fields: Sequence[str]) -> dict[tuple[str, ...], Type]:
+            known, paths = self.pipeline.table(batch.table).columns, converter.matcher.match(fields).fields
+            return {path: known[name].type for name, path in paths.items() if name in known}
+
+        def decode(events: Events) -> None:
+            registry = self.registries(self.stand_ins.get(batch.table, batch.table))
+            avro.decode(self.engine.local, registry, events, columns)
+
         try:
-            rows = converter.convert(
-                batch,
-                lambda events: avro.decode(
-                    self.engine.local, self.registries(self.stand_ins.get(batch.table, batch.table)), events
-                ),
-                self._scratch,
-            )
+            rows = converter.convert(batch, decode, self._scratch)
         except OSError as error:
             raise WarehouseError(f"cannot hand a batch to the engine: {error}") from error
         return _Prepared(batch, converter, rows)
