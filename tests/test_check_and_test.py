@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import subprocess
@@ -5,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import bets_schema, cli, write_project
+from commits import commit, write_shop
+from support import bets_schema, cli, count, despite, write_project
 
 import rollhouse
 
@@ -39,6 +41,29 @@ def test_an_error_is_reported_with_its_fix_and_refused_by_apply(tmp_path):
             house.apply()
         write_project(tmp_path, MEAN + " oops oops")
         assert [finding.rule for finding in house.check()] == ["invalid-sql"]
+
+
+def test_an_error_in_what_is_already_deployed_stops_a_change_and_no_events(tmp_path, start):
+    sql = f"""{MEAN};
+        CREATE TABLE peaks (byMap Nested(name String, top UInt64)) ENGINE = SummingMergeTree ORDER BY tuple();
+        CREATE MATERIALIZED VIEW fill TO peaks AS SELECT [event_name] AS `byMap.name`, [max(version)] AS `byMap.top`
+        FROM shop_order_events GROUP BY event_name"""
+    events = [{"name": "Paid", "revision": 1, "body": {}}]
+    with rollhouse.open(write_shop(tmp_path, sql=despite("not-additive", sql))) as house:
+        house.apply()
+        write_shop(tmp_path, sql=sql)
+        with pytest.raises(rollhouse.SchemaError, match=r"(?s)adds up mean.*adds up byMap\.top"):
+            house.apply()
+        assert house.insert("rides", [{"dock": "a", "minutes": 1}]).stored == 1
+        assert house.load("rides", io.BytesIO(b"dock,minutes\nb,2\n")).stored == 1
+        for version in (1, 2):
+            assert house.insert("shop_order", [commit(1, version, events=events)]).stored == 1
+        house.sql("DROP TABLE shop_order_events")
+    run = start()
+    assert run.post("rides", b'{"dock": "c", "minutes": 3}').json()["accepted"] == 1
+    assert run.post("shop_order_state_events", json.dumps(commit(1, 3, events=events))).json()["accepted"] == 1
+    with rollhouse.open(tmp_path) as house:
+        assert (count(house, "by_dock"), count(house, "shop_order_events")) == (3, 3)
 
 
 def test_prove_gives_a_small_counterexample_with_the_right_numbers(tmp_path):

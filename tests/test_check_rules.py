@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import write_project
 
-from rollhouse.check.findings import RULES, check
+from rollhouse.check.findings import RULES, SCOPED, check
 from rollhouse.engine import Embedded as Engine
 from rollhouse.project.schema import read_schema
 from rollhouse.project.settings import Settings
@@ -37,6 +37,11 @@ def table(columns, engine):
     return f"CREATE TABLE t ({columns}) ENGINE = {engine};"
 
 
+def dictionary(source):
+    layout = "LAYOUT(COMPLEX_KEY_HASHED()) LIFETIME(0)"
+    return f"CREATE DICTIONARY d (shop String, n UInt64) PRIMARY KEY shop SOURCE(CLICKHOUSE({source})) {layout};"
+
+
 BY_KIND = view(
     "shop, kind, count() AS n, max(qty) AS top FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY (shop, kind)", "up"
 ).replace("max(qty)", "maxSimpleState(qty)")
@@ -50,6 +55,15 @@ NARROWINGS = [
     ("<qty|qty = 1>", "Bool"),
     ("<price|floor(price / 60) * 60>", "Int64"),
     ("<kind|toDate(at)>", "Date"),
+]
+TOWNS = "CREATE DICTIONARY towns (shop String, town String) PRIMARY KEY shop SOURCE(NULL()) LAYOUT(COMPLEX_KEY_HASHED()) LIFETIME(0);"
+TOWN = "dictGet('towns', 'town', shop)"
+TOKYO_DAY = "toDate(at, 'Asia/Tokyo')"
+DAYS = [
+    (TOKYO_DAY, "DateTime('<UTC|Asia/Tokyo>')"),
+    ("toStartOfMonth(at)", "Nullable(DateTime64(3, '<America/Lima|Etc/UTC>'))"),
+    ("toStartOf<Day|Hour>(at, 'Asia/Tokyo')", "DateTime"),
+    (f"toDateTime({TOKYO_DAY}<|, 'Asia/Tokyo'>)", "DateTime('Asia/Tokyo')"),
 ]
 FOLDINGS = [
     "a = <avg|sum>(a), b = max(b)",
@@ -138,6 +152,20 @@ CASES = [
     ("counted-twice", BY_KIND + into("n UInt64", "count() AS n", rest="FROM sales WHERE kind = 'a' GROUP BY shop") + "CREATE MATERIALIZED VIEW w TO t AS SELECT shop, count() AS n FROM sales WHERE kind = '<a|b>' GROUP BY shop"),
     ("counts-replaced-rows", ORDERS + by_shop("<avgState(qty)|uniqState(id)> AS x", AGGREGATING, "FROM orders GROUP BY shop")),
     ("counts-replaced-rows", "CREATE TABLE c (shop String, s Int8) ENGINE = CollapsingMergeTree(s) ORDER BY shop;" + by_shop("<count()|sum(s)> AS x", rest="FROM c GROUP BY shop")),
+    ("keeps-replaced-values", ORDERS.replace("(v, gone)", "(v)") + view("id, <maxState(qty)|argMaxState(qty, v)> AS x FROM orders GROUP BY id", "AggregatingMergeTree ORDER BY id")),
+    ("join-unmerged", ORDERS + "CREATE VIEW shown AS SELECT * FROM orders <|FINAL>;" + view("sales.shop AS shop, count() AS n FROM sales JOIN shown ON buyer = id GROUP BY shop")),
+    ("join-per-insert", table("id UInt32", "Set") + by_shop("count() AS n", rest="FROM sales WHERE buyer IN <t|(1, 2)> GROUP BY shop", name="u")),
+    ("lookup-per-insert", TOWNS + view(f"<{TOWN}|shop> AS town, count() AS n FROM sales GROUP BY town", "SummingMergeTree ORDER BY town")),
+    ("lookup-per-insert", TOWNS + by_shop("count() AS n", rest="FROM sales WHERE <dictHas('towns', shop)|qty> GROUP BY shop")),
+    ("lookup-per-insert", TOWNS + by_shop(f"sum(qty * length(<{TOWN}|kind>)) AS n")),
+    ("lookup-per-insert", TOWNS + into(f"town String <MATERIALIZED|ALIAS> {TOWN}, n UInt64", "count() AS n", "SummingMergeTree ORDER BY (shop<, town|>)")),
+    *(("lookup-per-insert", TOWNS + f"CREATE TABLE s (shop String, town String {kind} {TOWN}) ENGINE = MergeTree ORDER BY shop;" + view("<town|shop> AS k, count() AS n FROM s GROUP BY k", "SummingMergeTree ORDER BY k")) for kind in ("DEFAULT", "ALIAS")),
+    ("lookup-per-insert", TOWNS + view(f"shop, {TOWN} AS town FROM sales", "Null", "s") + view("<town|shop> AS k, count() AS n FROM s GROUP BY k", "SummingMergeTree ORDER BY k")),
+    ("lookup-per-insert", "CREATE TABLE j (shop String, town String) ENGINE = Join(ANY, LEFT, shop);" + view("<joinGet('j', 'town', shop)|shop> AS k, qty FROM sales", "SummingMergeTree ORDER BY k")),
+    ("counts-replaced-rows", ORDERS + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY ENGINE = Memory AS SELECT sum(qty) FROM orders <|FINAL>"),
+    ("counts-replaced-rows", ORDERS + dictionary("QUERY 'SELECT shop, sum(qty) AS n FROM default.orders <|FINAL> GROUP BY shop'")),
+    ("keeps-replaced-values", ORDERS + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY ENGINE = <MergeTree|ReplacingMergeTree(v)> ORDER BY id AS SELECT * FROM orders"),
+    ("reads-partial-rows", BY_KIND + "CREATE VIEW whole AS SELECT * FROM up FINAL;" + dictionary("TABLE '<up|whole>'")),
     ("counts-duplicates", view("* FROM sales", "<Replacing|>MergeTree ORDER BY buyer", "copy") + by_shop("count() AS n")),
     ("update-not-passed-on", ORDERS + view("id, v, gone FROM orders WHERE <qty|id> != 1", "ReplacingMergeTree(v, gone) ORDER BY id")),
     ("update-not-passed-on", ORDERS + view("id, v<|, gone> FROM orders", "ReplacingMergeTree(v<|, gone>) ORDER BY id")),
@@ -149,6 +177,9 @@ CASES = [
     ("sum-overflows", into("x UInt64", "sum<WithOverflow|>(buyer) AS x")),
     ("sum-overflows", into(PEAKS.replace("UInt64", "UInt<8|64>"), "[kind] AS `xMap.k`, [toUInt8(1)] AS `xMap.v`", rest="FROM sales")),
     ("sum-overflows", by_shop("toUInt<32|64>(count()) AS x")),
+    *(("day-in-another-zone", into(f"x {stored}", f"{value} AS x", "MergeTree ORDER BY shop", "FROM sales")) for value, stored in DAYS),
+    ("day-in-another-zone", into("x SimpleAggregateFunction(max, <DateTime|Date>)", f"max({TOKYO_DAY}) AS x", AGGREGATING)),
+    ("day-in-another-zone", view(f"shop, {TOKYO_DAY} AS day FROM sales", "Null", "s") + into("x DateTime<|('Asia/Tokyo')>", "toMonday(day) AS x", "MergeTree ORDER BY shop", "FROM s")),
     ("null-into-required", into("x <String|Nullable(String)>", "note AS x", "MergeTree ORDER BY shop", "FROM sales")),
     ("ttl-omits-column", table("d Date, a UInt64, b UInt64", "MergeTree ORDER BY d TTL d + 9 GROUP BY d SET a = sum(a)<|, b = max(b)>")),
     ("ttl-ignores-key", table("k UInt8, d Date, n UInt64", "SummingMergeTree ORDER BY (k<|, d>) TTL d + 9")),
@@ -191,7 +222,7 @@ def test_a_cast_is_an_error_only_if_it_is_certain_to_spoil_values(findings, give
 
 def test_every_rule_has_a_case_and_a_line_in_the_manual():
     manual = (Path(__file__).parent.parent / "docs" / "check.md").read_text()
-    assert {rule for rule, _ in CASES} == set(RULES) == {rule for rule in RULES if f"`{rule}`" in manual}
+    assert {rule for rule, _ in CASES} | {SCOPED} == set(RULES) == {rule for rule in RULES if f"`{rule}`" in manual}
 
 
 def test_a_comment_silences_one_rule_on_one_statement(findings):

@@ -5,7 +5,18 @@ import time
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_bets_exact, bets_schema, count, kafka_engine, lines, make_bets, produce, wait_for
+from support import (
+    assert_bets_exact,
+    bets_schema,
+    count,
+    kafka_engine,
+    lines,
+    make_bets,
+    produce,
+    wait_for,
+    write_dataset,
+    write_project,
+)
 
 import rollhouse
 
@@ -74,6 +85,34 @@ def test_events_without_a_key_and_those_that_fail_a_view_are_not_taken_for_seen(
     report = house.insert("t", [{"n": 1}, {"id": "", "n": 1}, *({"id": "a", "n": n} for n in (0, 0, 2, 3))])
     assert (report.stored, report.duplicates, sorted(report.causes.values())) == (1, 1, [1, 1, 2])
     assert house.sql("SELECT sum(s) FROM total").rows == [(3,)]
+
+
+SCOPED = """CREATE TABLE hits (org String, id UInt64, n UInt64) ENGINE = Null;
+CREATE TABLE latest (team String, id UInt64, n UInt64) ENGINE = ReplacingMergeTree ORDER BY ({});
+CREATE MATERIALIZED VIEW fill TO latest AS SELECT org AS team, id, n FROM hits;
+CREATE VIEW shown AS SELECT team AS customer, n FROM latest FINAL"""
+
+
+def test_a_key_that_lacks_a_datasets_scope_is_reported_by_check_and_apply(tmp_path):
+    for name in ("one", "two"):
+        write_dataset(tmp_path, name, 'table = "shown"\nscope = { tenant = "customer" }\n[measures]\nn = "sum(n)"')
+
+    def lines_found(sql, key):
+        write_project(tmp_path, sql, f"[sources.hits]\nunique = {{ key = {key} }}")
+        return [each.line for each in house.check() if each.rule == "key-misses-scope"]
+
+    with rollhouse.open(write_project(tmp_path, "")) as house:
+        assert lines_found(SCOPED.format("id"), ["id"]) == [2]
+        notes = sorted(house.apply().notes)
+        assert [note.split(" lacks ")[0] for note in notes] == [
+            "schema/main.sql:2: the key of latest",
+        ]
+        assert "ORDER BY (team, id)" in notes[0]
+        assert lines_found(SCOPED.format("id /* rollhouse: ignore key-misses-scope */"), ["org", "id"]) == []
+        assert lines_found(SCOPED.format("team, id"), ["org", "id"]) == []
+        assert house.apply().notes == ()
+        house.insert("hits", [{"org": org, "id": 1, "n": 5} for org in "aab"])
+        assert house.query("one", measures=["n"]).rows == [(10,)]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,7 +12,9 @@ from typing import Any
 from rollhouse.change import apply, engine_reader, pause, plan, replaced, replay, user_sql, wow_catalog
 from rollhouse.change.sink import Sink
 from rollhouse.check import findings
-from rollhouse.datasets.declaration import dataset_files
+from rollhouse.check.scopes import Scope
+from rollhouse.datasets.dataset import declared_scope
+from rollhouse.datasets.declaration import dataset_files, read_declaration
 from rollhouse.datasets.question import Caller
 from rollhouse.datasets.request import read_request
 from rollhouse.datasets.service import Datasets
@@ -140,7 +142,8 @@ class Owner:
             schema = self._schema()
         except SchemaError as error:
             return [Finding(rule="invalid-sql", severity="error", **vars(each)) for each in error.problems]
-        found = [*findings.check(schema), *(prove.prove(self.writer, schema, progress) if with_proof else ())]
+        found = findings.check(schema, self._scopes(schema))
+        found += prove.prove(self.writer, schema, progress) if with_proof else []
         for name in dataset_files(self.project):
             try:
                 self._deploy_unchecked()
@@ -250,7 +253,17 @@ class Owner:
         for each in Aggregate.all(self.project, self.writer.settings):
             if each.is_superseded(self.engine):
                 notes.append(f"{each.tables['state_flat']} has a newer definition, which stays; drop it to go back")
+        for unscoped in findings.of_scopes(schema, self._scopes(schema)):
+            notes.append(f"{unscoped.file}:{unscoped.line}: {_explain(unscoped)}")
         return replace(found, notes=tuple(notes))
+
+    def _scopes(self, schema: Schema) -> Iterator[Scope]:
+        for name, path in dataset_files(self.project).items():
+            with suppress(SchemaError, InputError):  # The rule `invalid-dataset` reports it.
+                declared = read_declaration(path)
+                table = self.writer.settings.name(declared.table)
+                for claim, expr in declared_scope(self.engine, schema.pipeline, table, declared).items():
+                    yield Scope(name, claim, table, expr)
 
     def _deploy_unchecked(self) -> None:
         if not self.writer.pipeline.without_own().definitions:

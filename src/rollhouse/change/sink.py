@@ -84,7 +84,8 @@ class Sink:
         try:
             managed = plan.deployed_and_managed(writer)
             wanted = build_pipeline({**managed.definitions, **expected, **_kept(live, expected, due)}, managed.inner)
-            for step in apply.apply(writer, wanted, lambda *_: None).steps:
+            # A user's view below it that does not add up is for `verify` to report, and must not stop the commits.
+            for step in apply.apply(writer, wanted, lambda *_: None, verify=False).steps:
                 log.info("%s %s: %s", step.action, step.name, step.reason)
         except ChangeRefusedError as error:
             raise WarehouseError(f"{due[0]} cannot be restored by itself: {error}") from None

@@ -7,8 +7,10 @@ from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.model.aggregates import aggregate, combines, is_additive, merges_by, traits, traits_of
 from rollhouse.model.pipeline import Merge, Pipeline, View
 from rollhouse.model.regrouping import reads_parts
+from rollhouse.model.row_versions import Rows, Step, after
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, parts_of, show, substitute
+from rollhouse.sql.query import Query
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import Name
 
@@ -62,6 +64,28 @@ def counts_replaced_rows(link: Link) -> Faults:
             f"{show(expr)} takes in every row inserted into {source.name.table}, "
             "also those that are later replaced or cancelled",
             f"weigh it by {min(sign)}" if sign else f"read {source.name.table} FINAL in a refreshable or plain view",
+        )
+
+
+def keeps_replaced_values(link: Link) -> Faults:
+    """A minimum or a distinct count does not mind a repeat, but cannot give back a value once it is replaced."""
+    source, select = link.source, link.view.select
+    if source.keeps_every_row or source.is_rollup or not source.has_parts or any(_counting(link)):
+        return
+    if not (link.groups or link.table.is_rollup) or never_replaces(link.pipeline, source, for_good=False):
+        return
+    groups = tuple(link.keys if select.group_by is None else select.group_by)
+    outputs = {}
+    for column, _, expr in link.outputs():
+        function = None if link.groups else link.merged_by(column)
+        outputs[column.name] = aggregate(function, expr) if function else expr
+    query = Query(where=(select.where,) if select.where else (), group_by=groups)
+    if misreading := after(Rows(source), Step(query, outputs, matches_once=False))[1]:
+        yield Fault(
+            WARNING,
+            f"{misreading.what} sees every version that is inserted into {source.name.table}, "
+            f"so {link.name} keeps values that were replaced or deleted since",
+            f"read {source.name.table} FINAL in a refreshable or plain view",
         )
 
 

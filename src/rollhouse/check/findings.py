@@ -1,10 +1,10 @@
 """Running every rule. A rule's name is its function's, with hyphens, and never changes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from rollhouse.check import chains, merging, per_insert, tables, types
+from rollhouse.check import chains, lookups, merging, per_insert, scopes, tables, types, without_final, zones
 from rollhouse.check.rule import WARNING, Fault, Faults, Link
 from rollhouse.model.aggregates import TypeOf
 from rollhouse.model.pipeline import Pipeline, Table
@@ -38,12 +38,15 @@ _FOR_VIEWS: list[Callable[[Link], Faults]] = [
     per_insert.reads_own_source,
     per_insert.join_per_insert,
     per_insert.join_unmerged,
+    lookups.lookup_per_insert,
     chains.reads_partial_rows,
     chains.counted_twice,
     chains.counts_replaced_rows,
+    chains.keeps_replaced_values,
     chains.counts_duplicates,
     chains.update_not_passed_on,
     types.narrowing_type,
+    zones.day_in_another_zone,
     types.sum_overflows,
     types.null_into_required,
     tables.deduplication_differs,
@@ -63,6 +66,9 @@ _FOR_ALL: list[Callable[[Pipeline, Statement], Faults]] = [
     tables.never_fires,
     tables.refresh_forgets_history,
     tables.refresh_appends_again,
+    without_final.counts_replaced_rows,
+    without_final.keeps_replaced_values,
+    without_final.reads_partial_rows,
 ]
 
 
@@ -70,14 +76,29 @@ def _name(rule: Callable[..., Any]) -> str:
     return rule.__name__.replace("_", "-")
 
 
-RULES = list({_name(rule): None for rules in (_FOR_VIEWS, _FOR_TABLES, _FOR_TYPED_TABLES, _FOR_ALL) for rule in rules})
+SCOPED = _name(scopes.key_misses_scope)
+RULES = [
+    *{_name(rule): None for rules in (_FOR_VIEWS, _FOR_TABLES, _FOR_TYPED_TABLES, _FOR_ALL) for rule in rules},
+    SCOPED,
+]
 PROVED = "counterexample"
 
 
-def check(schema: Schema) -> list[Finding]:
+def check(schema: Schema, scoped: Iterable[scopes.Scope] = ()) -> list[Finding]:
     written = (name for name in schema.pipeline.definitions if schema.places[name] is not GENERATED)
     found = (finding(schema, name, *each) for name in written for each in _faults(schema, name))
-    return sorted(dict.fromkeys(filter(None, found)), key=lambda each: (each.file, each.line))
+    every = [*filter(None, found), *of_scopes(schema, scoped)]
+    return sorted(dict.fromkeys(every), key=lambda each: (each.file, each.line))
+
+
+def of_scopes(schema: Schema, scoped: Iterable[scopes.Scope]) -> list[Finding]:
+    """One finding for each key that lacks a scope, however many datasets have that scope."""
+    faults: dict[tuple[Name, str | None], Fault] = {}
+    for scope in scoped:
+        for name, fault in scopes.key_misses_scope(schema.pipeline, scope):
+            if schema.places[name] is not GENERATED:
+                faults.setdefault((name, fault.fix), fault)
+    return [found for (name, _), fault in faults.items() if (found := finding(schema, name, SCOPED, fault))]
 
 
 def finding(schema: Schema, name: Name, rule: str, fault: Fault) -> Finding | None:

@@ -3,10 +3,12 @@
 import re
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
+from rollhouse.check.without_final import reading_of
 from rollhouse.model.pipeline import Merge
 from rollhouse.model.regrouping import regroups
-from rollhouse.sql.expr import Call, Const, aggregates_of, is_volatile, parts_of, show
+from rollhouse.sql.expr import Call, Const, aggregates_of, columns_of, is_volatile, parts_of, show
 from rollhouse.sql.select import Feature
+from rollhouse.sql.statement import Kind
 
 
 def having_per_insert(link: Link) -> Faults:
@@ -88,7 +90,10 @@ def reads_own_source(link: Link) -> Faults:
 
 
 def join_per_insert(link: Link) -> Faults:
-    for name in dict(link.view.select.other_reads).keys() - {link.source.name}:
+    select = link.view.select
+    exprs = filter(None, [select.where, *select.outputs.values()])
+    sets = {name for expr in exprs for name in link.view.lookups if str(name) in columns_of(expr)}  # As in `IN table`.
+    for name in sorted({*dict(select.other_reads), *sets} - {link.source.name}):
         yield Fault(
             WARNING,
             f"{name.table} is read as it is at each insert, and its own inserts trigger nothing: an event that "
@@ -103,3 +108,9 @@ def join_unmerged(link: Link) -> Faults:
         if table and table.has_parts and not table.keeps_every_row and not is_settled and name != link.source.name:
             message = f"{name.table} is joined without FINAL, so each unmerged row of a key multiplies the events"
             yield Fault(ERROR, message, f"JOIN {name.table} FINAL")
+        elif not is_settled and (shown := link.pipeline.definitions.get(name)) and shown.kind is Kind.PLAIN_VIEW:
+            for rows in (each for each in reading_of(link.pipeline, name).left if not each.is_newest):
+                message = (
+                    f"{name.table} shows each unmerged row of {rows.table.name.table}, which multiplies the events"
+                )
+                yield Fault(WARNING, message, f"FROM {rows.table.name.table} FINAL")

@@ -1,7 +1,8 @@
 """A declaration, checked against the table that it is about."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, InputError
 from rollhouse.model.pipeline import Pipeline, Table, is_own
 from rollhouse.model.totals import conjuncts, rewrite
+from rollhouse.model.unmerged import read_without_final
 from rollhouse.project.expression_types import read_type
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, aggregates_of, parts_of, show, substitute
 from rollhouse.sql.parser import ParseError
@@ -55,6 +57,8 @@ class Dataset:
     """For each claim that a token needs, what has to equal it."""
     dimensions: Mapping[str, Field]
     measures: Mapping[str, Field]
+    needs_final: bool = False
+    """It is over a view or a Merge table whose rows depend on what has been merged so far."""
 
 
 def bind(
@@ -71,7 +75,7 @@ def bind(
 
     def field(key: str, sql: str, *, is_measure: bool = False, mask: Mask | None = None) -> Field:
         try:
-            expr = _parse(engine, table, sql)
+            expr = _parse(engine, table.name, table.columns, sql)
             if is_measure and not (aggregates_of(expr) and rewrite(expr, _as_aggregate)):
                 raise InputError("a measure is made of aggregates and constants, as in sum(revenue) / count()")
             if not is_measure and aggregates_of(expr):
@@ -113,7 +117,18 @@ def bind(
         {name: field(f"dimensions.{name}", each.sql, mask=each.mask) for name, each in declared.dimensions.items()},
         {name: field(f"measures.{name}", sql, is_measure=True) for name, sql in declared.measures.items()},
     )
+    if not table.has_parts and read_without_final(pipeline, table.definition, lambda _: False).depends_on_merges:
+        return replace(dataset, needs_final=True)
     return _through_view(pipeline, dataset)
+
+
+def declared_scope(engine: Engine, pipeline: Pipeline, name: Name, declared: Declaration) -> dict[str, Expr]:
+    """The scope of a dataset over `name`, which need not be deployed. Mistakes are left for `bind` to report."""
+    found: dict[str, Expr] = {}
+    for claim, sql in declared.scope if name in pipeline.definitions else ():
+        with suppress(ParseError, InputError):
+            found |= {claim: _parse(engine, name, pipeline.starred(name), sql)} if sql else {}
+    return found
 
 
 def _through_view(pipeline: Pipeline, dataset: Dataset) -> Dataset:
@@ -136,10 +151,9 @@ def _through_view(pipeline: Pipeline, dataset: Dataset) -> Dataset:
         table,
         dataset.time and moved(dataset.time),
         conjuncts(select.where) | {substitute(each, select.outputs) for each in dataset.where},
-        *(
-            {name: moved(each) for name, each in group.items()}
-            for group in (dataset.scope, dataset.dimensions, dataset.measures)
-        ),
+        {name: moved(each) for name, each in dataset.scope.items()},
+        {name: moved(each) for name, each in dataset.dimensions.items()},
+        {name: moved(each) for name, each in dataset.measures.items()},
     )
 
 
@@ -150,11 +164,11 @@ def type_of(engine: Engine, table: Table, expr: Expr) -> Type:
     return read_type(engine, text)
 
 
-def _parse(engine: Engine, table: Table, sql: str) -> Expr:
-    text = f"CREATE VIEW v AS SELECT {sql}\n FROM {table.name.sql}"
-    view = Statement.parse(engine.parser, text, table.name.database).for_one_node()
-    select = view.select(lambda _: dict.fromkeys(table.columns, True))
-    if len(select.outputs) != 1 or select.source != table.name or select.where:
+def _parse(engine: Engine, table: Name, columns: Iterable[str], sql: str) -> Expr:
+    text = f"CREATE VIEW v AS SELECT {sql}\n FROM {table.sql}"
+    view = Statement.parse(engine.parser, text, table.database).for_one_node()
+    select = view.select(lambda _: dict.fromkeys(columns, True))
+    if len(select.outputs) != 1 or select.source != table or select.where:
         raise InputError("write one expression")
     return next(iter(select.outputs.values()))
 

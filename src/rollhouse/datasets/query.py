@@ -35,6 +35,7 @@ def query_for(route: Route, limit: int) -> tuple[str, dict[str, str]]:
             f" HAVING {all_of(having).sql}" if having else "",
             f" ORDER BY {', '.join(f'{_alias(name)} {way}' for name, way in order.items())}" if groups else "",
             f" LIMIT {limit:d}",
+            " SETTINGS final = 1" if question.dataset.needs_final else "",
         ]
     )
     conditions = {f"v{n}": each for n, each in enumerate(question.conditions)}

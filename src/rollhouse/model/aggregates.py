@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
 
+from rollhouse.model.buckets import follows
 from rollhouse.sql.expr import (
     Aggregate,
     Call,
@@ -13,7 +14,7 @@ from rollhouse.sql.expr import (
     Expr,
     Ref,
     aggregates_of,
-    follows,
+    columns_of,
 )
 from rollhouse.sql.types import Type
 
@@ -151,7 +152,8 @@ def traits_of(call: Call) -> Traits:
 
 def aggregate(function: str, *args: Expr) -> Call:
     """The aggregate `function` over `args`."""
-    return Call(function, args, (), Aggregate(function))
+    base = function.removesuffix("State")
+    return Call(function, args, (), Aggregate(base, ("State",) * (base != function)))
 
 
 def has_aggregates(expr: Expr) -> bool:
@@ -252,16 +254,15 @@ def _commutes(step: Call, value: Expr, function: str, type_of: TypeOf) -> bool:
             return all(a.scale <= b.scale and a.is_float <= b.is_float for a, b in _paired(given, result))
         return not (given and result and result.bare.name == "String" != given.bare.name)  # Text sorts another way.
     if function in ("min", "max"):
-        rises = step.name == "plus" or (step.name in ("minus", *_ROUNDINGS) and step.args[0] is value)
-        is_scaled = step.name == "divide" and step.args[1].sql.isdecimal()
-        return rises or is_scaled or follows(replace(step, args=(*(_marked(a, value) for a in step.args),)), "x")
+        is_rounded = step.name in _ROUNDINGS and step.args[0] is value
+        return is_rounded or follows(replace(step, args=tuple(_marked(arg, value) for arg in step.args)), "x")
     if function == "groupUniqArrayArray":
         return step.name in ("arrayFilter", "arraySort")
     return function == "groupArrayArray" and step.name in ("arrayFilter", "arrayMap", "arraySort")
 
 
 def _marked(arg: Expr, value: Expr) -> Expr:
-    return Ref("x") if arg is value else arg if isinstance(arg, Const) else Const("NULL")
+    return Ref("x") if arg is value else Const("NULL") if columns_of(arg) else arg
 
 
 def _paired(a: Type, b: Type) -> list[tuple[Type, Type]]:

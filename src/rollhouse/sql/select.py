@@ -88,7 +88,7 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
     table = first.get("table_expression", {})
     inner, starred = _read_from(parser, table, columns, shared)
     features |= inner.features
-    scope = _Scope(parser, query | {"with": shared}, table, inner.outputs, joined)
+    scope = Scope(parser, query | {"with": shared}, table, inner.outputs, joined)
     outputs = _outputs(scope, items(query["select"]), starred, names)
     filters = [scope.resolve(query[clause]) for clause in ("prewhere", "where") if clause in query]
     # Broken Kafka messages are no events, so leaving them out filters nothing.
@@ -167,7 +167,7 @@ def _read_from(parser: Parser, table: Node, columns: Columns, shared: list[Node]
     return whole, [name for name, starred in known.items() if starred]
 
 
-class _Scope:
+class Scope:
     """What the names in one SELECT mean. As in ClickHouse, an alias hides a column, except inside itself."""
 
     def __init__(
@@ -231,7 +231,7 @@ def _own_nodes(tree: object) -> Iterator[Node]:
             yield from _own_nodes(part)
 
 
-def _outputs(scope: _Scope, nodes: list[Node], starred: list[str], names: Sequence[str]) -> dict[str, Expr]:
+def _outputs(scope: Scope, nodes: list[Node], starred: list[str], names: Sequence[str]) -> dict[str, Expr]:
     found: list[tuple[str, Expr]] = []
     for node in nodes:
         if "Asterisk" in node["type"] or "Matcher" in node["type"]:
@@ -246,7 +246,7 @@ def _outputs(scope: _Scope, nodes: list[Node], starred: list[str], names: Sequen
     return {name: outputs.get(name, Opaque(quote(name))) for name in names} if names else outputs
 
 
-def _expand(scope: _Scope, star: Node, starred: list[str]) -> list[tuple[str, Expr]]:
+def _expand(scope: Scope, star: Node, starred: list[str]) -> list[tuple[str, Expr]]:
     found = {name: scope.inputs[name] for name in starred}
     for node in walk(star):
         if node["type"] == "ColumnsExceptTransformer":
@@ -260,7 +260,7 @@ def _expand(scope: _Scope, star: Node, starred: list[str]) -> list[tuple[str, Ex
     return list(found.items())
 
 
-def _group_by(scope: _Scope, query: Node, outputs: Mapping[str, Expr]) -> tuple[Expr, ...]:
+def _group_by(scope: Scope, query: Node, outputs: Mapping[str, Expr]) -> tuple[Expr, ...]:
     results = list(outputs.values())
     if query.get("group_by_all") or query.get("group_by_with_grouping_sets"):
         return tuple(expr for expr in results if not aggregates_of(expr))

@@ -9,7 +9,8 @@ from functools import cached_property
 
 from rollhouse.sql.alter import Outline
 from rollhouse.sql.expr import Call, Const, Expr, columns_of
-from rollhouse.sql.parser import Parser
+from rollhouse.sql.parser import ParseError, Parser
+from rollhouse.sql.query import Union, read_query
 from rollhouse.sql.references import Rename, redirect
 from rollhouse.sql.secrets import HIDDEN, restore_secrets
 from rollhouse.sql.select import Columns, Select, read_select
@@ -153,6 +154,11 @@ class Statement:
         return str(self._storage.get("engine", {}).get("name", ""))
 
     @property
+    def inner_engine(self) -> str:
+        """The engine of a view without TO."""
+        return str(_target(self._tree).get("inner_engine", {}).get("engine", {}).get("name", ""))
+
+    @property
     def engine_arguments(self) -> tuple[Expr, ...]:
         return tuple(map(self._parser.expr, arguments(self._storage.get("engine", {}))))
 
@@ -219,6 +225,27 @@ class Statement:
 
     def select(self, columns: Columns) -> Select:
         return read_select(self._parser, self._tree["select"], columns, self.column_names)
+
+    @cached_property
+    def query(self) -> Union:
+        """The query of a view, or the one by which a dictionary loads from this warehouse, if it does."""
+        if "select" in self._tree:
+            return read_query(self._parser, self._tree["select"])
+        source = self._tree.get("dictionary", {}).get("source", {})
+        pairs = {pair["first"].lower(): pair["second"] for pair in items(source.get("elements"))}
+        if source.get("name", "").lower() != "clickhouse" or "host" in pairs:
+            return ()
+        if "query" in pairs:
+            text = word_of(pairs["query"])
+        elif "table" not in pairs:
+            return ()
+        else:
+            table = Name(word_of(pairs["db"]), word_of(pairs["table"]))
+            text = f"SELECT * FROM {table.sql} WHERE {word_of(pairs['where']) if 'where' in pairs else 1}"
+        try:
+            return Statement.parse(self._parser, f"CREATE VIEW v AS {text}", self.name.database).query
+        except ParseError:
+            return ()  # Loading the dictionary reports it.
 
     def select_sql(self, stand_ins: Mapping[Name, Name]) -> str:
         """A view's query, reading other objects in the place of some."""

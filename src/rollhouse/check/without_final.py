@@ -1,0 +1,57 @@
+"""Rules about plain views, refreshable views and dictionaries that read a table whose rows are not merged yet."""
+
+from collections.abc import Iterator
+from functools import lru_cache, partial
+
+from rollhouse.check.rule import WARNING, Fault, Faults
+from rollhouse.model.pipeline import Pipeline
+from rollhouse.model.row_versions import Misreading, Mistake
+from rollhouse.model.unmerged import Reading, read_without_final
+from rollhouse.project.unique import never_replaces
+from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.text import Name
+
+
+def counts_replaced_rows(pipeline: Pipeline, definition: Statement) -> Faults:
+    for table, _, what in _misreadings(pipeline, definition, Mistake.COUNTS):
+        message = (
+            f"{what} also takes in the rows of {table.name.table} that are replaced or deleted but not merged away"
+        )
+        yield Fault(WARNING, message, f"FROM {table.name.table} FINAL")
+
+
+def keeps_replaced_values(pipeline: Pipeline, definition: Statement) -> Faults:
+    for table, _, what in _misreadings(pipeline, definition, Mistake.KEEPS):
+        message = f"{what} also sees the old versions in {table.name.table}, until they are merged away"
+        yield Fault(WARNING, message, f"FROM {table.name.table} FINAL")
+
+
+def reads_partial_rows(pipeline: Pipeline, definition: Statement) -> Faults:
+    for table, _, what in _misreadings(pipeline, definition, Mistake.PARTS):
+        message = f"{what} sees the partial rows that {table.name.table} has not merged yet, not its totals"
+        yield Fault(WARNING, message, f"FROM {table.name.table} FINAL, or GROUP BY its key first")
+
+
+@lru_cache(maxsize=4)
+def reading_of(pipeline: Pipeline, name: Name) -> Reading:
+    return read_without_final(pipeline, pipeline.definitions[name], partial(never_replaces, pipeline, for_good=False))
+
+
+def _misreadings(pipeline: Pipeline, definition: Statement, mistake: Mistake) -> Iterator[Misreading]:
+    if definition.kind not in (Kind.PLAIN_VIEW, Kind.REFRESHABLE, Kind.DICTIONARY):
+        return
+    reading = reading_of(pipeline, definition.name)
+    found = list(reading.misreadings)
+    # A plain view leaves unmerged rows to its reader. These keep them.
+    for rows in reading.left if definition.kind is not Kind.PLAIN_VIEW else ():
+        destination = pipeline.tables.get(definition.destination or definition.name)
+        engine = destination.engine if destination else definition.inner_engine
+        is_merged_there = engine == rows.table.engine or (
+            rows.table.is_rollup and destination and destination.is_rollup
+        )
+        is_listed = definition.kind is Kind.DICTIONARY and rows.table.is_replacing
+        if not (is_merged_there or rows.is_newest or is_listed):
+            found.append(
+                rows.misread(Mistake.PARTS if rows.table.is_rollup else Mistake.KEEPS, f"this {definition.kind.value}")
+            )
+    yield from (each for each in found if each.mistake is mistake)

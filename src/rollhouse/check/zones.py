@@ -1,0 +1,60 @@
+"""A rule about days that are cut in one time zone and kept as times of another."""
+
+from collections.abc import Iterator
+
+from rollhouse.check.rule import WARNING, Fault, Faults, Link
+from rollhouse.model.buckets import Cut, Unit, bucket_of
+from rollhouse.model.pipeline import Pipeline, Table
+from rollhouse.sql.expr import Call, Expr, Ref, parts_of, show
+from rollhouse.sql.text import literal
+from rollhouse.sql.types import Type
+
+_TO_TIME = ("toDateTime", "toDateTime32", "toDateTime64", "toStartOfDay", "CAST", "_CAST")
+
+
+def day_in_another_zone(link: Link) -> Faults:
+    for column, _, expr in link.outputs():
+        casts = (part for part in parts_of(expr) if isinstance(part, Call) and part.name in _TO_TIME and part.args)
+        steps = [(each.args[0], link.type_of(each.args[0]), link.type_of(each)) for each in casts]
+        # Inside the query, a time that is given another zone is still the same moment, and is meant to be.
+        steps = [step for step in steps if step[1] and not _is_moment(step[1])]
+        for value, given, stored in [*steps, (expr, link.given.get(column.name), column.type)]:
+            if not (given and given.is_time and stored and _is_moment(stored)):
+                continue
+            kept_in = stored.zone or link.table.definition.timezone
+            zones = (each for each in _zones(link.pipeline, link.source, value) if not _have_same_days(each, kept_in))
+            if zone := next(zones, None):
+                fate = (
+                    f"is shown and cut into days in {kept_in}, where it is no midnight"
+                    if _is_moment(given)
+                    else f"becomes midnight in {kept_in}, which is not when that day starts"
+                )
+                message = f"{show(value)} is a day in {zone}, but as {column.name} it {fate}"
+                yield Fault(WARNING, message, f"keep it as a Date, or as DateTime({literal(zone)})")
+                break
+
+
+def _is_moment(type: Type) -> bool:
+    return type.bare.name.startswith("DateTime")
+
+
+def _have_same_days(a: str, b: str) -> bool:
+    return Cut(Unit.DAY, zone=a).lies_inside(Cut(Unit.DAY, zone=b))
+
+
+def _zones(pipeline: Pipeline, table: Table, expr: Expr) -> Iterator[str]:
+    """The zones in which `expr` was cut into days or longer buckets, here or on the way to `table`."""
+    if isinstance(expr, Call) and expr.aggregate and expr.args:
+        yield from _zones(pipeline, table, expr.args[0])
+        return
+    bucket = bucket_of(expr, table)
+    if bucket.cut.unit < Unit.DAY:
+        return
+    if bucket.cut.zone:
+        yield bucket.cut.zone
+    elif isinstance(bucket.of, Ref) and (column := table.columns.get(bucket.of.name)):
+        if column.default:
+            yield from _zones(pipeline, table, column.default)
+        for view in pipeline.views_into(table.name):
+            if column.name in view.select.outputs and view.source in pipeline.tables:
+                yield from _zones(pipeline, pipeline.tables[view.source], view.select.outputs[column.name])
