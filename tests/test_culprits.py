@@ -21,6 +21,9 @@ LOOKUPS = """
     CREATE TABLE rates (id UInt64, rate UInt32) ENGINE = MergeTree ORDER BY id;
     CREATE TABLE switch (zero UInt8) ENGINE = MergeTree ORDER BY zero;
     CREATE TABLE far (id UInt64, rate UInt32) ENGINE = MergeTree ORDER BY id;
+    CREATE TABLE shapes (key Array(Array(Array(Tuple(Float64, Float64)))), name String) ENGINE = MergeTree ORDER BY name;
+    CREATE DICTIONARY zones (key Array(Array(Array(Tuple(Float64, Float64)))), name String) PRIMARY KEY key
+    SOURCE(CLICKHOUSE(TABLE 'shapes')) LAYOUT(POLYGON()) LIFETIME(0);
     CREATE DICTIONARY direct (id UInt64, rate UInt32) PRIMARY KEY id SOURCE(CLICKHOUSE(TABLE 'far')) LAYOUT(DIRECT());
     CREATE DICTIONARY cached (id UInt64, rate UInt32) PRIMARY KEY id SOURCE(CLICKHOUSE(TABLE 'far'))
     LAYOUT(CACHE(SIZE_IN_CELLS 10)) LIFETIME(1000);
@@ -33,6 +36,7 @@ EVENTS_FAULT = {
     "listed": ("throwIf(kind NOT IN ('rare', 'common'))", "", {"kind": "other"}),
     "quoted": ("length(toString(toUUID(leftPad(s, 32, '0'))))", "", {"s": "z" * 40}),
     "looking": ("intDiv(7, n) + (SELECT count() FROM rates)", "WHERE kind = 'rare'", {"n": 0}),
+    "unlistable": ("intDiv(7, n) + length(dictGet('zones', 'name', (id / 2, 0.5)))", "", {"n": 0}),
     "clock": ("intDiv(toUInt32(now()), n)", "", {"n": 0}),
     "size": ("length(range(n))", "", {"n": 4_000_000_000}),
 }

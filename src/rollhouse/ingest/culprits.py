@@ -20,8 +20,9 @@ from rollhouse.engine.faults import is_out_of_memory, is_over_query_memory, is_t
 from rollhouse.errors import EngineError
 from rollhouse.ingest import made_up
 from rollhouse.ingest.convert import Rows
-from rollhouse.ingest.stage import Stage
+from rollhouse.ingest.stage import CopyError, Stage
 from rollhouse.model.pipeline import Pipeline, View
+from rollhouse.project.cluster import behind
 from rollhouse.sql.expr import Call, is_volatile
 from rollhouse.sql.text import Name
 from rollhouse.sql.tree import Node, walk
@@ -31,6 +32,8 @@ MEMORY_FOR_AN_EVENT = 1 << 30
 _NEIGHBOURS = 16
 _MADE_UP_ROWS = 100
 _REPEATS_IF_VOLATILE = 12
+_NOT_FOR_SELECT = ("NOT_IMPLEMENTED", "UNSUPPORTED_METHOD")
+"""What SELECT gives on a lookup that is sound and cannot be listed, such as a Set or a polygon dictionary."""
 _FROM_COMPUTING = re.compile(r"while executing 'FUNCTION|While executing Aggregating|^Constraint ")
 
 
@@ -51,7 +54,7 @@ class _Failure(NamedTuple):
 
 def may_come_from_rows(error: EngineError) -> bool:
     """Whether the experiment is worth making. A lost server or a full disk says nothing about any row."""
-    return is_out_of_memory(error) or not is_transient(error)
+    return not isinstance(error, CopyError) and (is_out_of_memory(error) or not is_transient(error))
 
 
 class Search:
@@ -69,6 +72,7 @@ class Search:
         are_letters: bool,
     ) -> None:
         """`stage` lends an empty stage. If the rows `are_letters` already, they need no other row to pass."""
+        table = behind(pipeline.definitions[table]) or table
         self._engine, self._pipeline, self._table, self._rows = engine, pipeline, table, rows
         self._stage, self._last_stored, self._are_letters = stage, last_stored, are_letters
         self._views = [view for name in pipeline.below([table]) for view in pipeline.views_from(name)]
@@ -184,7 +188,6 @@ class Search:
             return self._insert(stage, query, columns or self._rows.columns, memory)
 
     def _insert(self, stage: Stage, query: str, columns: str, memory: int) -> EngineError | None:
-        stage.prepare(self._table)
         try:
             if memory:
                 stage.insert_within(memory, self._table, columns, query)
@@ -225,7 +228,11 @@ class Search:
     def _read_lookups(self, failure: _Failure) -> None:
         """A lookup that is down may fail only the events that need it, and the others would then seem to blame them."""
         for name in sorted(self._lookups(failure)):
-            self._engine.output(f"SELECT * FROM {name.sql} LIMIT 1", "Null")
+            try:
+                self._engine.output(f"SELECT * FROM {name.sql} LIMIT 1", "Null")
+            except EngineError as error:
+                if error.kind not in _NOT_FOR_SELECT:
+                    raise
 
 
 def _is_machine_out_of_memory(error: EngineError) -> bool:

@@ -23,6 +23,10 @@ STILL = {
 """Settings for a copy of a table whose parts must stay as they are."""
 
 
+class CopyError(EngineError):
+    """A table or a view could not be copied into a stage, which is then of no more use."""
+
+
 class Stage(ABC):
     """The copies never merge or expire, so their parts are exactly what was inserted. For one thread."""
 
@@ -75,8 +79,11 @@ class Stage(ABC):
 
     def prepare(self, table: Name) -> None:
         if table not in self._copied:
-            with self._real_names():
-                self._copy_from(table)
+            try:
+                with self._real_names():
+                    self._copy_from(table)
+            except EngineError as error:
+                raise CopyError(str(error), error.kind) from None
 
     def take_parts(self, table: Name, donor: Name) -> None:
         """Stage for `table` the rows of `donor`, which has its structure, by hard links. No view sees them."""
@@ -91,7 +98,7 @@ class Stage(ABC):
             yield
         except EngineError as error:
             message = re.sub(rf"{self.database}\.`([^`]*)`", r"\1", str(error))
-            raise EngineError(message.replace(f"{self.database}.", ""), error.kind) from None
+            raise type(error)(message.replace(f"{self.database}.", ""), error.kind) from None
 
     def _copy(self, name: Name) -> Name:
         return Name(self.database, str(name))

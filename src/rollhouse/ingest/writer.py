@@ -343,8 +343,6 @@ class Writer:
         Without them all rows are tried at once, and False says that some may be to blame for an error.
         """
         table, rows, stage = prepared.batch.table, prepared.rows, self._current_stage()
-        if rows.good():
-            stage.prepare(table)
         try:
             if prepared.converter.rules.settings.unique and rows.query:
                 rows.repeated = unique.repeated(self.engine, self.pipeline, table, rows)
