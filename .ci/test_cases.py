@@ -110,7 +110,7 @@ def test_avro_gives_the_right_values(tmp_path, folder, broker, registry):
     run = Run(tmp_path, broker=broker)
     try:
         with rollhouse.open(tmp_path) as house:
-            wait_for(lambda: count(house, "events") + len(house.dead_letters()), len(messages))
+            wait_for(lambda: count(house, "events") + len([*house.dead_letters()]), len(messages))
         assert answer(tmp_path, case["query"]) == case["expected"]
     finally:
         run.kill()

@@ -55,6 +55,7 @@ _FOR_TABLES: list[Callable[[Table], Faults]] = [
     tables.version_in_key,
     tables.versions_across_partitions,
     tables.stale_projection,
+    tables.sum_overflows,
     tables.ttl_omits_column,
     tables.ttl_ignores_key,
 ]

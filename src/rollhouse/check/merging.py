@@ -84,9 +84,7 @@ def merged_another_way(link: Link) -> Faults:
         if merge is not Merge.FUNCTION or function is None or link.adds_up(column):
             continue
         is_state = column.type.name == "AggregateFunction"
-        if not (
-            combines(expr) if is_state else merges_by(expr, function.name, link.type_of) and _limits_agree(column, expr)
-        ):
+        if not (combines(expr) if is_state else _is_merged_by(link, column, expr, function.name)):
             yield Fault(
                 WARNING if is_state else ERROR,
                 f"{link.name} merges {column.name} with {function.name}, which over each insert's {show(expr)} "
@@ -154,6 +152,10 @@ def empty_aggregate_default(link: Link) -> Faults:
             or column.type.name == "AggregateFunction"
         ):
             continue
+        if merge is Merge.ANY and column.type.nullable and function.startswith("any"):
+            message = f"an insert with no value for {show(expr)} gives NULL, which a merge can keep over a value"
+            yield Fault(WARNING, message, f"{column.name} SimpleAggregateFunction({function}, {column.type.sql})")
+            continue
         empty = (call for call in aggregates_of(expr) if may_be_empty(call, link.type_of))
         zero_can_win = function != "max" or column.type.bare.name.startswith(("Int", "Float", "Decimal"))
         if zero_can_win and (call := next(empty, None)):
@@ -195,9 +197,13 @@ def unfilled_column(link: Link) -> Faults:
             yield Fault(WARNING, f"the view does not fill {column.name}, so in {link.name} it is always zero or empty")
 
 
-def _limits_agree(column: Column, expr: Expr) -> bool:
-    """Whether a list that is cut short in each insert is cut as short when it merges."""
+def _is_merged_by(link: Link, column: Column, expr: Expr, function: str) -> bool:
+    """A list that is cut short in each insert must be cut as short when it merges, and text sorts unlike numbers."""
     assert column.type.merged_by
+    given = link.given.get(column.name, column.type).bare
+    is_printed = column.type.bare.name == "String" and (given.is_number or given.name.startswith("Enum"))
+    if not merges_by(expr, function, link.type_of) or (is_printed and function in ("min", "max")):
+        return False
     merged = [str(each) for each in column.type.merged_by.parameters]
     lists = (call for call in aggregates_of(expr) if call.parameters and "Array" in call.name)
     return all(

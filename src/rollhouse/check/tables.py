@@ -1,7 +1,8 @@
 """Rules about one table or one object, and about TTL and deduplication."""
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import TypeOf, aggregate, merges_by, traits_of
+from rollhouse.check.types import overflow
+from rollhouse.model.aggregates import TypeOf, aggregate, is_additive, merges_by, traits_of
 from rollhouse.model.keys import is_decided_by
 from rollhouse.model.merges import merging_functions
 from rollhouse.model.pipeline import Merge, Pipeline, Table
@@ -64,15 +65,22 @@ def not_additive(table: Table, type_of: TypeOf) -> Faults:
                 # Of a column that is not set, a folded row keeps one row's value.
                 keys = [*expiry.group_by, *map(Ref, folded)]
                 loose = not all(is_decided_by(arg, keys, table) for arg in call.args)
-                is_picked = traits_of(call).by_arrival and traits_of(call).ignores_repeats
+                own = traits_of(call)
+                is_picked = call == expr and own.by_arrival and own.ignores_repeats
                 if not is_picked and (loose or not folds_again(call, folded, type_of)):
                     yield Fault(
-                        WARNING if traits_of(call).ignores_repeats and loose else ERROR,
+                        WARNING if own.is_list or (own.ignores_repeats and loose) else ERROR,
                         f"the TTL folds its own results again with rows that expire later, "
                         f"and {show(call)} over those is not its value over the first rows, so {name} goes wrong",
                         "SET each column to the sum, min or max of itself; count in a column with DEFAULT 1",
                     )
                     break
+
+
+def sum_overflows(table: Table) -> Faults:
+    for name, expr in (pair for expiry in table.expiries for pair in expiry.assignments):
+        if is_additive(expr) and name in table.columns:
+            yield from overflow(f"the TTL of {table.name.table}", table.columns[name], table.columns[name].type.bare)
 
 
 def ttl_omits_column(table: Table) -> Faults:
@@ -111,6 +119,9 @@ def never_fires(pipeline: Pipeline, definition: Statement) -> Faults:
         instead = source.destination or min(source.reads, default=None)
         message = f"{view.source.table} is a {source.kind.value}, which takes no inserts, so this view never runs"
         yield Fault(ERROR, message, f"FROM {instead.table}" if instead else None)
+    elif view and source and pipeline.as_written.get(source.name, source).engine in ("Merge", "Dictionary"):
+        message = f"{view.source.table} only shows rows that are stored elsewhere, so this view never runs"
+        yield Fault(ERROR, message, "read the tables that take the inserts")
     elif view and (refreshes := _replacing_refreshes(pipeline, view.source)):
         yield Fault(
             WARNING if pipeline.views_into(view.source) else ERROR,

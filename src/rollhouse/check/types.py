@@ -3,9 +3,10 @@
 import re
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import fraction_digits, traits_of
+from rollhouse.model.aggregates import PICKS, fraction_digits, traits_of
 from rollhouse.model.casts import Harm, Loss, losses
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of
+from rollhouse.sql.statement import Column
 from rollhouse.sql.types import Type
 
 _TESTS = re.compile(
@@ -44,6 +45,8 @@ def _can_happen(link: Link, expr: Expr, given: Type, stored: Type, loss: Loss) -
         return fraction_digits(expr, link.type_of) != 0
     if loss.harm is Harm.RANGE and stored.bare.name in ("Int64", "Float64"):
         return not _is_modest(link, expr)
+    while isinstance(expr, Call) and expr.aggregate and expr.aggregate.base in PICKS and expr.args:
+        expr = expr.args[0]
     is_test = isinstance(expr, Call) and _TESTS.fullmatch(expr.name.lower())
     return not (is_test and given.bare.name == "UInt8")
 
@@ -55,7 +58,7 @@ def _is_modest(link: Link, expr: Expr) -> bool:
         return True
     if not isinstance(expr, Call):
         return False
-    if expr.aggregate and expr.aggregate.base not in ("sum", "min", "max", "any", "anyLast", "argMin", "argMax"):
+    if expr.aggregate and expr.aggregate.base not in ("sum", *PICKS):
         return traits_of(expr).has_zero and not expr.aggregate.base.startswith("sum")
     keeps_size = expr.aggregate or _ARITHMETIC.fullmatch(expr.name)
     parts = expr.args[:1] if expr.aggregate else expr.args
@@ -84,17 +87,20 @@ def sum_overflows(link: Link) -> Faults:
             type = type.leaves()[-1]
         elif not link.adds_up(column):
             continue
-        is_small = (type.is_integer and type.bits <= 32) or (type.is_decimal and type.whole_digits < 10)
-        if is_small or type.name in ("Float32", "BFloat16"):
-            wide = (
-                f"Decimal(38, {type.parameters[1]})" if type.is_decimal else re.sub(r"\d+", "64", type.name.lstrip("B"))
-            )
-            fate = "loses precision" if type.is_float else "overflows"
-            yield Fault(
-                WARNING,
-                f"{link.name} adds up {column.name} as {type.sql}, which {fate} without an error",
-                f"{column.name} {wide if column.type.is_number else column.type.sql.replace(type.sql, wide)}",
-            )
+        yield from overflow(link.name, column, type)
+
+
+def overflow(adder: str, column: Column, type: Type) -> Faults:
+    """The warning for `column`, if `type`, in which its values are added up, is too small for sums."""
+    is_small = (type.is_integer and type.bits <= 32) or (type.is_decimal and type.whole_digits < 10)
+    if is_small or type.name in ("Float32", "BFloat16"):
+        wide = f"Decimal(38, {type.scale})" if type.is_decimal else re.sub(r"\d+", "64", type.name.lstrip("B"))
+        fate = "loses precision" if type.is_float else "overflows"
+        yield Fault(
+            WARNING,
+            f"{adder} adds up {column.name} as {type.sql}, which {fate} without an error",
+            f"{column.name} {wide if column.type.is_number else column.type.sql.replace(type.sql, wide)}",
+        )
 
 
 def null_into_required(link: Link) -> Faults:

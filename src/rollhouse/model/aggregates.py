@@ -111,12 +111,16 @@ FUNCTIONS: dict[str, Traits] = {
 }
 """By the engine's own name, without combinators."""
 
+PICKS = ("min", "max", "any", "anyLast", "argMin", "argMax")
+"""The functions that give one of the values of their first argument."""
+
 _COMBINED = re.compile(
     r"(.+?)(SimpleState|State|Merge|If|Array|Map|ForEach|Tuple|Distinct|OrDefault|OrNull|Resample|ArgMin|ArgMax)"
 )
 _CAST = re.compile(r"to(U?Int|Float|Decimal)\d+|CAST|_CAST|accurateCast|toNullable|assumeNotNull|materialize|identity")
 _ROUNDINGS = ("round", "roundBankers", "floor", "ceil", "ceiling", "trunc", "truncate")
 _ZEROS = (Const("0"), Const("0.0"), Const("NULL"))
+_EMPTY = (Const("[]"), Call("array"), Call("map"))
 
 
 @cache
@@ -217,7 +221,7 @@ def fraction_digits(expr: Expr, type_of: TypeOf) -> int | None:
         return None
     if expr.name in _ROUNDINGS and expr.args[1:] in ((), (Const("0"),)):
         return 0
-    if expr.aggregate and expr.aggregate.base in ("sum", "min", "max", "any", "anyLast", "argMin", "argMax"):
+    if expr.aggregate and expr.aggregate.base in ("sum", *PICKS):
         parts = expr.args[:1]
     else:
         parts = expr.args if expr.name in ("plus", "minus", "multiply", "negate", "toFloat64") else ()
@@ -238,6 +242,13 @@ def merges_by(expr: Expr, function: str, type_of: TypeOf = untyped) -> bool:
     if _is_any(wanted):
         return bool(varying) and all(merges_by(arg, function) for arg in varying)
     if expr.name in ("if", "multiIf") and not any(map(has_aggregates, expr.args[:-1:2])):
+        # A branch without an aggregate is merged in once for each part.
+        fixed = (arg for arg in (*expr.args[1::2], expr.args[-1]) if arg not in varying)
+        is_harmless = traits(wanted).ignores_repeats or all(arg in (*_ZEROS, *_EMPTY) for arg in fixed)
+        return is_harmless and bool(varying) and all(merges_by(arg, function, type_of) for arg in varying)
+    if expr.name == "map" and wanted.endswith("Map") and not any(map(has_aggregates, expr.args[::2])):
+        return all(merges_by(each, wanted.removesuffix("Map"), type_of) for each in expr.args[1::2])
+    if (expr.name, wanted) in (("greatest", "max"), ("least", "min")):
         return bool(varying) and all(merges_by(arg, function, type_of) for arg in varying)
     return len(varying) == 1 and _commutes(expr, varying[0], wanted, type_of) and merges_by(varying[0], wanted, type_of)
 
