@@ -121,10 +121,12 @@ def test_the_model_knows_every_combinator(engine):
 def test_verify_compares_the_maps_of_a_summing_table(deploy):
     house = deploy(
         """CREATE TABLE e (k UInt8, dock String, kind UInt8, n Int64, km Float64) ENGINE = MergeTree ORDER BY k;
-        CREATE TABLE t (k UInt8, byMap Nested(dock String, kindID UInt8, n Int64, km Float64))
+        CREATE TABLE t (k UInt8, byMap Nested(dock String, kindID UInt8, n Int64, km Float64),
+            dockMap Nested(dock String, n Int64))
         ENGINE = SummingMergeTree ORDER BY k;
         CREATE MATERIALIZED VIEW v TO t AS
-        SELECT k, [dock] AS `byMap.dock`, [kind] AS `byMap.kindID`, [n] AS `byMap.n`, [km] AS `byMap.km` FROM e"""
+        SELECT k, [dock] AS `byMap.dock`, [kind] AS `byMap.kindID`, [n] AS `byMap.n`, [km] AS `byMap.km`,
+            [dock] AS `dockMap.dock`, [n] AS `dockMap.n` FROM e"""
     )
     for rows in (
         [(1, "a", 1, 2, 0.1), (1, "b", 1, 5, 0.3), (2, "a", 1, 1, 1)],

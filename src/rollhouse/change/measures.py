@@ -120,7 +120,8 @@ def _combining(origins: list[Expr]) -> str | None:
 
 def _entries(summed: SummedMap, column: Column) -> str:
     """The sums of one of a map's values, by key. Zeros are left out, as the engine may drop them at any merge."""
-    keys = f"arrayMap(k -> toString(k), arrayZip({quote_all(key.name for key in summed.keys)}))"
+    names = quote_all(key.name for key in summed.keys)
+    keys = f"arrayMap(k -> toString(k), {f'arrayZip({names})' if summed.keys[1:] else names})"
     sums = f"sumMappedArrays({keys}, arrayMap(v -> ifNull(v, 0), {quote(column.name)}))"
     is_kept = "abs(e.2) > 1e-6" if column.type.inner[0].is_float else "e.2 != 0"
     return f"arrayFilter(e -> {is_kept}, arrayZip(({sums}).1, ({sums}).2))"
