@@ -11,17 +11,19 @@ import numpy
 import pyarrow as pa
 
 from rollhouse.engine import Embedded
-from rollhouse.engine.faults import may_be_an_event
+from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError, InputError, WarehouseError
-from rollhouse.ingest import json_events, screen, values
+from rollhouse.ingest import families, json_events, screen, semistructured, values
 from rollhouse.ingest.batch import Batch, Rejection
-from rollhouse.ingest.conversion_sql import MISSING, UNREADABLE, VIRTUAL, Conversion, Paths, gets_zero
+from rollhouse.ingest.conversion_sql import STRINGS, VIRTUAL, Conversion, Paths, Query
 from rollhouse.ingest.fields import NO_MATCH, Matcher
 from rollhouse.ingest.lines import Lines, numbered
+from rollhouse.ingest.outcome import ALONE, DEFAULTED, IGNORED, MISSING, UNREADABLE
 from rollhouse.ingest.rules import Rules
 from rollhouse.ingest.screen import Events, Shape
 from rollhouse.ingest.values import Effort
 from rollhouse.model.pipeline import Pipeline
+from rollhouse.sql import documents
 from rollhouse.sql.expr import Const
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import Name, literal, quote
@@ -31,15 +33,35 @@ from rollhouse.sql.types import Type
 _PARSING = (
     f"{screen.IN_ORDER}, input_format_column_name_matching_mode = 'match_case', "
     "input_format_csv_detect_header = 0, input_format_tsv_detect_header = 0, "
-    "input_format_tsv_empty_as_default = 1, format_csv_allow_single_quotes = 0"
+    "input_format_tsv_empty_as_default = 1, format_csv_allow_single_quotes = 0, "
+    f"{semistructured.SETTINGS}"
 )
+_ANY_SIZE = f"max_ast_elements = {1 << 30}, max_expanded_ast_elements = {1 << 30}"
+"""The size of our queries follows from the table's, which the engine has accepted."""
 _EFFORT_SECONDS = 60
 """How long one odd spelling makes its column slower to plan."""
 _WARY_BATCHES = 8
 """After a bad or a missing value, this many clean batches pass before one is expected to be clean."""
 
-_Counts = tuple[int, int, list[int]]
-"""The rows, the bad ones, and for each column the good rows that lack it."""
+_Counts = tuple[int, list[int]]
+"""The bad rows, and for each column the good rows that lack it."""
+
+
+class _FailedReadError(Exception):
+    """The query that reads a batch has failed, and an event may be the cause."""
+
+    def __init__(self, error: EngineError, reading: "_Reading", query: Query) -> None:
+        self.error, self.reading, self.query = error, reading, query
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """All but the events that a query over a batch needs."""
+
+    batch: Batch
+    conversion: Conversion
+    paths: Paths
+    settings: str
 
 
 @dataclass
@@ -89,13 +111,17 @@ class Converter:
         if lacking := sorted(rules.needs - self._stored.columns.keys()):
             raise WarehouseError(f"{table} has no column {lacking[0]}; `rollhouse apply` restores it")
         envelope = {name: Column(name, Type("String"), "DEFAULT", Const("''")) for name in rules.envelope}
-        self._table = replace(self._stored, columns={**self._stored.columns, **envelope})
+        typed = {
+            each.name: replace(each, type=families.with_typed_paths(engine, each.type))
+            for each in self._stored.insertable
+        }
+        self._table = replace(self._stored, columns={**self._stored.columns, **typed, **envelope})
         self.rules = rules
         self.matcher = Matcher(replace(self._table, name=rules.table), rules.settings)
         self._virtual = _virtual_columns(pipeline, table)
         self._efforts: dict[str, Effort] = {}
         self._efforts_since = time.monotonic()
-        self._structures: dict[str, str] = {}
+        self._structures: dict[Query, str] = {}
         self._wary = 0
         self._familiar: Paths = {}
         self._is_varied = False
@@ -142,9 +168,14 @@ class Converter:
         if batch.layout.format != "JSONEachRow" or self._is_varied or not screen.are_flat_objects(rows.events):
             return False
         paths = self._familiar = self._familiar or self._paths_of(rows.events.lines[0])
-        if not paths:
+        # Only valid JSON tells a string from a number.
+        if not paths or self._conversion(batch).needs_strings(paths):
             return False
-        return self._read(batch, rows, paths, only_these_fields=True) is None
+        try:
+            self._read(batch, rows, paths, only_these_fields=True)
+        except _FailedReadError:
+            return False
+        return True
 
     def _paths_of(self, line: bytes) -> Paths:
         """Empty unless each field is a column's."""
@@ -163,23 +194,47 @@ class Converter:
         is_simple = layout.format == "JSONEachRow" and not rows.ignored
         is_simple = is_simple and all(len(found) == 1 == len(found[0]) for found in paths.values())
         self._familiar, self._is_varied = paths if is_simple else {}, not is_simple
-        if events.lines and (error := self._read(batch, rows, paths)):
-            events.reject_all(dict(self._unparsable(batch, rows, paths, range(len(events.lines)), error)))
-            if events.lines and (error := self._read(batch, rows, paths)):
-                raise error
+        while events.lines:
+            try:
+                return self._read(batch, rows, paths)
+            except _FailedReadError as failure:
+                if not (culprits := self._culprits(failure, rows)):
+                    raise failure.error from None
+                events.reject_all(culprits)
+        return None
 
-    def _unparsable(
-        self, batch: Batch, rows: Rows, paths: Paths, span: range, error: EngineError
-    ) -> Iterator[tuple[int, tuple[str, str]]]:
-        """The screen should have left none. This keeps one that it missed from stopping its source."""
-        if len(span) == 1:
-            yield span[0], ("the engine cannot parse the event", str(error).partition(": (")[0][:300])
-            return
-        events = rows.events
-        for half in (span[: len(span) // 2], span[len(span) // 2 :]):
-            part = Events(events.lines[half.start : half.stop], events.messages[half.start : half.stop], events.shapes)
-            if again := self._read(batch, Rows(part, rows.table), paths):
-                yield from self._unparsable(batch, rows, paths, half, again)
+    def _culprits(self, failure: _FailedReadError, rows: Rows) -> dict[int, tuple[str, str]]:
+        """The events on which the failed query fails alone, twice, although it reads an event that has no values.
+
+        The screen should have left none. This keeps one that it missed from stopping its source.
+        """
+        events, reading = rows.events, failure.reading
+
+        def attempt(part: Events) -> EngineError | None:
+            try:
+                with self._source(reading, part) as (source, _):
+                    self._fill(reading, rows.table, failure.query, source)
+                count = self._engine.value(f"SELECT count() FROM {rows.table}")
+                _check_count(reading, failure.query, count, part)
+            except _FailedReadError as again:
+                return again.error
+            return None
+
+        def search(span: range) -> Iterator[tuple[int, tuple[str, str]]]:
+            part = Events(events.lines[span.start : span.stop], events.messages[span.start : span.stop], events.shapes)
+            if not attempt(part):
+                return
+            if len(span) > 1:
+                yield from search(span[: len(span) // 2])
+                yield from search(span[len(span) // 2 :])
+            elif error := attempt(part):
+                yield span[0], ("the engine cannot parse the event", str(error).partition(": (")[0][:300])
+
+        layout = reading.batch.layout
+        blank = layout.delimiter.join(["\\N"] * len(next(iter(events.shapes)))) if layout.is_delimited else "{}"
+        if attempt(Events([blank.encode()], events.messages[:1], events.shapes)):
+            return {}
+        return dict(search(range(len(events.lines))))
 
     def _match(self, batch: Batch, rows: Rows) -> Paths:
         """Decide once for each shape. Events of a shape that cannot be used are rejected."""
@@ -201,102 +256,125 @@ class Converter:
             events.reject_all({row: faults[shape] for row, shape in screen.rows_of(self._engine, events, faults)})
         return paths
 
-    def _read(self, batch: Batch, rows: Rows, paths: Paths, *, only_these_fields: bool = False) -> EngineError | None:
-        """Fill `rows`, or return the error if the events may be at fault."""
-        conversion = Conversion(self._table, self.rules, batch.layout, self._virtual if batch.virtual else ())
+    def _conversion(self, batch: Batch) -> Conversion:
+        return Conversion(self._table, self.rules, batch.layout, self._virtual if batch.virtual else ())
+
+    def _read(self, batch: Batch, rows: Rows, paths: Paths, *, only_these_fields: bool = False) -> None:
+        """Fill `rows`, or raise _FailedReadError and leave it as it was."""
+        conversion = self._conversion(batch)
         if time.monotonic() - self._efforts_since > _EFFORT_SECONDS:
             self._efforts, self._efforts_since = {}, time.monotonic()
         settings = (
-            f"{_PARSING}, input_format_skip_unknown_fields = {not only_these_fields:d}, "
+            f"{_PARSING}, {_ANY_SIZE}, input_format_skip_unknown_fields = {not only_these_fields:d}, "
             f"format_csv_delimiter = {literal(batch.layout.delimiter)}, "
             f"input_format_csv_allow_whitespace_or_tab_as_delimiter = {batch.layout.delimiter.isspace():d}"
         )
-        try:
-            with self._source(batch, rows.events, paths, conversion.virtual) as (source, cells):
-                arguments = conversion, rows, cells, paths, source, settings
-                count, bad, missing = self._read_clean(*arguments) or self._read_with_care(*arguments)
-        except EngineError as error:
-            if may_be_an_event(error):
-                return error
-            raise
-        if count != len(rows.events.lines):
-            return EngineError(f"it finds {count} rows in {len(rows.events.lines)} events", "INCORRECT_DATA")
-        rejected = f"SELECT __row, __bad, left(__text, 400) FROM {rows.table} WHERE __bad != 0"
-        for row, position, text in self._engine.rows(rejected) if bad else ():
-            rows.reject(row, *conversion.explain(position, text))
+        reading = _Reading(batch, conversion, paths, settings)
+        with self._source(reading, rows.events) as (source, cells):
+            arguments = reading, rows, cells, source
+            bad, missing = self._read_clean(*arguments) or self._read_with_care(*arguments)
+        why = f"__bad, {conversion.states}[__bad], left(__text, 400), __notes"
+        rejected = f"SELECT __row, {why} FROM {rows.table} WHERE __bad != 0"
+        for row, *fault in self._engine.rows(rejected) if bad else ():
+            rows.reject(row, *conversion.explain(*fault))
         lacking = {column: n for column, n in zip(conversion.columns, missing, strict=True) if n}
-        rows.defaulted.update({column.name: n for column, n in lacking.items() if gets_zero(column)})
+        rows.defaulted.update({column.name: n for column, n in lacking.items() if conversion.gets_zero(column)})
         rows.columns = conversion.filled
-        names = [column.name for column in lacking]
+        names = {column.name for column in lacking}
         rows.query = f"{conversion.complete(names)} SELECT {conversion.filled} FROM {rows.table}"
         rows.named = conversion.complete(names, computed=True)
-        return None
 
-    def _read_clean(
-        self, conversion: Conversion, rows: Rows, cells: dict[str, str], paths: Paths, source: str, settings: str
-    ) -> _Counts | None:
-        if self._wary or not (select := conversion.read_clean(cells, paths, self._efforts)):
+    def _read_clean(self, reading: _Reading, rows: Rows, cells: dict[str, str], source: str) -> _Counts | None:
+        conversion, paths = reading.conversion, reading.paths
+        if self._wary or not (query := conversion.read_clean(cells, paths, self._efforts)):
             return None
-        self._fill(rows.table, select, f"{source} SETTINGS {settings}")
+        self._fill(reading, rows.table, query, source)
         count, bad = self._engine.rows(f"SELECT count(), sum(__bad) FROM {rows.table} SETTINGS max_threads = 1")[0]
-        return None if bad else (count, 0, [0 if paths.get(each.name) else count for each in conversion.columns])
+        _check_count(reading, query, count, rows.events)
+        return None if bad else (0, [0 if paths.get(each.name) else count for each in conversion.columns])
 
-    def _read_with_care(
-        self, conversion: Conversion, rows: Rows, cells: dict[str, str], paths: Paths, source: str, settings: str
-    ) -> _Counts:
-        efforts, numbers = self._efforts, range(len(conversion.columns))
+    def _read_with_care(self, reading: _Reading, rows: Rows, cells: dict[str, str], source: str) -> _Counts:
+        conversion, paths, efforts = reading.conversion, reading.paths, self._efforts
         while True:
-            head, tail = conversion.read(cells, paths, efforts)
-            self._fill(rows.table, head, f"{source}{tail} SETTINGS {settings}")
+            query = conversion.read(cells, paths, efforts)
+            self._fill(reading, rows.table, query, source)
+            if conversion.has_notes and self._depends_on_neighbours(rows):
+                one_by_one = replace(reading, settings=f"{reading.settings}, max_block_size = 1")
+                self._fill(one_by_one, rows.table, query, source)
             count, bad, missing, unreadable = self._engine.rows(
                 f"SELECT count(), countIf(__bad != 0), "
-                f"[{', '.join(f'countIf(__s{n} = {MISSING} AND __bad = 0)' for n in numbers)}], "
-                f"[{', '.join(f'max(__s{n} = {UNREADABLE})' for n in numbers)}] FROM {rows.table} "
-                "SETTINGS max_threads = 1"
+                f"sumForEach(arrayMap(s -> s = {MISSING} AND __bad = 0, {conversion.states} AS __states)), "
+                f"maxForEach(arrayMap(s -> s = {UNREADABLE}, __states)) FROM {rows.table} SETTINGS max_threads = 1"
             )[0]
-            if not (raised := self._more_effort(conversion, rows, efforts, unreadable)):
+            _check_count(reading, query, count, rows.events)
+            if not (bad and (raised := self._more_effort(conversion, rows, efforts, unreadable))):
                 break
             efforts = self._efforts = efforts | raised
+        if conversion.has_notes:
+            self._count_notes(rows)
         has_gaps = any(n and paths.get(each.name) for each, n in zip(conversion.columns, missing, strict=True))
         self._wary = _WARY_BATCHES if bad or has_gaps else max(0, self._wary - 1)
-        return count, bad, missing
+        return bad, missing
+
+    def _depends_on_neighbours(self, rows: Rows) -> bool:
+        found = f"SELECT 1 FROM {rows.table} WHERE arrayExists(note -> endsWith(note, '{ALONE}'), __notes) LIMIT 1"
+        return len(rows.events.lines) > 1 and bool(self._engine.rows(found))
+
+    def _count_notes(self, rows: Rows) -> None:
+        """Report the missing and the unknown elements of tuples as such fields are."""
+        counters = {DEFAULTED: rows.defaulted, IGNORED: rows.ignored}
+        for note, count in self._engine.rows(
+            f"SELECT arrayJoin(arrayDistinct(__notes)) AS note, count() FROM {rows.table} WHERE __bad = 0 GROUP BY note"
+        ):
+            if note[-1] in counters:
+                counters[note[-1]][note[:-1]] += count
 
     def _more_effort(
         self, conversion: Conversion, rows: Rows, efforts: dict[str, Effort], unreadable: list[int]
     ) -> dict[str, Effort]:
         """Try harder on the rejected values alone. The batch is read again only if that saves a row."""
         doubted = {
-            n: column
+            n + 1: column
             for n, column in enumerate(conversion.columns)
-            if unreadable[n] and efforts.get(column.name) is not Effort.ALL
+            if unreadable[n] and efforts.get(column.name) is not Effort.ALL and not families.is_mixed(column.type)
         }
+        alike = defaultdict(list)
+        for position in self._engine.value(f"SELECT groupUniqArray(__bad) FROM {rows.table}") if doubted else ():
+            if position in doubted:
+                alike[doubted[position].type.bare].append(position)
         saved = (
-            f"SELECT 1 FROM (SELECT __text FROM {rows.table} WHERE __bad = {n + 1} LIMIT {len(rows.events.lines)}) "
-            f"WHERE {conversion.can_read(column, Effort.ALL)} LIMIT 1 SETTINGS {_PARSING}"
-            for n, column in doubted.items()
+            f"SELECT 1 FROM (SELECT __text FROM {rows.table} WHERE has({literal(positions)}, __bad) "
+            f"LIMIT {len(rows.events.lines)}) WHERE {conversion.can_read(type, Effort.ALL)} LIMIT 1 "
+            f"SETTINGS {_PARSING}, {_ANY_SIZE}"
+            for type, positions in alike.items()
         )
         if not any(map(self._engine.rows, saved)):
             return {}
         return {c.name: values.more_effort(c.type, efforts.get(c.name, Effort.PLAIN)) for c in doubted.values()}
 
-    def _fill(self, table: str, select: str, source: str) -> None:
+    def _fill(self, reading: _Reading, table: str, query: Query, source: str) -> None:
+        select = f"{query.head} {source}{query.tail} SETTINGS {reading.settings}"
         # Planning is most of a small batch's cost, and CREATE ... AS SELECT would plan twice.
-        if not (structure := self._structures.get(select)):
-            described = self._engine.rows(f"DESCRIBE ({select} {source})")
+        if not (structure := self._structures.get(query)):
+            described = self._engine.rows(f"DESCRIBE ({select}) SETTINGS {_ANY_SIZE}")
             structure = ", ".join(f"{name} {type}" for name, type, *_ in described)
-            self._structures = dict([*self._structures.items(), (select, structure)][-4:])
-        self._engine.execute(
-            f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} ({structure}) ENGINE = Memory; "
-            f"INSERT INTO {table} {select} {source}"
-        )
+            self._structures = dict([*self._structures.items(), (query, structure)][-4:])
+        try:
+            self._engine.execute(
+                f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} ({structure}) ENGINE = Memory; "
+                f"INSERT INTO {table} {select}"
+            )
+        except EngineError as error:
+            if is_transient(error):
+                raise
+            raise _FailedReadError(error, reading, query) from None
 
     @contextmanager
-    def _source(
-        self, batch: Batch, events: Events, paths: Paths, virtual: Sequence[str]
-    ) -> Iterator[tuple[str, dict[str, str]]]:
+    def _source(self, reading: _Reading, events: Events) -> Iterator[tuple[str, dict[str, str]]]:
         """A table expression with the text of each field, and the name that each field has in it."""
+        batch, virtual = reading.batch, reading.conversion.virtual
         lines, format = events.lines, "JSONEachRow"
-        cells = {each[0]: quote(each[0]) for found in paths.values() for each in found}
+        cells = {each[0]: quote(each[0]) for found in reading.paths.values() for each in found}
         names = list(cells.values())
         if batch.layout.format == "JSONAsString":
             lines, format = [line.strip() for line in lines], "LineAsString"
@@ -306,15 +384,30 @@ class Converter:
             cells = dict(zip(header, names, strict=True))
         type = "String" if format == "LineAsString" else "Nullable(String)"
         with ExitStack() as stack:
-            path = stack.enter_context(self._engine.file(Lines.of(lines).data))
+            data = Lines.of(lines).data
+            path = stack.enter_context(self._engine.file(data))
             source = f"file({path}, {format}, {literal(', '.join(f'{name} {type}' for name in names))})"
+            beside = []
             if batch.virtual and virtual:
                 arrays = {
                     f"__k{n}": pa.array(batch.virtual(name, events.messages), VIRTUAL[name][0])
                     for n, name in enumerate(virtual)
                 }
-                source += f" AS e PASTE JOIN {stack.enter_context(self._engine.arrow(pa.table(arrays)))} AS k"
-            yield source, cells
+                beside.append(stack.enter_context(self._engine.arrow(pa.table(arrays))))
+            if reading.conversion.needs_strings(reading.paths):
+                strings, again = (
+                    documents.string_fields("toValidUTF8(line)"),
+                    stack.enter_context(self._engine.file(data)),
+                )
+                beside.append(f"(SELECT {strings} AS {STRINGS} FROM file({again}, LineAsString))")
+            joins = "".join(f" PASTE JOIN {each} AS __beside{n}" for n, each in enumerate(beside))
+            yield f"{source} AS __events{joins}" if joins else source, cells
+
+
+def _check_count(reading: _Reading, query: Query, count: int, events: Events) -> None:
+    if count != len(events.lines):
+        error = EngineError(f"it finds {count} rows in {len(events.lines)} events", "INCORRECT_DATA")
+        raise _FailedReadError(error, reading, query)
 
 
 def _virtual_columns(pipeline: Pipeline, table: Name) -> list[str]:

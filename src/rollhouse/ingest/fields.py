@@ -1,12 +1,14 @@
 """Which field of an event goes to which column."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rollhouse.ingest import nested
 from rollhouse.model.pipeline import Table
 from rollhouse.project.settings import SourceSettings
+from rollhouse.sql.text import literal
 
 NO_MATCH = "no field matches a column"
 
@@ -26,6 +28,16 @@ def _loose(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold() or name
 
 
+def position_among(name: str, names: Sequence[str]) -> str:
+    """SQL for the position, from 1, of the one of `names` that `name` matches as a field matches a column, or 0."""
+    letters = [re.sub(r"[\W_]+", "", each).lower() for each in names]
+    counts = Counter(letters)
+    loose = {each: n for n, each in enumerate(letters, 1) if each and counts[each] == 1}
+    key = f"lowerUTF8(replaceRegexpAll({name}, '[^\\\\pL\\\\pN]+', ''))"
+    similar = f"transform({key}, {literal([*loose])}, {literal([*loose.values()])}, 0)"
+    return f"transform({name}, {literal([*names])}, {literal([*range(1, len(names) + 1)])}, {similar})"
+
+
 class Matcher:
     """`riderId`, `RIDER_ID` and `Rider ID` all match `rider_id`. A `fields` entry replaces the column's name."""
 
@@ -33,11 +45,17 @@ class Matcher:
         self._table = table.name
         self._settings = settings
         self._wanted = {column.name: settings.fields.get(column.name, column.name) for column in table.insertable}
+        self._positional = tuple(self._wanted.values())
+        self._columns = list(self._wanted)
+        self._dotted = nested.dotted_names(table, settings)
+        self._wanted |= {
+            n: n for whole, parts in self._dotted.items() for n in (whole, *parts) if n not in self._wanted
+        }
 
     @property
     def positional(self) -> tuple[str, ...]:
         """The header of cells that come without one."""
-        return tuple(self._wanted.values())
+        return self._positional
 
     def fits(self, shape: Sequence[str]) -> int:
         return len(self.match(shape).fields)
@@ -61,6 +79,9 @@ class Matcher:
                 fault = f"two fields match the column {column}", detail
             if found:
                 fields[column] = (found[0], *path)
+        for whole, parts in self._dotted.items():
+            if whole in fields and (part := next((fields[name] for name in parts if name in fields), None)):
+                fault = f"two fields match the column {whole}", f"{fields[whole][0]!r} and {part[0]!r}; send one form"
         used = {path[0] for path in fields.values()}
         ignored = tuple(name for name in dict.fromkeys(shape) if name and name not in used)
         if not fields:
@@ -71,7 +92,7 @@ class Matcher:
 
     def misfit(self, shape: Sequence[str]) -> str:
         return (
-            f"the fields are {_some(shape) or 'none'}; the columns of {self._table} are {_some(list(self._wanted))}; "
+            f"the fields are {_some(shape) or 'none'}; the columns of {self._table} are {_some(self._columns)}; "
             f"map them with {self._section} fields in rollhouse.toml"
         )
 

@@ -40,6 +40,24 @@ def read_number(type: Type, text: str, marks: Marks, *, thorough: bool) -> str:
     return f"if(isNotNull({quick}), {quick}, {slow})" if thorough else quick
 
 
+def same_digits(one: str, other: str) -> str:
+    """Whether two texts of nearly the same number have the same significant digits."""
+    return f"{_digits(one)} = {_digits(other)}"
+
+
+def is_a_double(text: str) -> str:
+    """Whether a Float64 has every digit of the JSON number `text`, as it has of `0.10000000000000001`."""
+    exact = _digits("toDecimalString(if(abs(__double) < 1e59, __double, 0), 60)")
+    rounded = f"intDiv(toUInt64OrZero(left(rightPad({exact}, 18, '0'), length(__digits) + 1)) + 5, 10)"
+    is_rounded = f"length(__digits) BETWEEN 1 AND 17 AND toString({rounded}) = __digits"
+    body = f"isFinite(__double) AND (__digits = {_digits('toString(__double)')} OR ({is_rounded}))"
+    return f"arrayAll((__double, __digits) -> {body}, [toFloat64OrZero({text})], [{_digits(text)}])"
+
+
+def _digits(text: str) -> str:
+    return f"trimBoth(replaceRegexpAll({text}, '[eE].*|[-.]', ''), '0')"
+
+
 def _integer(type: Type, text: str) -> tuple[str, str]:
     def exact(digits: str) -> str:
         return f"if(toString(to{type.name}OrZero({digits})) = {digits}, to{type.name}OrZero({digits}), NULL)"

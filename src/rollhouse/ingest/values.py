@@ -1,20 +1,18 @@
-"""SQL that reads a value of any column type from text, and says whether it could."""
+"""SQL that reads a single value, such as a number or a time, from text, and says whether it could."""
 
 import re
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from rollhouse.ingest import times
-from rollhouse.ingest.numbers import Marks, matches, read_number
+from rollhouse.ingest import families, times, times_of_day
+from rollhouse.ingest.numbers import Marks, is_a_double, matches, read_number, same_digits
 from rollhouse.project.settings import SourceSettings
-from rollhouse.sql import documents
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type
 
 _NULL_WORDS = ("", "\\N", "null", "NULL", "Null", "None")
 _TRUE, _FALSE = ("true", "1", "1.0", "t", "yes", "y", "on"), ("false", "0", "0.0", "f", "no", "n", "off")
-_SINGLE_QUOTED = r"""'((?:[^'"\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\""""
 
 
 class Effort(IntEnum):
@@ -39,6 +37,10 @@ class Style:
     marks: Marks
     date_order: str
     effort: Effort
+    rejects_missing: bool = False
+    rejects_unknown: bool = False
+    keeps_kinds: bool = False
+    """A JSON string is no number, a number is no text, and no digit is rounded. This tells a Variant's types apart."""
 
     @property
     def thorough(self) -> bool:
@@ -56,35 +58,44 @@ def is_text(type: Type) -> bool:
 
 
 def has_zero(type: Type) -> bool:
-    """Whether ClickHouse's default can stand for a missing value. 1970 and an Enum's first name cannot."""
-    return type.nullable or not (type.is_time or type.bare.name.startswith("Enum"))
+    """Whether ClickHouse's default can stand for a missing value. 1970, midnight and an Enum's first name cannot."""
+    bare = type.bare
+    if families.takes_null(type):
+        return True
+    if bare.family in ("Tuple", "JSON"):
+        return all(map(has_zero, bare.inner))
+    return not (type.is_time or bare.name in families.TIMES_OF_DAY or bare.name.startswith("Enum"))
 
 
 def is_missing(type: Type, text: str) -> str:
-    if is_text(type):
+    if is_text(type) or families.is_mixed(type):
         return f"isNull({text})"
     words = tuple(word for word in _NULL_WORDS if word not in type.bare.labels)
     return f"ifNull({text} IN {literal(words)}, 1)"
 
 
-def read(type: Type, text: str, style: Style, alias: str = "", depth: int = 0) -> Reading:
-    """Read the non-NULL `text`. `alias` may be used to name a part of the result. Past depth 0 it is JSON."""
+def read(type: Type, text: str, style: Style, alias: str = "") -> Reading:
+    """Read the non-NULL `text` as one of `families.SCALARS`. `alias` may be used to name a part of the result."""
     bare = type.bare
-    if bare.name in ("Array", "Map", "Tuple"):
-        document = as_document(bare, text) if depth == 0 else text
-        container = {"Array": _array, "Map": _map, "Tuple": _tuple}[bare.name]
-        return container(bare, document, style, depth + 1)
-    if bare.name == "FixedString":
-        return Reading(text, f"length({text}) <= {bare.parameters[0]}")
-    if bare.name.startswith("JSON"):
-        is_object = f"startsWith(trimLeft({text}), '{{')"
-        return Reading(f"if({is_object}, {text}, '{{}}')", is_object)
-    scalar = _scalar(bare, text, style)
-    if scalar is None:
-        return Reading(text, "1")  # A String, or a type that the insert will cast from one.
+    if is_text(bare):
+        return Reading(text, f"length({text}) <= {bare.parameters[0]}" if bare.parameters else "1")
+    scalar = read_or_null(bare, text, style)
     if alias:
         return Reading(f"assumeNotNull({scalar} AS {alias})", f"isNotNull({alias})")
     return Reading(f"assumeNotNull({scalar})", f"isNotNull({scalar})")
+
+
+def keeps(type: Type, json: str, value: str) -> str:
+    """Whether `value`, which was read from `json`, is still a string, a number with all its digits, or a Bool."""
+    bare, is_string, is_bool = type.bare, f"""startsWith({json}, '"')""", f"{json} IN ('true', 'false')"
+    is_number = matches(json, r"^-?\d")
+    if bare.name == "Bool":
+        return is_bool
+    if bare.name == "Float64":
+        return f"{is_number} AND {is_a_double(json)}"
+    if bare.is_number or bare.name in families.INTERVALS:
+        return f"{is_number} AND {same_digits(json, f'toString(assumeNotNull({value}))')}"
+    return f"({is_string} OR {is_number})" if bare.is_time else is_string
 
 
 def advice(type: Type, text: str, settings: SourceSettings) -> str:
@@ -93,10 +104,19 @@ def advice(type: Type, text: str, settings: SourceSettings) -> str:
         return "; if its day and month could be either way round, set date_order to 'dmy' or 'mdy'"
     if type.is_number and settings.decimal_mark == "unset" and re.fullmatch(r"\s*-?(\d+,\d+|\d{1,3}\.\d{3})\s*", text):
         return "; if it has a decimal comma or a thousands separator, set decimal_mark to ',' or '.'"
+    if type.bare.name in families.TIMES_OF_DAY:
+        return "; write it as 13:45:00"
     return ""
 
 
-def _scalar(type: Type, text: str, style: Style) -> str | None:
+def read_or_null(type: Type, text: str, style: Style) -> str:
+    """The value of `text`, or NULL, in a type that casts to the bare `type` without loss."""
+    if is_text(type):
+        return f"if({read(type, text, style).ok}, {text}, NULL)"
+    if type.name in families.INTERVALS:
+        return read_or_null(Type("Int64"), text, style)
+    if type.name in families.TIMES_OF_DAY:
+        return times_of_day.read_time_of_day(type, text)
     if type.is_number:
         return read_number(type, text, style.marks, thorough=style.thorough)
     if type.is_time:
@@ -119,60 +139,4 @@ def _scalar(type: Type, text: str, style: Style) -> str | None:
         return f"if({is_number}, {number}, toIPv4OrNull({word}))"
     if type.name == "IPv6":
         return f"toIPv6OrNull({word})"
-    return None
-
-
-def as_document(type: Type, text: str) -> str:
-    """The JSON of a container, or '' for any other type.
-
-    In a cell, ClickHouse and Python write lists with single quotes, and tuples with round brackets.
-    """
-    if type.leaves() == [type.bare]:
-        return ""
-    requoted = f"replaceRegexpAll({text}, {literal(_SINGLE_QUOTED)}, '\"\\\\1\\\\2\"')"
-    requoted = f"replaceRegexpOne(replaceAll({requoted}, '\\\\\\'', '\\''), '^\\\\((.*)\\\\)$', '[\\\\1]')"
-    return documents.marked(f"if(isValidJSON({text}), {text}, {requoted})")
-
-
-def _element(type: Type, text: str, style: Style, depth: int, *, optional: bool = False) -> Reading:
-    """Read Nullable text. An absent element is an error unless it may be NULL, or is `optional`."""
-    whole = f"ifNull({text}, '')"
-    value, ok = read(type, whole if type.leaves() != [type.bare] else documents.unmarked(whole), style, depth=depth)
-    missing = is_missing(type, text)
-    if type.nullable:
-        return Reading(f"if({missing}, NULL, {value})", f"({missing} OR {ok})")
-    if optional and has_zero(type):
-        return Reading(f"if({missing}, defaultValueOfArgumentType({value}), {value})", f"({missing} OR {ok})")
-    return Reading(value, f"(NOT {missing} AND {ok})")
-
-
-def _each(type: Type, texts: str, style: Style, depth: int, *, optional: bool = False) -> Reading:
-    value, ok = _element(type, f"e{depth}", style, depth, optional=optional)
-    return Reading(f"arrayMap(e{depth} -> {value}, {texts})", f"arrayAll(e{depth} -> {ok}, {texts})")
-
-
-def _array(type: Type, document: str, style: Style, depth: int) -> Reading:
-    value, ok = _each(type.inner[0], f"JSONExtract({document}, 'Array(Nullable(String))')", style, depth)
-    return Reading(value, f"(JSONType({document}) = 'Array' AND {ok})")
-
-
-def _map(type: Type, document: str, style: Style, depth: int) -> Reading:
-    pairs = f"JSONExtract({document}, 'Map(String, Nullable(String))')"
-    keys = _each(type.inner[0], f"mapKeys({pairs})", style, depth)
-    values = _each(type.inner[1], f"mapValues({pairs})", style, depth, optional=is_text(type.inner[1]))
-    ok = f"(JSONType({document}) = 'Object' AND {keys.ok} AND {values.ok})"
-    return Reading(f"mapFromArrays({keys.value}, {values.value})", ok)
-
-
-def _tuple(type: Type, document: str, style: Style, depth: int) -> Reading:
-    is_array = f"(JSONType({document}) = 'Array' AND JSONLength({document}) = {len(type.inner)})"
-    named = " OR ".join([is_array, *(f"JSONHas({document}, {literal(label)})" for label in type.labels)])
-    elements = []
-    for position, part in enumerate(type.inner):
-        text = f"JSONExtract({document}, {position + 1}, 'Nullable(String)')"
-        if type.labels:
-            by_name = f"JSONExtract({document}, {literal(type.labels[position])}, 'Nullable(String)')"
-            text = f"if({is_array}, {text}, {by_name})"
-        elements.append(_element(part, text, style, depth, optional=bool(type.labels)))
-    ok = " AND ".join([f"({named})", *(element.ok for element in elements)])
-    return Reading(f"tuple({', '.join(element.value for element in elements)})", f"({ok})")
+    raise TypeError(f"{type.sql} is not a single value")

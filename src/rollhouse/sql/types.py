@@ -1,6 +1,7 @@
 """Column types."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rollhouse.sql.text import literal, quote
@@ -15,7 +16,10 @@ class Type:
     inner: tuple["Type", ...] = ()
     parameters: tuple[object, ...] = ()
     labels: tuple[str, ...] = ()
-    """The names of an Enum's values, which are its parameters, or of a Tuple's elements."""
+    """The names of an Enum's values, which are its parameters, or of the elements of a Tuple or Nested.
+
+    The name of a JSON or Dynamic type includes its arguments. `ingest.families` gives JSON its typed paths.
+    """
 
     @classmethod
     def of(cls, node: Node) -> "Type":
@@ -28,11 +32,18 @@ class Type:
             node["name"],
             tuple(cls.of(part.get("name_type", part)) for part in parts if "name" in part),
             tuple(value_of(part["value"]) for part in parts if part["type"] == "Literal"),
-            tuple(node.get("element_names", ())),
+            tuple(node.get("element_names") or (part["name"] for part in parts if "name_type" in part)),
         )
 
     @property
+    def family(self) -> str:
+        """The name that `system.data_type_families` lists."""
+        return self.name.partition("(")[0]
+
+    @property
     def sql(self) -> str:
+        if self.family == "JSON":
+            return self.name
         if self.name.startswith("Enum"):
             parts = [f"{literal(k)} = {v}" for k, v in zip(self.labels, self.parameters, strict=True)]
         elif self.labels:
@@ -40,7 +51,7 @@ class Type:
         else:
             values, types = [*map(literal, self.parameters)], [part.sql for part in self.inner]
             parts = values + types if self.merged_by else types + values
-        return f"{self.name}({', '.join(parts)})" if parts else self.name
+        return f"{self.name}({', '.join(parts)})" if parts or self.name == "Tuple" else self.name
 
     @property
     def bare(self) -> "Type":
@@ -115,6 +126,12 @@ class Type:
             is_text = b.name == "String" and a.name.startswith(("Enum", "UUID"))
             fits = a == b or is_text or (a.name, b.name) in (("Float32", "Float64"), ("Date", "Date32"))
         return fits and self.nullable >= other.nullable
+
+    def walk(self) -> Iterator["Type"]:
+        """This type and the type of every value inside it, without wrappers."""
+        yield (bare := self.bare)
+        for part in () if bare.merged_by else bare.inner:
+            yield from part.walk()
 
     def leaves(self) -> list["Type"]:
         """The scalar types inside any arrays, maps and tuples."""

@@ -1,0 +1,266 @@
+"""SQL that reads JSON, Variant and Dynamic, whose values have the types that they were written with."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rollhouse.ingest import families, values
+from rollhouse.ingest.containers import Group, first_of, read_members
+from rollhouse.ingest.numbers import is_a_double, matches, same_digits
+from rollhouse.ingest.outcome import ALONE, FAULT, NO_NOTES, READ, has_notes
+from rollhouse.ingest.reader import Finish, Parts, Reader
+from rollhouse.ingest.values import Effort
+from rollhouse.sql import documents
+from rollhouse.sql.text import literal
+from rollhouse.sql.types import Type
+
+SETTINGS = (
+    "input_format_try_infer_dates = 0, input_format_try_infer_datetimes = 0, "
+    "input_format_json_read_bools_as_numbers = 0, cast_string_to_variant_use_inference = 0, "
+    "date_time_output_format = 'iso'"
+)
+"""With these the engine guesses nothing, and a typed path's time stays the same moment on its way through text."""
+
+_INTEGER = r"^-?\d+$"
+_DYNAMIC_INTEGERS = ("Int64", "UInt64", "Int128", "UInt128", "Int256", "UInt256")
+_DYNAMIC_DECIMAL = "Decimal(76, 38)"
+_LOSES_DIGITS = f"has a number whose digits only a typed path would keep{FAULT}"
+
+
+def cell_as_json(cell: str) -> str:
+    """A cell that JSON would read as a number, a Bool, an array or an object is that. Any other is a string."""
+    is_word = matches(cell, r"^(-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|true|false)$")
+    is_json = f"{is_word} OR (left({cell}, 1) IN ('[', '{{') AND isValidJSON({cell}))"
+    return f"if({is_json}, {cell}, toJSONString({cell}))"
+
+
+def read_variant(reader: Reader, type: Type, json: str, finish: Finish) -> str:
+    """The first type that keeps the value as it was written. All spellings are tried, or a later type would win."""
+    members = sorted(type.inner, key=_precedence)
+    has_text = any(map(values.is_text, members))
+    has_rivals = sum(not families.is_scalar(each) for each in members) > 1
+
+    def outcome(member: Type) -> str:
+        keeps_kinds = families.is_scalar(member) or has_rivals or reader.style.keeps_kinds
+        style = replace(reader.style, effort=Effort.ALL, keeps_kinds=keeps_kinds)
+        return replace(reader.inside, style=style).read_json(member, json)
+
+    def cast(member: Type, value: str) -> str:
+        return f"CAST(CAST({value}, {literal(member.sql)}), {literal(type.sql)})"
+
+    def choose(*outcomes: str) -> str:
+        is_string = f"""startsWith({json}, '"')"""
+        first, second, notes = {}, {}, []
+        for member, each in zip(members, outcomes, strict=True):
+            fits = f"{each}.2 = {READ}"
+            if not families.is_scalar(member) or (has_text and not values.is_text(member)):
+                fits += f" AND NOT {is_string}"
+            if usual := _usual_form(member, json):
+                first[f"{fits} AND {usual}"] = cast(member, f"{each}.1")
+            second[fits] = cast(member, f"{each}.1")
+            notes += [fits, f"{each}.3" if has_notes(member) else NO_NOTES]
+        if reader.is_cell and (string := next((each for each in members if each.bare.name == "String"), None)):
+            second[f"{json} != ''"] = cast(string, json)
+        # A JSON value that failed beside other rows may fit when it is read alone.
+        spare = [f"{each}.3" for member, each in zip(members, outcomes, strict=True) if has_notes(member)]
+        unread = f"arrayConcat({', '.join([*spare, NO_NOTES])})"
+        return finish(first_of(type, first | second)._replace(notes=f"multiIf({', '.join(notes)}, {unread})"))
+
+    return reader.let([outcome(member) for member in members], choose)
+
+
+def read_dynamic(reader: Reader, type: Type, json: str, finish: Finish) -> str:
+    """A number gets the first type that has all its digits. An object is JSON."""
+
+    def choose(whole: str, array: str) -> str:
+        is_integer, is_number = matches(json, _INTEGER), matches(json, r"^-?\d")
+        decimal = f"toDecimal256OrZero({json}, 38)"
+        fits_decimal = f"abs(toFloat64OrZero({json})) < 1e38 AND {same_digits(json, f'toString({decimal})')}"
+        digits = f"if({json} = '-0', '0', {json})"
+        keeps_array = _keeps_digits(reader, documents.marked(json), f"toJSONString({array})")
+        branches = {
+            f"""startsWith({json}, '"')""": f"JSONExtractString({json})",
+            f"{json} IN ('true', 'false')": f"toBool({json} = 'true')",
+            **{
+                f"{is_integer} AND toString(to{name}OrZero({digits})) = {digits}": f"to{name}OrZero({digits})"
+                for name in _DYNAMIC_INTEGERS
+            },
+            f"{is_number} AND {is_a_double(json)}": f"toFloat64OrZero({json})",
+            f"{is_number} AND {fits_decimal}": f"CAST({decimal}, '{_DYNAMIC_DECIMAL}')",
+            f"{whole}.2 = {READ}": f"{whole}.1",
+            f"isNotNull({array}) AND {keeps_array}": array,
+        }
+        if reader.is_cell:
+            branches[f"{json} != ''"] = json
+        parts = first_of(type, {when: f"CAST({value}, {literal(type.sql)})" for when, value in branches.items()})
+        alone = f"if(isNotNull({array}) AND NOT {keeps_array}, ['{ALONE}'], [])"
+        return finish(parts._replace(notes=f"arrayConcat({whole}.3, {alone})"))
+
+    whole = reader.let([f"if(startsWith({json}, '{{'), {json}, '')"], lambda t: reader.inside.read(Type("JSON"), t))
+    return reader.let([whole, f"JSONExtract(if(startsWith({json}, '['), {json}, ''), 'Dynamic')"], choose)
+
+
+def read_object(reader: Reader, type: Type, text: str, finish: Finish) -> str:
+    """A JSON column. Its typed paths are read first, and written back in a form that the engine cannot misread."""
+    is_object = f"JSONType({documents.marked(text)}) = 'Object'"
+    if not type.labels:
+        whole = f"if({is_object}, {text}, '{{}}')"
+        return reader.let([whole], lambda name: _cast(reader, type, name, name, Parts("", f"{name} = {text}"), finish))
+
+    def read(pairs: str) -> str:
+        numbers = literal([*range(1, len(type.labels) + 1)])
+        positions = reader.each(
+            [f"{pairs}.1"], lambda name: f"transform({name}, {literal([*type.labels])}, {numbers}, 0)"
+        )
+        return reader.let([f"{pairs}.2", positions], lambda items, at: read_typed(pairs, items, at))
+
+    def read_typed(pairs: str, items: str, positions: str) -> str:
+        def join(groups: Sequence[Group], ok: str, notes: str) -> str:
+            typed = reader.each([positions], "{} > 0".format, "arrayFilter")
+            ok = f"{is_object} AND length(arrayDistinct({typed})) = length({typed}) AND {ok}"
+            others = reader.each([pairs, positions], lambda _, at: f"{at} = 0", "arrayFilter")
+            rest = reader.each(
+                [others], lambda pair: f"toJSONString({pair}.1) || ':' || {documents.unmarked(f'{pair}.2')}"
+            )
+            written = f"arrayConcat({', '.join(_written(reader, type, each) for each in groups)})"
+            return reader.let(
+                [written, rest],
+                lambda a, b: _cast(
+                    reader,
+                    type,
+                    _joined(f"arrayConcat({a}, {b})"),
+                    _joined(b),
+                    Parts("", ok, notes),
+                    lambda parts: finish(parts._replace(ok=" AND ".join([parts.ok, *_unchanged(type, groups, parts)]))),
+                ),
+            )
+
+        return read_members(reader, type, items, positions, join)
+
+    return reader.let([_opened(reader, type, text)], read)
+
+
+def _cast(reader: Reader, type: Type, document: str, untyped: str, checked: Parts, finish: Finish) -> str:
+    """Cast `document`, whose paths without a type are also the object `untyped`.
+
+    The engine gives an array the type that an earlier row's array has, if it can: `[1]` after `[0.5]` holds a
+    Float64. It does not for paths that it keeps in its shared data, so a cast with no other paths shows the truth.
+    """
+    arguments = type.name.removeprefix("JSON").removeprefix("(").removesuffix(")")
+    shared = literal(f"JSON({', '.join(filter(None, [arguments, 'max_dynamic_paths = 0']))})")
+
+    def types(value: str) -> str:
+        # An empty array is an array of strings by itself, and any type will do for it.
+        pairs = f"CAST(JSONAllPathsWithTypes({value}), 'Array(Tuple(String, String))')"
+        return reader.each([pairs], lambda pair: f"replaceRegexpAll({pair}.2, 'JSON\\\\(.*', '')")
+
+    def compare(value: str, alone: str, source: str) -> str:
+        stored, truth = f"assumeNotNull({value})", f"assumeNotNull({alone})"
+        has_arrays = f"position({source}, '[') > 0"
+        same_values = f"(NOT {has_arrays} OR toJSONString({stored}) = toJSONString({truth}))"
+        same_types = reader.each(
+            [types(stored), f"arrayResize({types(truth)}, length(JSONAllPaths({stored})))"],
+            lambda one, other: f"{one} = {other} OR {other} = 'Array(Nullable(String))'",
+            "arrayAll",
+        )
+        sent = documents.marked(source)
+        if "SKIP" in arguments:
+            sent = f"toJSONString(accurateCastOrNull({sent}, {shared}))"
+
+        def join(is_same: str, keeps_digits: str) -> str:
+            notes = (
+                f"arrayConcat({checked.notes}, if({is_same} AND (NOT {has_arrays} OR {same_types}), [], ['{ALONE}']), "
+                f"if({keeps_digits} OR isNull({value}), [], [{literal(f' {_LOSES_DIGITS}')}]))"
+            )
+            return finish(Parts(stored, f"{checked.ok} AND isNotNull({value}) AND {is_same} AND {keeps_digits}", notes))
+
+        return reader.let([same_values, _keeps_digits(reader, sent, f"toJSONString({truth})")], join)
+
+    def cast(text: str, source: str) -> str:
+        needs_truth = matches(source, r"\[|\d{8}")
+        both = [
+            f"accurateCastOrNull({text}, {literal(type.sql)})",
+            f"accurateCastOrNull(if({needs_truth}, {text}, '{{}}'), {shared})",
+        ]
+        return reader.let(both, lambda value, alone: compare(value, alone, source))
+
+    return reader.let([document, untyped], cast)
+
+
+def _keeps_digits(reader: Reader, sent: str, stored: str) -> str:
+    """Whether each long number in the marked JSON `sent` is in the JSON `stored` as often, or else is a Float64."""
+
+    def counted(numbers: str) -> str:
+        return reader.let([numbers], lambda name: f"arrayZip({name}, arrayEnumerateUniq({name}))")
+
+    def check(numbers: str) -> str:
+        integers = reader.each([numbers], lambda n: matches(n, _INTEGER), "arrayFilter")
+        doubles = reader.each([numbers], lambda n: f"{matches(n, _INTEGER)} OR {is_a_double(n)}", "arrayAll")
+        kept = reader.let([stored], lambda name: documents.marked_numbers(documents.marked(name)))
+        return f"{doubles} AND (empty({integers}) OR hasAll({counted(kept)}, {counted(integers)}))"
+
+    return reader.let([documents.marked_numbers(sent)], check)
+
+
+def _opened(reader: Reader, type: Type, text: str) -> str:
+    """The members of an object, with each object that has a typed path inside it replaced by its own, dotted ones."""
+    steps = [path.split(".") for path in type.labels]
+    above = {".".join(path[:n]) for path in steps for n in range(1, len(path))} - set(type.labels)
+
+    def opened(pair: str) -> str:
+        is_above = f"{pair}.1 IN {literal(tuple(sorted(above)))} AND startsWith({pair}.2, '{{')"
+        inner = reader.let(
+            [f"{pair}.1"],
+            lambda name: reader.each(
+                [f"JSONExtractKeysAndValuesRaw({pair}.2)"], lambda each: f"({name} || '.' || {each}.1, {each}.2)"
+            ),
+        )
+        return f"if({is_above}, {inner}, [({pair}.1, {pair}.2)])"
+
+    pairs = f"JSONExtractKeysAndValuesRaw({documents.marked(text, fractions=True)})"
+    for _ in range(max(map(len, steps)) - 1 if above else 0):
+        pairs = f"arrayFlatten({reader.each([pairs], opened)})"
+    return pairs
+
+
+def _written(reader: Reader, type: Type, group: Group) -> str:
+    """An array with `"path":value` for each typed path of `group`."""
+    paths = literal([type.labels[n - 1] for n in group.positions])
+    return reader.each(
+        [paths, f"{group.outcomes}.1"],
+        lambda path, value: f"toJSONString({path}) || ':' || ifNull(toJSONString({_typed(group, value)}), 'null')",
+    )
+
+
+def _unchanged(type: Type, groups: Sequence[Group], parts: Parts) -> list[str]:
+    """The engine chooses the type of a Variant or Dynamic in a typed path anew, and may make a string of a number.
+
+    The text of an array shows that, for it has strings in quotes.
+    """
+    return [
+        f"toString([getSubcolumn({parts.value}, {literal(type.labels[n - 1])})]) "
+        f"= toString([{_typed(group, f'{group.outcomes}.1[{k}]')}])"
+        for group in groups
+        if families.holds_any_json(group.type)
+        for k, n in enumerate(group.positions, 1)
+    ]
+
+
+def _typed(group: Group, value: str) -> str:
+    return f"CAST({value}, {literal(group.type.plain.sql)})"
+
+
+def _joined(members: str) -> str:
+    return f"'{{' || arrayStringConcat({members}, ',') || '}}'"
+
+
+def _precedence(member: Type) -> tuple[bool, bool, int]:
+    """Text first, times after numbers, and of two times the finer one."""
+    fineness = ("DateTime64", "DateTime").index(member.bare.name) if member.bare.name.startswith("DateTime") else 2
+    return member.bare.name != "String", member.is_time, fineness
+
+
+def _usual_form(member: Type, json: str) -> str:
+    """The condition that `json` is written as values of `member` are, where another type could read it too."""
+    if member.is_number:
+        return ("" if member.is_integer else "NOT ") + matches(json, _INTEGER)
+    return matches(json, '^"[-0-9]{10}"$') if member.bare.name in ("Date", "Date32") else ""
