@@ -1,5 +1,6 @@
 """Rows that a Python program holds: dicts, a DataFrame or an Arrow table."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -16,6 +17,8 @@ from rollhouse.reports import LoadReport
 from rollhouse.sql.text import Name
 
 _ROWS = 100_000
+_HOLDS_JSON = {b"rollhouse": b"json"}
+"""The metadata of an Arrow column whose values are JSON already."""
 
 Parcel: TypeAlias = list[bytes] | pa.RecordBatch
 """Rows in a form that can be sent to the process that owns the warehouse."""
@@ -37,11 +40,24 @@ def parcels(rows: Any) -> Iterator[Parcel]:
 
 def insert(writer: Writer, table: Name, parcel: Parcel, first_row: int) -> LoadReport:
     is_arrow = not isinstance(parcel, list)
-    lines = (
-        [line for each in tabular.as_json_lines(writer.engine.local, [parcel]) for line in each] if is_arrow else parcel
-    )
+    lines = _lines_of(writer, parcel) if is_arrow else parcel
     batch = Batch(table, lines, lambda event: f"insert, row {first_row + event.message}", Layout(binary=is_arrow))
     return report_of(batch, writer.write(batch))
+
+
+def _lines_of(writer: Writer, rows: pa.RecordBatch) -> list[bytes]:
+    ready = [n for n, field in enumerate(rows.schema) if field.metadata == _HOLDS_JSON]
+    others = rows.select([n for n in range(rows.num_columns) if n not in ready])
+    lines = [b"{}"] * rows.num_rows
+    if others.num_columns or not ready:
+        lines = [line for each in tabular.as_json_lines(writer.engine.local, [others]) for line in each]
+    for n in ready:
+        name = to_json(rows.schema.names[n])
+        lines = [
+            b"%b%b%b:%b}" % (line[:-1], b"," * (line != b"{}"), name, value or b"null")
+            for line, value in zip(lines, rows.column(n).to_pylist(), strict=True)
+        ]
+    return lines
 
 
 def _as_json(value: object) -> bytes:
@@ -62,17 +78,25 @@ def _plain(value: Any) -> object:
 
 
 def _from_pandas(frame: Any) -> pa.Table:
-    """A column of Python objects may mix types, which Arrow cannot hold, so its values go as text."""
-
-    def as_text(value: object) -> bytes:
-        if isinstance(value, str | bytes):
-            return value.encode(errors="replace") if isinstance(value, str) else value
-        return _as_json(value).strip(b'"')
-
+    """A column of Python objects may mix types, which Arrow cannot hold, so its values go as JSON."""
     if any(frame.index.names):
         frame = frame.reset_index(drop=set(frame.index.names) <= set(frame.columns))
-    arrays = [
-        pa.array(column.map(as_text, na_action="ignore") if column.dtype == object else column, from_pandas=True)
-        for _, column in frame.items()
-    ]
-    return pa.table(arrays, names=[str(name) for name in frame.columns])
+    arrays, fields = [], []
+    for name, column in frame.items():
+        is_mixed = column.dtype == object and not all(isinstance(each, str | bytes) for each in column.dropna())
+        if column.dtype == object:
+            column = column.map(_cell_as_json if is_mixed else _as_bytes, na_action="ignore")
+        arrays.append(pa.array(column, from_pandas=True))
+        fields.append(pa.field(str(name), arrays[-1].type, metadata=_HOLDS_JSON if is_mixed else None))
+    return pa.table(arrays, schema=pa.schema(fields))
+
+
+def _as_bytes(text: str | bytes) -> bytes:
+    return text.encode(errors="replace") if isinstance(text, str) else text
+
+
+def _cell_as_json(value: object) -> bytes:
+    if not isinstance(value, str | bytes):
+        return _as_json(value)
+    text = _as_bytes(value).decode(errors="surrogateescape")
+    return json.dumps(text, ensure_ascii=False).encode(errors="surrogateescape")

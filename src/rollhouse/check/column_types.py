@@ -1,0 +1,17 @@
+"""The rule about columns that events cannot fill."""
+
+from rollhouse.check.rule import ERROR, WARNING, Fault, Faults
+from rollhouse.ingest import families
+from rollhouse.model.pipeline import Pipeline
+from rollhouse.sql.statement import Statement
+
+
+def unreadable_type(pipeline: Pipeline, definition: Statement) -> Faults:
+    """A table that no view fills takes events. A rollup of that kind may also be filled by INSERT ... SELECT."""
+    table = pipeline.tables.get(definition.name)
+    if table is None or any(each.destination == table.name for each in pipeline.definitions.values()):
+        return
+    for column in table.insertable if not pipeline.views_into(table.name) else ():
+        if column.default is None and (refusal := families.refusal(column.type)):
+            fix = "send plain values, and let a view or a MATERIALIZED expression compute the column"
+            yield Fault(WARNING if table.is_rollup else ERROR, f"{column.name} cannot be filled; {refusal}", fix)
