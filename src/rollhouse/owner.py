@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollhouse.change import apply, engine_reader, pause, plan, replaced, replay, user_sql, wow_catalog
+from rollhouse.change.repair import verify_and_repair
 from rollhouse.change.sink import Sink
 from rollhouse.check import findings
 from rollhouse.check.scopes import Scope
@@ -50,7 +51,6 @@ from rollhouse.result import Answer
 from rollhouse.sql.text import Name
 from rollhouse.trial import case_files, cases, prove
 from rollhouse.watch.graph import Graph
-from rollhouse.watch.repair import verify_and_repair
 from rollhouse.watch.status import Watcher
 from rollhouse.watch.trace import trace
 

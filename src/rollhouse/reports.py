@@ -208,6 +208,8 @@ class TableStatus:
     """Rows whose TTL has passed, and that no merge has removed yet."""
     verification: str | None
     verified: datetime | None
+    stale: str | None = None
+    """Why the table may differ from the rows above it. Datasets do not read it until it is repaired."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import replace
 
-from rollhouse.change import backfill, on_cluster, replaced, shared_tables, tripwire, workshop
+from rollhouse.change import backfill, on_cluster, replaced, shared_tables, stale, tripwire, workshop
 from rollhouse.change.plan import WORKSHOP, Change, filled_name, plan_change
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError
@@ -46,6 +46,9 @@ def apply(
 ) -> Plan:
     """The caller makes sure that no other change runs."""
     shared_tables.undo_interrupted(writer)
+    is_any_stale = stale.stale_tables(writer.journal, wanted)
+    for table in stale.wait_for_mutations(writer.engine, wanted.tables, 10) if is_any_stale else ():
+        raise ChangeRefusedError(f"an ALTER of {table} has yet to finish, so nothing was changed; see system.mutations")
     change = plan_change(writer, wanted, forced, is_repair=is_repair)
     shown = show(writer, change)
     if change.losses and not allow_drop:

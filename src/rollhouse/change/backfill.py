@@ -18,6 +18,7 @@ from rollhouse.engine import Engine
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.coverage import is_reached
 from rollhouse.model.pipeline import Table, holds_keys
 from rollhouse.reports import Progress
 from rollhouse.sql.text import Name, literal, quote, quote_all
@@ -69,7 +70,7 @@ def check(engine: Engine, change: Change, fill: Fill, now: int) -> None:
     how = comparison_for(table, lineages, aggregated=any(feed.aggregates for feed in fill.feeds))
     if not all(how.decides(each.at) for each in table.expiries):
         return
-    unexpired = " AND ".join(["1", *(f"toDateTime({each.at.sql}) > {now}" for each in table.expiries)])
+    unexpired = " AND ".join(["1", *(f"NOT {is_reached(each.at, now).sql}" for each in table.expiries)])
     inputs = [(feed, _frozen(feed).sql + " FINAL" * needs_final(feed, table)) for feed in fill.feeds]
     kept = [(None, frozen_name(table.name).sql)] if fill.kept else []
     queries = [fill_query(change, fill, feed, rows, how.types) for feed, rows in [*inputs, *kept]]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
@@ -11,7 +12,7 @@ from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.project.catalog import read_definitions
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.sql.alter import alter_commands
-from rollhouse.sql.expr import Expr, Ref, substitute
+from rollhouse.sql.expr import Expr, Opaque, Ref, columns_of, is_volatile, substitute
 from rollhouse.sql.secrets import may_stand_for
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name, quote
@@ -62,17 +63,65 @@ class Differences:
         return f"the column {', '.join(self.dropped_columns(table))}{hint}"
 
     def rewritten(self, table: Name) -> set[str]:
-        """The columns whose stored values change: by a new type, or a new MATERIALIZED expression."""
-        found = set()
-        for name, before in self.origins(table).items():
-            a, b = self.new.tables[table].columns[name], self.old.tables[table].columns[before]
-            is_computed = a.kind == "MATERIALIZED" and a.default != (b.default and self.translate(table, b.default))
-            if a.stored and (a.type != b.type or is_computed or not b.stored):
-                found.add(name)
-        return found
+        """The columns whose stored values change: by a new type, or because they are computed again."""
+        new, old = self.new.tables[table].columns, self.old.tables[table].columns
+        pairs = ((new[name], old[before]) for name, before in self.origins(table).items())
+        retyped = {a.name for a, b in pairs if a.stored and (a.type != b.type or not b.stored)}
+        return retyped | {name for name in self.recomputed(table) if new[name].stored}
+
+    def recomputed(self, table: Name) -> set[str]:
+        """The ALIAS and MATERIALIZED columns whose expression, type or inputs change."""
+        new, old, origins = self.new.tables[table], self.old.tables[table].columns, self.origins(table)
+
+        def changes(name: str) -> bool:
+            if name not in origins:
+                return False
+            a, b = new.columns[name], old[origins[name]]
+            if a.insertable:
+                return b.kind == "ALIAS" and a.default != (b.default and self._renamed(table, b.default))
+            is_same = a.default == (b.default and self._renamed(table, b.default))
+            # An ALIAS drops the values that were sent, or that an earlier expression gave.
+            if not is_same or (a.kind == "ALIAS" and b.insertable):
+                return True
+            if not (a.default and (a.kind == "ALIAS" or new.can_recompute(a, "MATERIALIZED"))):
+                return False
+            return any(is_retyped(each) for each in [name, *columns_of(a.default)]) or any(
+                map(changes, columns_of(a.default))
+            )
+
+        def is_retyped(name: str) -> bool:
+            return name in origins and new.columns[name].type.plain != old[origins[name]].type.plain
+
+        return set(filter(changes, origins))
+
+    def redefined(self, table: Name) -> set[str]:
+        """The columns that the views of `table` get other values of, though no stored row is rewritten."""
+        return self._redefined.get(table, set())
+
+    @cached_property
+    def _redefined(self) -> dict[Name, set[str]]:
+        tables = (self.new.tables[name] for name in self.changed & self.old.tables.keys() & self.new.tables.keys())
+        return {
+            table.name: {n for n in self.recomputed(table.name) if not (table.has_parts and table.columns[n].stored)}
+            for table in tables
+        }
+
+    def has_new_default(self, table: Name) -> bool:
+        """Whether a column that some view leaves to its DEFAULT gets another, which is a part of what it writes."""
+        new, old = self.new.tables[table].columns, self.old.tables[table].columns
+        return any(
+            a.kind == "DEFAULT" and a.default and not is_volatile(a.default)
+            and a.default != (b.default and self._renamed(table, b.default))
+            and any(a.name not in view.select.outputs for view in self.new.views_into(table))
+            for a, b in ((new[name], old[before]) for name, before in self.origins(table).items())
+        )  # fmt: skip
 
     def translate(self, table: Name, expr: Expr) -> Expr:
-        """An expression over the old table, with the new names of its columns."""
+        """An expression over the old table, in terms of the new one. A column that is redefined has no equal there."""
+        gone = {name: Opaque(f"the former {quote(name)}") for name in self.redefined(table)}
+        return substitute(self._renamed(table, expr), gone)
+
+    def _renamed(self, table: Name, expr: Expr) -> Expr:
         return substitute(expr, {b: Ref(a) for a, b in self.renamed.get(table, {}).items()})
 
     def old_outputs(self, view: View) -> dict[str, Expr]:
@@ -85,6 +134,8 @@ class Differences:
         """Whether `new` would have written the rows that `old` did. Its name and layout do not count."""
         before, after = old.select, new.select
         if old.source != new.source or new.source not in self.old.tables.keys() & self.new.tables.keys():
+            return False
+        if after.columns & self.redefined(new.source):
             return False
         if before.features or after.features:
             return old.definition.select_sql({}) == new.definition.select_sql({}) and [*before.outputs] == [

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from rollhouse.change.retyping import retyped
 from rollhouse.model.pipeline import Pipeline, Table, View
-from rollhouse.sql.expr import Expr, Opaque, Ref, is_volatile, substitute
+from rollhouse.sql.expr import Expr, Opaque, Ref, columns_of, is_volatile, substitute
 from rollhouse.sql.text import Name, literal, quote, quote_all
 
 _INPUT = Name("rollhouse_input", "rollhouse_rows")
@@ -25,18 +26,25 @@ class Feed:
     views: tuple[View, ...]
     is_filled: bool = False
     """`table` is one that a change is building."""
+    source: Table | None = None
+    """The first view's source. Its computed columns that `table` lacks are computed from the others."""
 
     def then(self, *views: View) -> "Feed":
         return replace(self, views=(*self.views, *views))
 
     @property
     def stored_columns_read(self) -> list[str]:
-        return [self.columns[name] for name in self.views[0].select.columns if name in self.columns]
+        read = self.views[0].select.columns
+        read = frozenset(self.source.inputs(read, self.columns.keys())) if self.source else read
+        return [self.columns[name] for name in read if name in self.columns]
 
-    @property
+    @cached_property
     def lineage(self) -> dict[str, Expr]:
-        """Each column that the last view fills, as an expression over the columns of `table`."""
-        lineage: dict[str, Expr] = {name: Ref(stored) for name, stored in self.columns.items()}
+        """Each column that the last view fills, over those columns of `table` that are not computed from others."""
+        lineage = {name: self.table.expanded(Ref(stored)) for name, stored in self.columns.items()}
+        for name in self.views[0].select.columns - lineage.keys() if self.source else ():
+            if self.source and columns_of(value := self.source.expanded(Ref(name))) <= self.columns.keys():
+                lineage[name] = substitute(value, lineage)
         for view in self.views:
             unknown = {name: Opaque(quote(name)) for name in view.select.columns}
             lineage = {name: substitute(expr, unknown | lineage) for name, expr in view.select.outputs.items()}
@@ -70,8 +78,10 @@ def feeds_of(pipeline: Pipeline, view: View, avoiding: frozenset[Name]) -> Itera
         yield Feed(source, readable, (view,))
         return
     archives = [archive for archive in pipeline.archives(source.name) if archive.table.name not in avoiding]
-    if whole := [archive for archive in archives if view.select.columns <= archive.columns.keys()]:
-        yield Feed(whole[0].table, whole[0].columns, (view,))
+    if whole := [
+        each for each in archives if source.inputs(view.select.columns, each.columns.keys()) <= each.columns.keys()
+    ]:
+        yield Feed(whole[0].table, whole[0].columns, (view,), source=source)
     elif upper := pipeline.views_into(source.name):
         for above in upper:
             yield from (feed.then(view) for feed in feeds_of(pipeline, above, avoiding))

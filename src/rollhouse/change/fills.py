@@ -55,6 +55,8 @@ class Fill:
     """All of the old table's rows are kept, so those that arrive meanwhile are copied too."""
     kept_until: int = 0
     """The second from which no row is carried over."""
+    recomputed_from: int = 0
+    """The second at which the last bucket that is carried over ends."""
     lacks_past: bool = False
     """A view's earlier input is stored nowhere."""
     was_whole: bool = False
@@ -73,7 +75,7 @@ class Past:
     leftover: Set[Name]
     """Tables with rows from a view that is no longer there. Filling from a new view could count them twice."""
     gappy: Set[Name]
-    """Tables that a paused view feeds."""
+    """Tables that cannot stand in for the rows of a Null table: a paused view feeds them, or they are stale."""
 
 
 class Fills:
@@ -106,15 +108,19 @@ class Fills:
         added, removed = self._compare_views(name, views) if old else (views, [])
         above = [view.source for view in views if self._reads_stale(view)]
         is_reshaped = bool(old and old.has_parts and name in found.changed and name not in found.in_place)
+        has_new_default = bool(old and name in found.changed and found.has_new_default(name))
         reason = self._forced.get(name) or (
             "it is new" if not old
             else f"it is below {above[0]}" if above
             else f"{removed[0].name} {'changed' if added else 'is gone'}" if removed
             else f"{added[0].name} is new" if added
+            else "a DEFAULT that its view relies on changed" if has_new_default
             else "its engine, keys, types or fixed settings changed"
         )  # fmt: skip
         is_restored = bool(added and name in self._past.leftover and not table.version)
-        needs_recomputing = name in self._forced or bool(views and (above or removed or is_restored or not old))
+        needs_recomputing = name in self._forced or bool(
+            views and (above or removed or is_restored or has_new_default or not old)
+        )
         if table.is_null:
             return self._recomputed(table, reason, views) if needs_recomputing or added else None
         if not (needs_recomputing or added or is_reshaped) or not table.has_parts:
@@ -123,7 +129,7 @@ class Fills:
             return self._recomputed(table, reason, views)
 
         copy = self._copied(table, reason, added) if not needs_recomputing else None
-        if needs_recomputing and len(views) == len(added) == len(removed) == 1:
+        if needs_recomputing and not has_new_default and len(views) == len(added) == len(removed) == 1:
             copy = self._rewritten_row_by_row(table, reason, removed[0], added[0])
         # Rows that the old engine merged can be told apart again only from above.
         if copy and (not views or old.keeps_every_row or not (is_reshaped or needs_recomputing)):
@@ -158,13 +164,13 @@ class Fills:
         return fill
 
     def _copied(self, table: Table, reason: str, added: list[View]) -> Fill:
-        rewritten = self._found.rewritten(table.name)
+        recomputed = self._found.recomputed(table.name)
         old = self._old.tables[table.name].columns
         columns = {
             name: Ref(before)
             for name, before in self._found.origins(table.name).items()
             if table.columns[name].stored and old[before].kind != "EPHEMERAL"
-            if not (name in rewritten and table.columns[name].kind == "MATERIALIZED")
+            if name not in recomputed
         }
         fill = Fill(table, reason, added, kept=Kept(self._old.tables[table.name], columns), is_copy=True)
         self._add_feeds(fill, fill.notes)
@@ -195,8 +201,9 @@ class Fills:
             if isinstance(translated := found.translate(old.source, expr), Ref) and name in had.columns:
                 inputs[translated.name] = Ref(name)
         before = found.old_outputs(old)
-        changed = {name: expr for name, expr in new.select.outputs.items() if before.get(name) != expr}
-        where = new.select.where if old_where is None else None
+        redefined = {name: source.expanded(Ref(name)) for name in found.redefined(new.source)}
+        changed = {n: substitute(expr, redefined) for n, expr in new.select.outputs.items() if before.get(n) != expr}
+        where = substitute(new.select.where, redefined) if new.select.where and old_where is None else None
         needed = [*changed.values(), *([where] if where else [])]
         if any(columns_of(expr) - inputs.keys() for expr in needed) or any(
             isinstance(part, Opaque) for expr in needed for part in parts_of(expr)
@@ -222,12 +229,11 @@ class Fills:
 
     def _feeds(self, view: View, destination: Name) -> Iterator[Feed]:
         """Like `feeds_of`, but for a new view over the tables that will be there: filled, or as they are now."""
-        name, old = view.source, self._old.tables.get(view.source)
+        name, old, source = view.source, self._old.tables.get(view.source), self._new.tables.get(view.source)
         if fill := self.fills.get(name):
             if fill.table.has_parts:
-                yield Feed(
-                    fill.table, {column.name: column.name for column in fill.table.stored}, (view,), is_filled=True
-                )
+                columns = {column.name: column.name for column in fill.table.stored}
+                yield Feed(fill.table, columns, (view,), is_filled=True, source=source)
                 return
             if name in self._past.direct:
                 raise NoStoredRowsError(f"events were written straight to {name}, which stores no rows")
@@ -235,15 +241,16 @@ class Fills:
         elif old is None:
             return
         else:
-            origins = self._found.origins(name) if name in self._new.tables else {n: n for n in old.columns}
+            origins = self._found.origins(name) if source else {n: n for n in old.columns}
+            valid = {a: b for a, b in origins.items() if a not in self._found.redefined(name)}
             if old.has_parts:
-                yield Feed(old, {a: b for a, b in origins.items() if old.columns[b].stored}, (view,))
+                yield Feed(old, {a: b for a, b in valid.items() if old.columns[b].stored}, (view,), source=source)
                 return
-            needed = {origins[column] for column in view.select.columns if column in origins}
             for archive in self._old.archives(name) if old.is_null else []:
-                if needed <= archive.columns.keys() and archive.table.name not in {destination, *self._past.gappy}:
-                    columns = {a: archive.columns[b] for a, b in origins.items() if b in archive.columns}
-                    yield Feed(archive.table, columns, (view,))
+                columns = {a: archive.columns[b] for a, b in valid.items() if b in archive.columns}
+                needed = (source or old).inputs(view.select.columns, columns.keys()) & origins.keys()
+                if needed <= columns.keys() and archive.table.name not in {destination, *self._past.gappy}:
+                    yield Feed(archive.table, columns, (view,), source=source)
                     return
             above = [] if name in self._past.direct else self._new.views_into(name)
         if not above:

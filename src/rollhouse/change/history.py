@@ -6,16 +6,22 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rollhouse.change import verify
+from rollhouse.change.carrying import carried_columns
 from rollhouse.change.differences import Differences
 from rollhouse.change.feeds import Feed, as_stored
 from rollhouse.change.fills import Fill, Kept
-from rollhouse.change.horizon import Horizon, horizons, keys_after, late_starts
+from rollhouse.change.horizon import bucket_end, horizons, late_starts, time_columns
 from rollhouse.change.measures import comparison_for
+from rollhouse.change.row_counts import has_every_row
+from rollhouse.change.stale import stored_feeds
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.ingest.writer import Writer
-from rollhouse.model.pipeline import Table, holds_keys
-from rollhouse.sql.expr import Const, Expr, Ref, columns_of, follows, substitute
+from rollhouse.model.buckets import follows
+from rollhouse.model.coverage import Horizon, keys_after
+from rollhouse.model.pipeline import Table, View, holds_keys
+from rollhouse.model.totals import Total
+from rollhouse.sql.expr import Const, Ref, aggregates_of, columns_of
 from rollhouse.sql.text import Name, literal, quote
 
 
@@ -55,7 +61,13 @@ class History:
             fill.notes += [f"it starts with what the TTL of {name} has left" for name in expiring]
             return
         self._check_removed(fill, feeds)
-        columns = self._carried_columns(fill, old)
+        engine, journal = self._writer.engine, self._writer.journal
+        limits = [
+            (feed, horizon)
+            for feed in feeds
+            for horizon in [*self.ttl_horizons(feed), *late_starts(engine, journal, feed, table.name)]
+        ]
+        columns = carried_columns(self._found, fill, {horizon.column.name for _, horizon in limits if horizon})
         how = comparison_for(table, [feed.lineage for feed in fill.feeds], aggregated=any(f.aggregates for f in feeds))
         keys = [*how.keys, *([table.version] if table.version else [])]
 
@@ -65,37 +77,61 @@ class History:
             )
 
         usable = [key for key in keys if columns_of(key) <= columns.keys()]
-        edges: dict[str, Horizon] = {}
+        edges: dict[str, tuple[Feed, Horizon]] = {}
         has_older = is_blind = False
-        for feed in feeds:
-            late = late_starts(self._writer.engine, self._writer.journal, feed, table.name)
-            for horizon, is_ttl in [*self._horizons(feed), *((each, True) for each in late)]:
-                after = horizon and keys_after(horizon, table, usable, feed.lineage)
-                if horizon and after:
-                    is_older = count(keys_after(horizon, table, usable, feed.lineage, "<") or "0") > 0
-                    has_older |= is_older
-                    edges |= {after: horizon} if is_ttl or is_older else {}
-                elif horizon and not is_ttl:
-                    is_blind |= self._has_older(old, feed, horizon)
-                else:
-                    is_blind = True
-        if not (edges or is_blind) or (not has_older and not self._is_repair and self._was_whole(table.name)):
+        for feed, horizon in limits:
+            if horizon and (after := keys_after(horizon, table, usable, feed.lineage)):
+                has_older |= count(keys_after(horizon, table, usable, feed.lineage, "<") or "0") > 0
+                edges[after] = feed, horizon
+            else:
+                is_blind = True
+        # Rows also go by DROP PARTITION. That shows as buckets from before the oldest row that no TTL explains.
+        explained = " AND ".join(["1", *edges])
+        for feed, horizon in [(root, each) for root in feeds for each in self._oldest_rows(root)]:
+            if not (after := keys_after(horizon, table, usable, feed.lineage)):
+                is_blind |= self._has_older(old, feed, horizon)
+            elif count(f"{keys_after(horizon, table, usable, feed.lineage, '<')} AND {explained}"):
+                has_older, edges[after] = True, (feed, horizon)
+        if not (edges or is_blind):
             fill.was_whole = True
+            return
+        if not has_older and not self._is_repair and self._is_exact(table.name, {}):
+            fill.was_whole = self._would_show_a_lost_row(fill)
             return
         if is_blind:
             above = ", ".join(dict.fromkeys(str(feed.table.name) for feed in feeds))
             fill.losses.append(f"what it counts of rows that are no longer in {above}: no time key can carry that over")
             return
-        fill.where = " AND ".join(edges)
+        ends = {}
+        for after, (feed, horizon) in edges.items():
+            end = bucket_end(engine, horizon, table, usable, feed.lineage)
+            if self._is_boundary_whole(old, feed, horizon, after):
+                ends[keys_after(horizon, table, usable, feed.lineage, ">=") or after] = horizon.second
+            else:
+                ends[after] = end
+        edge = max((horizon for _, horizon in edges.values()), key=lambda each: each.second)
+        fill.where, fill.kept_until, fill.recomputed_from = " AND ".join(ends), edge.second, max(ends.values())
         fill.kept = Kept(old, columns, where=f"NOT ({fill.where})")
-        edge = max(edges.values(), key=lambda each: each.text)
-        fill.kept_until = edge.first_whole_second(self._writer.engine)
         if carried := count(fill.kept.where):
             fill.notes.append(f"{carried:,} rows, up to the bucket of {edge.text}, are carried over as they are")
             self._check_types(fill, fill.kept)
             used = {name for expr in columns.values() for name in columns_of(expr)}
             if lost := [column.name for column in old.stored if column.name not in used and column.insertable]:
                 fill.losses.append(f"{', '.join(lost)} in the {carried:,} rows that are carried over")
+
+    def ttl_horizons(self, feed: Feed) -> list[Horizon | None]:
+        """One for each TTL, present or former, that may have taken from what `feed` reads."""
+        writer, table = self._writer, feed.table
+
+        def is_intact() -> bool:
+            with writer.fence():
+                return has_every_row(writer, self._found.old, table)
+
+        may_be = bool(table.expiries) and not feed.is_filled and verify.may_write(writer)
+        is_whole = may_be and self._ask(f"intact {table.name}", is_intact)
+        return horizons(
+            writer.engine, writer.journal, table, feed.stored_columns_read, self.now, has_every_row=is_whole
+        )
 
     def check_copy(self, fill: Fill) -> None:
         """Add what a copy would lose."""
@@ -136,10 +172,11 @@ class History:
         name, removed = fill.table.name, self._writer.journal.all("rows removed")
         if self._is_repair or not (tables := [feed for feed in feeds if str(feed.table.name) in removed]):
             return
-        oldest = {
-            feed.table.name: each for feed in tables for each, is_ttl in self._horizons(feed) if each and not is_ttl
-        }
-        if self._ask(f"differs {name}", lambda: verify.differs(self._writer, name, oldest)):
+        oldest = {feed.table.name: each for feed in tables for each in self._oldest_rows(feed)}
+        status = self._ask(
+            f"status {name}", lambda: verify.status_of(self._writer, name, oldest, ">", despite_ttl=False)
+        )
+        if status == "differing":
             fill.losses.append(
                 f"what it counts of rows that were deleted from {tables[0].table.name}; "
                 "if that is meant, `verify --repair` removes it"
@@ -157,73 +194,53 @@ class History:
         else:
             yield from (root.then(*feed.views) for upper in fill.feeds for root in self._roots(upper, fills))
 
-    def _horizons(self, feed: Feed) -> Iterator[tuple[Horizon | None, bool]]:
-        """Each TTL's, and the oldest row's: rows also go by DROP PARTITION, or by a TTL that has been lifted."""
-        for horizon in horizons(
-            self._writer.engine, self._writer.journal, feed.table, feed.stored_columns_read, self.now
-        ):
-            yield horizon, True
-        if feed.is_filled or self._is_repair:
-            return
-        for column in feed.table.stored:
-            if column.type.is_time and any(follows(expr, column.name) for expr in feed.lineage.values()):
-                oldest = f"ifNull(toString(minOrNull({quote(column.name)})), '2100-01-01')"
-                text = self._value(f"SELECT {oldest} FROM {feed.table.name.sql}")
-                yield (
-                    Horizon(column.name, Const(f"CAST({literal(text)}, {literal(column.type.bare.sql)})"), text),
-                    False,
-                )
+    def _oldest_rows(self, feed: Feed) -> Iterator[Horizon]:
+        """For each time that the destination follows, the oldest row's. Repair takes the rows as they are."""
+        for column in () if feed.is_filled or self._is_repair else time_columns(feed):
+            oldest = f"ifNull(toString(minOrNull({quote(column.name)})), '2100-01-01')"
+            text = self._value(f"SELECT {oldest} FROM {feed.table.name.sql}")
+            value = f"CAST({literal(text)}, {literal(column.type.bare.sql)})"
+            yield Horizon(column, Const(value), text, self._value(f"SELECT toUnixTimestamp(toDateTime({value} + 1))"))
+
+    def _old_keys_after(self, old: Table, feed: Feed, horizon: Horizon, operator: str) -> str | None:
+        """Like `keys_after`, for the old table and the views that fed it."""
+        before = [each for each in stored_feeds(self._found.old, old.name) if each.table.name == feed.table.name]
+        # A table that never merges is told apart by all of its columns.
+        keys = [Ref(column.name) for column in old.stored] if old.keeps_every_row else old.key
+        return next(filter(None, (keys_after(horizon, old, keys, each.lineage, operator) for each in before)), None)
 
     def _has_older(self, old: Table, feed: Feed, horizon: Horizon) -> bool:
         """Whether the old table, by its own time key, reaches back further than the rows that fed it."""
-        for view in self._found.old.views_into(old.name):
-            if view.source == feed.views[0].source:
-                lineage = Feed(feed.table, feed.columns, (view,)).lineage
-                if condition := keys_after(horizon, old, old.key, lineage, "<"):
-                    return self.rows(old.name, condition) > 0
-        return False
+        condition = self._old_keys_after(old, feed, horizon, "<")
+        return condition is not None and self.rows(old.name, condition) > 0
 
-    def _carried_columns(self, fill: Fill, old: Table) -> dict[str, Expr]:
-        """By name, but a time bucket only from one that lies inside it."""
-        table, found = fill.table, self._found
-        columns: dict[str, Expr] = {
-            name: Ref(before)
-            for name, before in found.origins(table.name).items()
-            if table.columns[name].stored and old.columns[before].stored and _can_carry(old, before, table, name)
-        }
-        for view in fill.views:
-            twins = [each for each in found.old.views_into(table.name) if each.source == view.source]
-            for name, expr in view.select.outputs.items() if twins else ():
-                time_columns = [column for column in columns_of(expr) if follows(expr, column)]
-                if not (time_columns and table.columns[name].type.is_time):
-                    continue
-                buckets = {n: found.translate(view.source, e) for n, e in twins[0].select.outputs.items()}
-                buckets = {n: e for n, e in buckets.items() if follows(e, time_columns[0]) and n in old.columns}
-                columns.pop(name, None)
-                for before, bucket in sorted(buckets.items(), key=lambda each: each[1] != expr):
-                    if bucket == expr or self._nests(bucket, expr, view.source, time_columns[0]):
-                        columns[name] = (
-                            Ref(before) if bucket == expr else substitute(expr, {time_columns[0]: Ref(before)})
-                        )
-                        break
-        return columns
-
-    def _nests(self, inner: Expr, outer: Expr, table: Name, column: str) -> bool:
-        """Whether each bucket of `inner` lies in one of `outer`, tried on moments that span two years."""
-        type = literal(self._found.new.tables[table].columns[column].type.bare.sql)
-        moments = f"SELECT CAST(toDateTime(1700000000 + number * 631), {type}) AS {quote(column)} FROM numbers(100000)"
-        try:
-            return bool(
-                self._value(f"SELECT min({substitute(outer, {column: inner}).sql} = {outer.sql}) FROM ({moments})")
-            )
-        except EngineError as error:
-            if is_transient(error):
-                raise
+    def _is_boundary_whole(self, old: Table, feed: Feed, horizon: Horizon, after: str) -> bool:
+        """Whether the bucket that `horizon` falls in keeps its size, and the stored rows still give all that it has."""
+        boundary = self._old_keys_after(old, feed, horizon, "=")
+        if not boundary or self._old_keys_after(old, feed, horizon, ">") != after or not self.rows(old.name, boundary):
             return False
+        return self._is_exact(old.name, {feed.table.name: horizon})
 
-    def _was_whole(self, table: Name) -> bool:
-        """Whether the old table equals all that the stored rows give, so that none of them has gone."""
-        return bool(self._ask(f"whole {table}", lambda: verify.is_wholly_exact(self._writer, table)))
+    def _is_exact(self, table: Name, around: Mapping[Name, Horizon]) -> bool:
+        """Whether the old table equals what the stored rows give: all of it, or its buckets at some horizons."""
+        question = " ".join([f"whole {table}", *(f"{name} {each.text}" for name, each in around.items())])
+        return bool(
+            self._ask(question, lambda: verify.status_of(self._writer, table, around, "=", despite_ttl=True) == "exact")
+        )
+
+    def _would_show_a_lost_row(self, fill: Fill) -> bool:
+        """Whether the old table counted, or summed, every row that the new views read. A maximum may hide a loss."""
+        filters = {view.select.where for view in fill.views}
+
+        def adds_up(view: View) -> bool:
+            totals = (Total.of(call) for expr in view.select.outputs.values() for call in aggregates_of(expr))
+            return view.select.group_by is None or any(
+                re.match("count|sum", t.function) and not t.conditions for t in totals
+            )
+
+        views = self._found.old.views_into(fill.table.name)
+        seen = {view.select.where and self._found.translate(view.source, view.select.where) for view in views}
+        return all(map(adds_up, views)) and (None in seen or filters <= seen)
 
     def _value(self, query: str) -> Any:
         return self._ask(query, lambda: self._writer.engine.value(query))
@@ -232,11 +249,3 @@ class History:
         if question not in self.facts:
             self.facts[question] = answer()
         return self.facts[question]
-
-
-def _can_carry(old: Table, before: str, new: Table, name: str) -> bool:
-    a, b = old.columns[before].type, new.columns[name].type
-    if "AggregateFunction" in (a.name, b.name):
-        return a == b
-    is_alike = a.bare == b.bare or (a.is_number and b.is_number) or (a.is_time and b.is_time)
-    return (is_alike or b.bare.name == "String") and a.nullable <= b.nullable

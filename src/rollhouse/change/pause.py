@@ -52,7 +52,8 @@ def switch(writer: Writer, name: Name, *, on: bool) -> None:
 def _pause_view(writer: Writer, view: View) -> None:
     refuse_hidden(writer.engine, [Ddl(view.name, view.definition.sql)])
     source, buffer, feeder = writer.pipeline.table(view.source), _buffer(view.name), _feeder(view.name)
-    columns = [column for column in source.stored if column.name in view.select.columns] or source.stored[:1]
+    read = source.inputs(view.select.columns)
+    columns = [column for column in source.stored if column.name in read] or source.stored[:1]
     structure = ", ".join(f"{quote(column.name)} {column.type.sql}" for column in columns)
     names = quote_all(column.name for column in columns)
     script = [

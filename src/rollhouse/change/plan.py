@@ -4,18 +4,20 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Any
 
-from rollhouse.change import pause, replaced, wholeness
+from rollhouse.change import pause, replaced, stale, wholeness
 from rollhouse.change.differences import Differences, chores_after
 from rollhouse.change.fills import Fill, Fills, Past
 from rollhouse.change.history import History
-from rollhouse.change.horizon import remember_horizons
+from rollhouse.change.horizon import remember_ttls
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl
 from rollhouse.ingest.writer import Writer
-from rollhouse.model.pipeline import Pipeline, creation_order, holds_keys
+from rollhouse.model.coverage import NEVER, SECOND, Span, expired_by
+from rollhouse.model.pipeline import Pipeline, Table, creation_order, holds_keys
 from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.unique import seen_view
 from rollhouse.reports import Plan, Step
@@ -105,13 +107,34 @@ class _Planner:
         fingerprint = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
         begun = writer.journal.get("change", "begun", {})
         facts = begun["facts"] if begun.get("fingerprint") == fingerprint else {}
+        self._doubts = stale.stale_tables(writer.journal, old)
+        self._is_repair = is_repair
         self._history = History(writer, found, facts, is_repair=is_repair)
         self.change = Change(found, fingerprint, facts)
 
         self._decide_fills(forced, _from_the_log if is_replay else self._history.complete)
         self._write()
-        whole = wholeness.Wholeness(writer, found, self._history.now, self._history.rows)
-        self.change.marks += whole.marks(self.change.fills)
+        self.change.marks += wholeness.Wholeness(writer, found, self._history).marks(self.change.fills)
+        self.change.marks += self._settled_doubts()
+
+    def _settled_doubts(self) -> list[Mark]:
+        """A recomputed table is no longer stale. What it carries over of its doubt, or of one above, is a gap."""
+        journal, new = self._writer.journal, self._new
+        recomputed = {name: fill for name, fill in self.change.fills.items() if not fill.is_copy}
+        before = stale.gaps(journal)
+        gone = [name for name in before if name not in new.tables]
+        gaps: dict[Name, list[Span]] = {name: [] for name in [*gone, *recomputed]}
+        for name, fill in recomputed.items():
+            above = [each for each in self._doubts if name in new.below([each])]
+            carried = Span(end=fill.recomputed_from * SECOND) if fill.kept else NEVER
+            gaps[name] += [span & carried for span in (*before.get(name, ()), *(self._doubts[n].span for n in above))]
+            gaps[name] += [
+                span for feed in fill.feeds for span in gaps.get(feed.table.name, before.get(feed.table.name, ()))
+            ]
+        cleared = dict.fromkeys(name for name in self._doubts if name in recomputed or name not in new.tables)
+        changed = {name: spans for name, spans in gaps.items() if any(spans) or name in before}
+        marks = stale.stale_marks(journal, self._old, cleared) if cleared else []
+        return [*marks, *starmap(stale.gaps_mark, changed.items())]
 
     def _decide_fills(self, forced: Mapping[Name, str], complete: Callable[[Fill, Mapping[Name, Fill]], None]) -> None:
         old, new, journal = self._old, self._new, self._writer.journal
@@ -119,9 +142,11 @@ class _Planner:
         missing = [view for name, view in new.views.items() if name in self._managed and name not in old.views]
         past = Past(
             direct={Name(*name) for name in journal.all("written directly").values()}
-            | {v.destination for v in foreign},
+            | {v.destination for v in foreign}
+            | {name for name, doubt in self._doubts.items() if doubt.has_own_rows and not self._is_repair},
             leftover={Name(*name) for name in journal.all("leftover rows").values()} | {v.destination for v in missing},
-            gappy={old.views[name].destination for name in self._paused},
+            gappy={old.views[name].destination for name in self._paused}
+            | {name for name, doubt in self._doubts.items() if doubt.reason != stale.DIFFERED},
         )
         unbounded = (name for name, table in new.tables.items() if holds_keys(name) and not table.expiries)
         forced = {
@@ -161,11 +186,10 @@ class _Planner:
             if len(new.views_into(view.destination)) < len(old.views_into(view.destination)):
                 change.marks.append(Mark("leftover rows", str(view.destination), view.destination))
         for name in self._found.changed & old.tables.keys() & new.tables.keys():
-            if old.tables[name].expiries not in ((), new.tables[name].expiries):
-                writer = self._writer
-                change.marks.append(
-                    remember_horizons(writer.engine, writer.journal, old.tables[name], self._history.now)
-                )
+            are_lifted = _ttls(old.tables[name]) not in (_NO_TTLS, _ttls(new.tables[name]))
+            if (names := {b: a for a, b in self._found.renamed[name].items()}) or are_lifted:
+                engine, journal, now = self._writer.engine, self._writer.journal, self._history.now
+                change.marks.append(remember_ttls(engine, journal, old.tables[name], now, names, are_lifted=are_lifted))
         databases = {name.database for name in old.definitions} | {"default"}
         looked_up = self._looked_up()
         for name in creation_order(new.definitions):
@@ -257,9 +281,7 @@ class _Planner:
                 )
         reason = "; ".join(" ".join(command.split())[:100] for command in commands)
         if "MATERIALIZE TTL" in chores and table.expiries:
-            now = " OR ".join(
-                f"({each.at.sql} <= now() AND {each.where.sql if each.where else 1})" for each in table.expiries
-            )
+            now = " OR ".join(expired_by(each, self._history.now).sql for each in table.expiries)
             kept = self._found.origins(name)
             if all(kept.get(column) == column for each in table.expiries for column in each.columns):
                 reason += f"; {self._history.rows(name, now):,} rows expire now"
@@ -322,6 +344,13 @@ class _Planner:
 
     def _short(self, name: Name) -> str:
         return name.short(self._writer.settings.database) if name.table else name.database
+
+
+def _ttls(table: Table) -> object:
+    return table.expiries, [(column.name, column.ttl) for column in table.stored if column.ttl]
+
+
+_NO_TTLS: object = ((), [])
 
 
 def _forgotten(table: Name) -> list[Mark]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollhouse.change import apply
 from rollhouse.change.plan import WORKSHOP, Change, deployed, filled_name, plan_change
+from rollhouse.change.stale import stale_tables
 from rollhouse.errors import ChangeRefusedError, InputError
 from rollhouse.ingest import kafka_log, notifications
 from rollhouse.ingest.journal import Mark
@@ -103,6 +104,7 @@ def _make(
 
 def _refuse_other_rows(writer: Writer, source: Name, below: list[Name], only_fed: list[Name]) -> None:
     pipeline, direct = deployed(writer), writer.journal.all("written directly")
+    direct |= {str(name): doubt for name, doubt in stale_tables(writer.journal, pipeline).items() if doubt.has_own_rows}
     for name in only_fed:
         others = [view.name for view in pipeline.views_into(name) if view.source not in below]
         if others or str(name) in direct:

@@ -1,26 +1,133 @@
-"""Running a user's own statements."""
+"""Running a user's own statements, and recording what they leave stale."""
 
-from collections.abc import Mapping
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
-from rollhouse.change import by_hand, plan
+from rollhouse.change import plan, row_counts, stale
+from rollhouse.change.doubts import Doubts, resolved
+from rollhouse.change.horizon import remember_ttls
+from rollhouse.errors import RollhouseError
 from rollhouse.ingest import dictionaries
-from rollhouse.ingest.writer import Writer
-from rollhouse.sql.text import quote
+from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.writer import Writer, written_directly
+from rollhouse.model.pipeline import Pipeline, holds_keys
+from rollhouse.project.unique import seen_view
+from rollhouse.sql.effects import Action, Effect, read_effects
+from rollhouse.sql.text import Name, quote
+
+_INSERTS = (Action.INSERT, Action.PART_INSERT)
+_MUTATION_SECONDS = 2
+"""How long intake waits for an ALTER that was sent without `mutations_sync`. After that it goes on beside intake."""
 
 
 def run(writer: Writer, query: str, format: str, settings: Mapping[str, object]) -> bytes:
-    database = writer.settings.database
-    is_reading = writer.engine.local.is_read_only(query)
-    if database != "default" and not writer.engine.value(f"EXISTS DATABASE {quote(database)}"):
+    engine, database = writer.engine, writer.settings.database
+    is_reading = engine.local.is_read_only(query)
+    if database != "default" and not engine.value(f"EXISTS DATABASE {quote(database)}"):
         if is_reading:
             database = "default"
         else:
-            writer.engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
+            engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
     if is_reading:
-        return writer.engine.output_for_user(query, format, database, settings)
+        return engine.output_for_user(query, format, database, settings)
+    statements = read_effects(engine.parser, query, database)
     with writer.fence(changes_schema=True, to_repair=True):
-        by_hand.take_note(writer, query)
-        output = writer.engine.output_for_user(query, format, database, settings)
-        own = plan.managed(writer) if writer.engine.is_server else set(writer.pipeline.dictionaries)
-        dictionaries.reload(writer.engine, set(dictionaries.loaded(writer.engine)) & own)
+        script = _Script(writer, statements)
+        try:
+            output = engine.output_for_user(query, format, database, settings)
+        except RollhouseError:
+            with suppress(RollhouseError):  # The record of a statement that was cut short then stands.
+                script.finish(has_failed=True)
+            raise
+        else:
+            script.finish(has_failed=False)
+        finally:
+            stale.running.discard(script.id)
+        own = plan.managed(writer) if engine.is_server else set(writer.pipeline.dictionaries)
+        dictionaries.reload(engine, set(dictionaries.loaded(engine)) & own)
     return output
+
+
+class _Script:
+    """Records the worst that a script can do before it runs, and what it did afterwards. The caller holds the fence."""
+
+    def __init__(self, writer: Writer, statements: list[list[Effect]]) -> None:
+        self.id = uuid.uuid4().hex
+        self._writer, self._journal = writer, writer.journal
+        self._before = pipeline = plan.deployed(writer)
+        self._effects = effects = [each for group in statements for one in group for each in resolved(pipeline, one)]
+        self._doubts = Doubts(writer, pipeline, effects, is_one_statement=len(statements) == 1)
+        self._known = stale.stale_tables(self._journal, pipeline)
+        reached = (pipeline.tables.get(name) for name in pipeline.below(each.table for each in effects))
+        self._counted = [t for t in reached if t and t.expiries and row_counts.has_every_row(writer, pipeline, t)]
+        worst = self._doubts.at_worst()
+        stale.running.add(self.id)
+        # Datasets stop reading a table before the rows above it change. An INSERT that succeeds reaches every table.
+        edited = {name: worst[name] for name in self._doubts.of_edits()}
+        marks = stale.stale_marks(self._journal, pipeline, stale.joined(self._known, edited)) if edited else []
+        self._journal.commit([*marks, stale.statement_mark(self.id, worst), *self._precautions(statements)])
+
+    def finish(self, *, has_failed: bool) -> None:
+        writer, journal = self._writer, self._journal
+        with writer.fence(changes_schema=True, to_repair=True):
+            pass  # Leaving it has the schema read anew.
+        pipeline = plan.deployed(writer)
+        touched = [each.table for each in self._effects if each.action in (Action.EDIT, Action.REMOVE)]
+        is_settled = not (touched and stale.wait_for_mutations(writer.engine, touched, _MUTATION_SECONDS))
+        found, done = self._doubts.afterwards(pipeline, has_failed=has_failed)
+        marks = [stale.statement_mark(self.id, {}), *([Mark("change", "begun", None)] if found else [])]
+        marks += [Mark("rows removed", str(each.table), time.time()) for each in done if each.action is Action.REMOVE]
+        inserted = (each.table for each in done if each.action in _INSERTS)
+        marks += [written_directly(name) for name in inserted if not stale.stored_feeds(pipeline, name)]
+        for table in (each for each in self._counted if is_settled and each.name in pipeline.tables):
+            marks += row_counts.recounted(writer, pipeline, pipeline.tables[table.name])
+        # A table that nothing can be compared with is past repair, and so is what it has passed on.
+        gaps = stale.gaps(journal)
+        for name in [name for name in found if pipeline.views_into(name) and not stale.stored_feeds(pipeline, name)]:
+            span = found.pop(name).span
+            gaps |= {each: (*gaps.get(each, ()), span) for each in pipeline.below([name])}
+        changes: dict[Name, stale.Doubt | None] = dict.fromkeys(self._doubts.of_edits())
+        changes |= stale.joined(self._known, found)
+        if any(each.action is Action.REMOVE for each in done):
+            empty = {name for name in pipeline.tables if self._is_empty(pipeline, name)}
+            right = {name for name in empty if all(f.table.name in empty for f in stale.stored_feeds(pipeline, name))}
+            changes |= dict.fromkeys(right & changes.keys())
+            gaps |= dict.fromkeys(right & gaps.keys(), ())
+            marks += [Mark("verification", str(name), None) for name in right]
+            marks += self._start_afresh(pipeline, empty, {each.table for each in done if each.action is Action.REMOVE})
+        marks += [stale.gaps_mark(name, spans) for name, spans in gaps.items()]
+        journal.commit([*stale.stale_marks(journal, pipeline, changes), *marks])
+
+    def _precautions(self, statements: list[list[Effect]]) -> Iterator[Mark]:
+        """A rebuild's snapshots would undo any change but an INSERT, and a TTL that is lifted brings no row back."""
+        if any(each.action not in _INSERTS for group in statements for each in group):
+            yield Mark("change", "begun", None)
+        for each in (each for each in self._effects if each.action in (Action.EXPIRE, Action.REDEFINE)):
+            table = self._before.tables.get(each.table)
+            if table and (table.expiries if each.action is Action.EXPIRE else any(c.ttl for c in table.stored)):
+                yield remember_ttls(self._writer.engine, self._journal, table, int(time.time()) + 1)
+
+    def _start_afresh(self, pipeline: Pipeline, empty: set[Name], emptied: set[Name]) -> Iterator[Mark]:
+        """Once no event of a source is left in the table that stands for it, its files and keys count as new."""
+        loaded = self._journal.all("file")
+        for source in (name for name in self._before.tables if not self._before.views_into(name)):
+            table, below = self._before.tables[source], self._before.below([source])
+            keeping = [each.table.name for each in self._before.archives(source)] if table.is_null else [source]
+            keeping = keeping or [
+                name for name in below if not holds_keys(name) and self._before.tables[name].has_parts
+            ]
+            if emptied.intersection(keeping) and all(name in empty or name not in pipeline.tables for name in keeping):
+                yield from (Mark("file", key, None) for key in loaded if key.rpartition(" ")[0] == str(source))
+                view = seen_view(pipeline, source)
+                if view and view.destination in pipeline.tables and source in pipeline.tables and not pipeline.sharded:
+                    self._writer.engine.execute(f"TRUNCATE TABLE {view.destination.sql}")
+
+    def _is_empty(self, pipeline: Pipeline, name: Name) -> bool:
+        is_near = name in self._doubts.nearby
+        return (
+            is_near
+            and pipeline.tables[name].has_parts
+            and not self._writer.engine.rows(f"SELECT 1 FROM {name.sql} LIMIT 1")
+        )

@@ -1,27 +1,33 @@
 """`verify`: each table that views feed, against a recomputation from the stored rows above it."""
 
-import operator
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import NamedTuple
 
-from rollhouse.change.compare import compare
+from rollhouse.change.compare import Outcome, by_key, compare
+from rollhouse.change.doubts import last_blocks
 from rollhouse.change.feeds import Feed, NoStoredRowsError, as_stored, feed_query, feeds_into
-from rollhouse.change.horizon import Horizon, horizons, keys_after, late_starts
+from rollhouse.change.horizon import WHOLE_FROM, bucket_end, former_ttls, horizons, late_starts
 from rollhouse.change.measures import Comparison, comparison_for
 from rollhouse.change.outsiders import outside_writers
 from rollhouse.change.pause import paused_views
+from rollhouse.change.row_counts import has_every_row
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.engine.server import Server
 from rollhouse.errors import EngineError, InputError
 from rollhouse.ingest.stage import STILL
 from rollhouse.ingest.writer import Writer
-from rollhouse.model.pipeline import Pipeline, Table, holds_keys
+from rollhouse.model.coverage import Horizon, is_reached, keys_after
+from rollhouse.model.pipeline import Merge, Pipeline, Table, holds_keys
+from rollhouse.model.totals import Total
 from rollhouse.project.unique import never_replaces
 from rollhouse.reports import Progress, TableVerdict
+from rollhouse.sql.expr import Call, Expr
+from rollhouse.sql.select import Feature
 from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name, quote_all
 
@@ -38,21 +44,37 @@ class Check:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Why a difference would prove nothing."""
+    since: int = 0
+    """The second from which keys are compared."""
+    only_shrinks: bool = False
+    """All that the doubts could explain is that the table has more than the rows above it."""
 
 
-def verify(
+class Result(NamedTuple):
+    verdict: TableVerdict
+    since: int = 0
+    """The second from which keys were compared."""
+    is_complete: bool = False
+    """No column was left out, or compared as an estimate."""
+
+
+def verify(writer: Writer, only: Sequence[Name], progress: Progress) -> dict[Name, TableVerdict]:
+    return {name: each.verdict for name, each in compare_tables(writer, only, progress).items()}
+
+
+def compare_tables(
     writer: Writer,
     only: Sequence[Name],
     progress: Progress,
     *,
     despite_ttl: bool = False,
-    after: Mapping[Name, Horizon] = {},
-    with_edge: bool = False,
-) -> dict[Name, TableVerdict]:
+    around: Mapping[Name, Horizon] = {},
+    operator: str = ">",
+) -> dict[Name, Result]:
     """With `despite_ttl`, rows are compared even where those above them may have expired.
 
-    `after` leaves out the keys that a table's rows up to a horizon feed, as far as a key tells. `with_edge` keeps
-    the bucket that the horizon falls in.
+    `around` has a horizon for some tables. Of what they feed, only the keys are compared that `keys_after` gives for
+    `operator`.
     """
     engine, database = writer.engine, writer.settings.database
     verdicts: dict[Name, TableVerdict] = {}
@@ -64,7 +86,8 @@ def verify(
         pipeline = writer.pipeline.without_own()
         checks = _checks(writer, pipeline, only, verdicts)
         needed = {table for check in checks for table in (check.table, *(feed.table for feed in check.feeds))}
-        frozen, before = {table.name: table.name for table in needed}, {} if is_exclusive else _last_blocks(engine)
+        frozen, before = {table.name: table.name for table in needed}, {} if is_exclusive else last_blocks(engine)
+        intact = {t.name for t in needed if is_exclusive and t.expiries and has_every_row(writer, pipeline, t)}
         if is_exclusive and not pipeline.sharded:
             scratch = stack.enter_context(engine.scratch())
             frozen = {t.name: snapshot(engine, t, Name(scratch, str(t.name)), pipeline.home(t.name)) for t in needed}
@@ -73,24 +96,26 @@ def verify(
         now = int(time.time()) + 1
         for done, check in enumerate(checks):
             progress("verifying", done, len(checks))
-            limit_to_whole_range(writer, check, now, despite_ttl=despite_ttl)
-            for feed in (feed for feed in check.feeds if feed.table.name in after):
-                later = keys_after(
-                    after[feed.table.name], check.table, check.how.keys, feed.lineage, ">=" if with_edge else ">"
-                )
+            _limit_to_coverage(writer, check, now, intact, despite_ttl=despite_ttl)
+            for feed in (feed for feed in check.feeds if feed.table.name in around):
+                later = keys_after(around[feed.table.name], check.table, _time_keys(check), feed.lineage, operator)
                 check.conditions += [later] if later else []
             verdicts[check.table.name] = run_check(engine, pipeline, check, frozen, database)
         # An insert that is half-way has reached some of its tables, and may not move while they are compared.
         inserts = "SELECT count() FROM system.processes WHERE query_kind = 'Insert'"
         is_busy = not is_exclusive and engine.value(inserts)
-        after_all = {} if is_exclusive else _last_blocks(engine)
+        after_all = {} if is_exclusive else last_blocks(engine)
     for check in checks:
         homes = [pipeline.home(table.name) for table in (check.table, *(feed.table for feed in check.feeds))]
         verdict = verdicts[check.table.name]
         if verdict.status == "differing" and (is_busy or any(before.get(n) != after_all.get(n) for n in homes)):
             doubt = "it differs, but rows arrived while it was being compared"
             verdicts[check.table.name] = replace(verdict, status="not checkable", notes=(doubt, *verdict.notes))
-    return dict(sorted(verdicts.items()))
+    results = {name: Result(verdict) for name, verdict in sorted(verdicts.items())}
+    for check in checks:
+        is_complete = not (check.how.left_out or any(each.tolerance.endswith("%") for each in check.how.measures))
+        results[check.table.name] = Result(verdicts[check.table.name], check.since, is_complete)
+    return results
 
 
 def may_write(writer: Writer) -> bool:
@@ -115,24 +140,12 @@ def _checks(
     return checks
 
 
-def is_wholly_exact(writer: Writer, table: Name) -> bool:
+def status_of(writer: Writer, table: Name, around: Mapping[Name, Horizon], operator: str, *, despite_ttl: bool) -> str:
+    """The verdict on some keys of one table; see `compare_tables`."""
     if not writer.pipeline.without_own().views_into(table):
-        return False
-    return verify(writer, [table], lambda *_: None, despite_ttl=True)[table].status == "exact"
-
-
-def differs(writer: Writer, table: Name, after: Mapping[Name, Horizon]) -> bool:
-    is_fed = bool(writer.pipeline.without_own().views_into(table))
-    return is_fed and verify(writer, [table], lambda *_: None, after=after)[table].status == "differing"
-
-
-def _last_blocks(engine: Engine) -> dict[Name, str]:
-    """For each table, something that an insert changes and a merge does not."""
-    query = (
-        "SELECT database, table, toString(sum(last)) FROM (SELECT database, table, max(max_block_number) + 1 AS last "
-        "FROM system.parts WHERE active GROUP BY database, table, partition_id) GROUP BY database, table"
-    )
-    return {Name(database, table): blocks for database, table, blocks in engine.rows(query)}
+        return "not checkable"
+    found = compare_tables(writer, [table], lambda *_: None, despite_ttl=despite_ttl, around=around, operator=operator)
+    return found[table].verdict.status
 
 
 def snapshot(engine: Engine, table: Table, name: Name, home: Name | None = None) -> Name:
@@ -171,13 +184,16 @@ def run_check(
     name = check.table.name.short(database)
     try:
         shards = engine.shards if isinstance(engine, Server) and check.table.name in pipeline.sharded else []
-        sides = (both_sides(pipeline, check, frozen, shard) for shard in shards or [0])
-        outcome = reduce(operator.add, (compare(engine, check.how, *each) for each in sides))
+        sides = [both_sides(pipeline, check, frozen, shard) for shard in shards or [0]]
+        outcome = reduce(Outcome.__add__, (compare(engine, check.how, *each) for each in sides))
+        doubts = check.doubts if outcome.differing else []
+        if doubts and check.only_shrinks and any(_lacks_events(engine, check, *each) for each in sides):
+            check.notes.append("it lacks events that are still stored, which no expiry explains")
+            doubts = []
     except EngineError as error:
         if is_transient(error):
             raise
         return TableVerdict(table=name, status="not checkable", notes=(f"the recomputation failed: {error}",))
-    doubts = check.doubts if outcome.differing else []
     if outcome.differing and outcome.differing == outcome.by_chance:
         doubts = [*doubts, "only sampled quantiles differ, which may be chance"]
     if check.conditions and not outcome.keys and engine.value(f"SELECT count() FROM {frozen[check.table.name].sql}"):
@@ -217,28 +233,62 @@ def held_rows(table: Table, frozen: Name, types: Mapping[str, str], shard: int =
     return as_stored(table, stored, f"SELECT {quote_all(stored)} FROM {frozen.sql}{rest}", types)
 
 
-def limit_to_whole_range(writer: Writer, check: Check, now: int, *, despite_ttl: bool) -> None:
-    table, keys = check.table, check.how.keys
-    if table.is_replacing and table.version:
-        keys = [*keys, table.version]
-    for feed in check.feeds:
-        found = horizons(writer.engine, writer.journal, feed.table, feed.stored_columns_read, now)
-        reasons = [(each, f"the TTL of {feed.table.name}") for each in found]
-        late = late_starts(writer.engine, writer.journal, feed, table.name)
-        reasons += [(each, f"{feed.table.name} began then") for each in late]
-        for horizon, reason in () if despite_ttl else reasons:
+def _time_keys(check: Check) -> list[Expr]:
+    return [*check.how.keys, *([check.table.version] if check.table.version else [])]
+
+
+def _limit_to_coverage(writer: Writer, check: Check, now: int, intact: Set[Name], *, despite_ttl: bool) -> None:
+    """`intact` are the tables that a TTL has taken no row from."""
+    engine, journal, table, keys = writer.engine, writer.journal, check.table, _time_keys(check)
+    for feed in () if despite_ttl else check.feeds:
+        name = feed.table.name
+        found = horizons(engine, journal, feed.table, feed.stored_columns_read, now, has_every_row=name in intact)
+        reasons = [(each, f"the TTL of {name}") for each in found]
+        reasons += [(each, f"{name} began then") for each in late_starts(engine, journal, feed, table.name)]
+        for horizon, reason in reasons:
             if horizon and (condition := keys_after(horizon, table, keys, feed.lineage)):
                 check.conditions.append(condition)
                 check.notes.append(f"only keys wholly after {horizon.text}: {reason}")
+                check.since = max(check.since, bucket_end(engine, horizon, table, keys, feed.lineage))
             else:
                 verb = "came before" if reason.endswith("then") else "expire from"
-                check.doubts.append(f"rows {verb} {feed.table.name}, and no key here tells which")
-    for expiry in table.expiries:
+                check.doubts.append(f"rows {verb} {name}, and no key here tells which")
+    is_whole = not (former_ttls(journal, table.name) or journal.get(WHOLE_FROM, str(table.name)))
+    check.only_shrinks = is_whole and not table.is_replacing and all(map(_only_shrinks, check.feeds))
+    for expiry in (each for each in table.expiries if table.name not in intact):
         if replace(check.how, keys=keys).decides(expiry.at):
-            check.conditions.append(f"toDateTime({expiry.at.sql}) > {now}")
+            check.conditions.append(f"NOT {is_reached(expiry.at, now).sql}")
             check.notes.append("only rows that its own TTL has not reached")
         else:
             check.doubts.append("its TTL does not follow its key")
+            check.only_shrinks = False
+
+
+def _only_shrinks(feed: Feed) -> bool:
+    """Whether a TTL on the feed's table can only take rows away from what its views make."""
+    deletes = not any(each.folds for each in feed.table.expiries) and not any(c.ttl for c in feed.table.stored)
+    by_row = all(view.select.features <= {Feature.ARRAY_JOIN} and not view.lookups for view in feed.views)
+    return feed.table.keeps_every_row and deletes and by_row
+
+
+def _lacks_events(engine: Engine, check: Check, expected: str, stored: str) -> bool:
+    """Whether a key is missing, or has a lower count than the rows above give."""
+
+    def counts(name: str) -> bool:
+        found = (feed.lineage.get(name) for feed in check.feeds)
+        return all(isinstance(e, Call) and e.aggregate and Total.of(e).function == "count" for e in found)
+
+    counted = [n for n, each in enumerate(check.how.measures) if check.how.counts_rows or counts(each.name)]
+    # Without a count, a Summing table drops a key whose sums were zero while it had all of its rows.
+    may_vanish = any(
+        m is Merge.SUM and not check.table.columns[n].type.is_unsigned for n, m in check.table.merges.items()
+    )
+    tests = ["NOT has_s"] if counted or not may_vanish else []
+    tests += [f"toInt128OrZero(e{n}) > toInt128OrZero(s{n})" for n in counted]
+    query = (
+        f"SELECT 1 FROM ({by_key(check.how, expected, stored)}) WHERE has_e AND NOT is_close AND ({' OR '.join(tests)})"
+    )
+    return bool(tests and engine.rows(f"{query} LIMIT 1"))
 
 
 def _fed(pipeline: Pipeline, only: Sequence[Name], paused: Iterable[Name]) -> Iterable[Name]:

@@ -3,15 +3,17 @@
 The journal keeps this for each table that lacks some, by column, so that no dataset is answered short.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from rollhouse.change.differences import Differences
 from rollhouse.change.feeds import Feed
 from rollhouse.change.fills import Fill
-from rollhouse.change.horizon import WHOLE_FROM, horizons
+from rollhouse.change.history import History
+from rollhouse.change.horizon import WHOLE_FROM
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer
-from rollhouse.sql.expr import columns_of, follows
+from rollhouse.model.buckets import follows
+from rollhouse.sql.expr import columns_of
 from rollhouse.sql.text import Name
 
 _ALL = ""
@@ -31,8 +33,9 @@ def lacking_before(table: Name, now: int) -> Mark:
 class Wholeness:
     """Goes through a change's fills from the top down."""
 
-    def __init__(self, writer: Writer, found: Differences, now: int, rows: Callable[[Name], int]) -> None:
-        self._writer, self._found, self._now, self._rows = writer, found, now, rows
+    def __init__(self, writer: Writer, found: Differences, history: History) -> None:
+        self._writer, self._found, self._history = writer, found, history
+        self._now = history.now
         self._starts: dict[Name, Starts] = {}
 
     def marks(self, fills: Mapping[Name, Fill]) -> list[Mark]:
@@ -88,15 +91,13 @@ class Wholeness:
     def _expired(self, feed: Feed, fill: Fill) -> int:
         if not self._has_had_events(fill):
             return 0
-        engine = self._writer.engine
-        found = horizons(engine, self._writer.journal, feed.table, feed.stored_columns_read, self._now)
-        return max((each.first_whole_second(engine) if each else self._now for each in found), default=0)
+        return max((each.second if each else self._now for each in self._history.ttl_horizons(feed)), default=0)
 
     def _has_had_events(self, fill: Fill) -> bool:
         old = self._found.old
         tops = [view.source for view in fill.views] + [feed.table.name for feed in fill.feeds]
         tables = (old.tables.get(name) for name in old.below(tops))
-        return any(self._rows(table.name) for table in tables if table and table.has_parts)
+        return any(self._history.rows(table.name) for table in tables if table and table.has_parts)
 
 
 def _latest(starts: Starts, columns: Iterable[str]) -> int:

@@ -1,10 +1,9 @@
 """Moments, spans and buckets. The engine evaluates each bucket's own SQL, so zones and their changes need no model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
 from functools import lru_cache
-from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy
@@ -13,14 +12,14 @@ from rollhouse.change.horizon import last_second
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
-from rollhouse.model.buckets import GRAINS
+from rollhouse.model.buckets import GRAINS, follows
+from rollhouse.model.coverage import BEGINNING, END, EPOCH_UNITS, SECOND, Span
+from rollhouse.model.pipeline import cast
 from rollhouse.sql.expr import Call, Const, Expr, Ref, substitute
+from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal
 from rollhouse.sql.types import Type
 
-SECOND = 1_000_000
-"""Moments are microseconds since 1970."""
-BEGINNING, END = -(1 << 62), 1 << 62
 MOMENT = Ref("__time")
 """Stands for the dataset's time in a bucket's expression."""
 
@@ -32,24 +31,6 @@ _LAST_PROBED = 62
 """The block of 2038. The zones' rules only repeat after it."""
 _STRIDE = 887
 """A prime just under 15 minutes, the least by which two zones' buckets are apart."""
-
-
-class Span(NamedTuple):
-    """From `start`, up to but not including `end`."""
-
-    start: int = BEGINNING
-    end: int = END
-
-    def __and__(self, other: "Span") -> "Span":
-        return Span(max(self.start, other.start), min(self.end, other.end))
-
-    def __bool__(self) -> bool:
-        return self.start < self.end
-
-
-def without(spans: Iterable[Span], taken: Span) -> list[Span]:
-    rest = (Span(BEGINNING, taken.start), Span(taken.end, END)) if taken else (Span(),)
-    return [span & other for span in spans for other in rest if span & other]
 
 
 def moment_of(when: datetime) -> int:
@@ -124,6 +105,17 @@ class Clock:
         """The moment from which `condition`, which holds for all early moments, no longer does."""
         last = _last_second(self.engine, self.on(condition, "second"), now)
         return (last + 1) * SECOND if last else BEGINNING
+
+    def epoch(self, time: Expr, column: Column) -> Expr | None:
+        """The value at MOMENT of an epoch number, if `time` is made of that column alone."""
+        if self.has_dates or not column.type.is_number or not follows(time, column.name):
+            return None
+        for unit in (int(each) for each in EPOCH_UNITS if each >= 1):
+            value = Call("multiply", (Call("toInt64", (Call("toUnixTimestamp", (MOMENT,)),)), Const(str(unit))))
+            back = substitute(time, {column.name: cast(value, column.type)})
+            if not _last_difference(self.engine, f"toUnixTimestamp({self.on(back, 'second')}) != second", 50, 50):
+                return cast(value, column.type)
+        return None
 
     def buckets(self, grain: str, span: Span) -> str:
         """A query for the buckets that `span` touches."""

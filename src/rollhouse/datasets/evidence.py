@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from rollhouse.datasets.clock import END, SECOND, Clock, Span
+from rollhouse.datasets.clock import Clock
 from rollhouse.datasets.dataset import Dataset
 from rollhouse.datasets.holdings import Candidate, Holdings
 from rollhouse.datasets.options import time_key
 from rollhouse.engine import Engine
+from rollhouse.model.coverage import END, SECOND, Span
 from rollhouse.model.pipeline import Table
 from rollhouse.model.totals import Total, all_of
 from rollhouse.sql.expr import Call, columns_of

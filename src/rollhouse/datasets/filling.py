@@ -5,11 +5,12 @@ from datetime import UTC, date, datetime, time
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from rollhouse.datasets.clock import BEGINNING, END, SECOND, Span, moment_of
+from rollhouse.datasets.clock import moment_of
 from rollhouse.datasets.query import empty_query
 from rollhouse.datasets.question import Question
 from rollhouse.errors import UnanswerableError
 from rollhouse.model.buckets import GRAINS
+from rollhouse.model.coverage import BEGINNING, END, SECOND, Span
 from rollhouse.result import Result
 
 Row = tuple[Any, ...]

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from rollhouse.datasets.dataset import type_of
 from rollhouse.engine import Engine
+from rollhouse.model.coverage import Span
 from rollhouse.model.keys import key_decides
 from rollhouse.model.pipeline import Merge, Pipeline, Table, View, cast, holds_keys
 from rollhouse.model.totals import Total, conjuncts
@@ -48,6 +49,9 @@ class Standing:
     leftover: frozenset[Name] = frozenset()
     """Tables with rows from a view that is gone."""
     had_a_ttl: frozenset[Name] = frozenset()
+    stale: frozenset[tuple[Name, str]] = frozenset()
+    """Each with the reason."""
+    gaps: frozenset[tuple[Name, tuple[Span, ...]]] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +100,7 @@ class Holdings:
     def __init__(self, engine: Engine, pipeline: Pipeline, standing: Standing, table: Table) -> None:
         self._engine, self._pipeline, self._standing = engine, pipeline, standing
         self.candidates: dict[Name, Candidate] = {}
-        self.tables = pipeline.tables
+        self.tables, self.gaps = pipeline.tables, dict(standing.gaps)
         self.refused: dict[Name, str] = {}
         self._seen: set[Name] = set()
         self._refreshed = {each.destination for each in pipeline.definitions.values() if each.kind is Kind.REFRESHABLE}
@@ -159,6 +163,8 @@ class Holdings:
         name, standing = view.destination, self._standing
         if view.name in standing.paused:
             return f"{view.name.table} is paused"
+        if reason := dict(standing.stale).get(name):
+            return f"{name.table} is stale: {reason}"
         if len(self._pipeline.views_into(name)) > 1 or name in self._refreshed:
             return f"several views write to {name.table}"
         if name in standing.written_directly | standing.leftover:

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from rollhouse.datasets.clock import BEGINNING, END, MOMENT, Clock, Span
+from rollhouse.datasets.clock import MOMENT, Clock
 from rollhouse.datasets.conditions import Condition
 from rollhouse.datasets.dataset import Field, type_of
 from rollhouse.datasets.holdings import Candidate, Holding, UnusableError
 from rollhouse.datasets.question import Question
+from rollhouse.datasets.retention import over_moment
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
 from rollhouse.model.buckets import follows, is_calendar_function
+from rollhouse.model.coverage import BEGINNING, END, Span
 from rollhouse.model.pipeline import Table
 from rollhouse.model.totals import Total, all_of, conjuncts, rewrite
 from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, parts_of, show, substitute
@@ -81,7 +83,7 @@ def time_key(candidate: Candidate, time: Field | None, clock: Clock | None) -> T
     buckets = (
         TimeKey(Ref(name), bucket)
         for name, value in candidate.held.values.items()
-        if (bucket := rewrite(value, {moment: MOMENT}.get)) and follows(bucket, MOMENT.name)
+        if (bucket := over_moment(candidate.held, value, moment, clock)) and follows(bucket, MOMENT.name)
     )
     return min(buckets, key=lambda key: clock.width(key.bucket), default=None)
 

@@ -1,9 +1,9 @@
 """The SQL for a route. Each table gives its share of each total, and the shares are merged."""
 
-from rollhouse.datasets.clock import Span
 from rollhouse.datasets.options import Option
 from rollhouse.datasets.question import Question
 from rollhouse.datasets.router import Route
+from rollhouse.model.coverage import Span
 from rollhouse.model.totals import Total, all_of
 from rollhouse.sql.expr import Call, Const, Expr
 from rollhouse.sql.text import quote

@@ -6,13 +6,14 @@ from datetime import datetime
 from functools import cached_property
 from zoneinfo import ZoneInfo
 
-from rollhouse.datasets.clock import BEGINNING, END, Clock, Span
+from rollhouse.datasets.clock import Clock
 from rollhouse.datasets.conditions import Condition
 from rollhouse.datasets.dataset import Dataset, Field
 from rollhouse.datasets.declaration import TIME
 from rollhouse.datasets.request import Request
 from rollhouse.engine import Engine
 from rollhouse.errors import ForbiddenError, InputError, UnknownNameError
+from rollhouse.model.coverage import BEGINNING, END, Span
 from rollhouse.model.totals import Total, rewrite
 from rollhouse.sql.expr import Call, Const, Expr, aggregates_of
 from rollhouse.sql.types import Type

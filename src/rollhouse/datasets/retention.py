@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 
-from rollhouse.change.horizon import former_horizons, time_limits, whole_from
-from rollhouse.datasets.clock import BEGINNING, MOMENT, SECOND, Clock
+from rollhouse.change.horizon import former_ttls, whole_from
+from rollhouse.datasets.clock import MOMENT, Clock
 from rollhouse.datasets.holdings import Holding, UnusableError
 from rollhouse.ingest.journal import Journal
+from rollhouse.model.coverage import BEGINNING, SECOND, expiry_conditions, is_reached
 from rollhouse.model.totals import rewrite
 from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of
+from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal
 
 
@@ -15,17 +17,34 @@ def unexpired_from(
     journal: Journal, held: Holding, time: Expr | None, clock: Clock | None, columns: Collection[str], now: int
 ) -> int:
     """By the table's TTLs, present and former. Raises UnusableError if one does not follow `time`."""
+    return _after(
+        expiry_conditions(held.table, columns, former_ttls(journal, held.table.name), now), held, time, clock, now
+    )
+
+
+def undeleted_from(held: Holding, time: Expr | None, clock: Clock | None, now: int) -> int:
+    """The moment before which each row only waits to be deleted. A TTL that folds rows, or picks some, keeps rows."""
+    rules = (each for each in held.table.expiries if not (each.folds or each.where))
+    return _after([is_reached(each.at, now) for each in rules], held, time, clock, now)
+
+
+def over_moment(held: Holding, value: Expr, time: Expr | None, clock: Clock | None) -> Expr | None:
+    """A value over the base's columns as a function of MOMENT, which stands for `time`."""
+    if (found := rewrite(value, lambda part: MOMENT if part == time else None)) or not (time and clock):
+        return found
+    numbers = (Column(ref.name, held.types[ref]) for ref in map(Ref, columns_of(time)) if ref in held.types)
+    epochs: dict[Expr, Expr | None] = {Ref(each.name): clock.epoch(time, each) for each in numbers}
+    return rewrite(value, epochs.get)
+
+
+def _after(conditions: list[Expr], held: Holding, time: Expr | None, clock: Clock | None, now: int) -> int:
     table = held.table
-    conditions = [
-        *(Call("lessOrEquals", (Call("toDateTime", (at,)), Const(str(now)))) for at in time_limits(table, columns)),
-        *(Call("lessOrEquals", (Ref(each.column), each.value)) for each in former_horizons(journal, table)),
-    ]
 
     def known(expr: Expr) -> Expr | None:
         if not isinstance(expr, Ref) or expr.name not in table.columns:
             return None
         column, value = table.columns[expr.name], held.values.get(expr.name)
-        if value and (found := rewrite(value, lambda part: MOMENT if part == time else None)):
+        if value and (found := over_moment(held, value, time, clock)):
             return found
         if column.default and (found := rewrite(column.default, known)) and columns_of(found):
             return found

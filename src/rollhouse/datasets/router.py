@@ -4,18 +4,19 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 
-from rollhouse.datasets.clock import BEGINNING, MOMENT, SECOND, Span, when, without
+from rollhouse.datasets.clock import MOMENT, when
 from rollhouse.datasets.evidence import Evidence
-from rollhouse.datasets.holdings import Candidate, Holdings, UnusableError
+from rollhouse.datasets.holdings import Candidate, Holding, Holdings, UnusableError
 from rollhouse.datasets.options import Option, TimeKey, no_share, option_for, time_key
 from rollhouse.datasets.question import Question
-from rollhouse.datasets.retention import filled_from, unexpired_from
+from rollhouse.datasets.retention import filled_from, undeleted_from, unexpired_from
 from rollhouse.engine import Engine
 from rollhouse.errors import UnanswerableError
 from rollhouse.ingest.journal import Journal
-from rollhouse.sql.expr import substitute
+from rollhouse.model.coverage import BEGINNING, NEVER, SECOND, Span, without
+from rollhouse.sql.expr import Expr, substitute
 from rollhouse.sql.text import Name
 
 _MARGIN = 60
@@ -63,7 +64,7 @@ class Router:
     def _route(self, question: Question) -> Route:
         """Unless it is to be explained, a route looks no further than the tables that it needs."""
         verdicts = dict(self._holdings.refused)
-        ranked: list[tuple[Option, Span]] = []
+        ranked: list[tuple[Option, list[Span]]] = []
         route = Route(question, gaps=[question.span] if question.span else [])
         for candidate in sorted(self._holdings.candidates.values(), key=self._cost):
             if route.pieces and not route.gaps and not question.request.explain:
@@ -73,7 +74,8 @@ class Router:
             except UnusableError as error:
                 verdicts[candidate.held.table.name] = str(error)
                 continue
-            ranked.append((option, held & Span(option.fits_from)))
+            spans = self._without_gaps(candidate, held & Span(option.fits_from))
+            ranked.append((option, spans))
             verdicts[option.table.name] = self._limits(option, held)
             if not option.caveat:
                 self._take(route, *ranked[-1])
@@ -119,8 +121,16 @@ class Router:
         option = option_for(self._engine, question, candidate)
         return option, Span(BEGINNING if self._own_expiry else self._whole_from(candidate, option.columns))
 
-    def _take(self, route: Route, option: Option, held: Span) -> None:
-        taken = list(filter(None, (self._aligned(option.time, gap & held) for gap in route.gaps if gap & held)))
+    def _without_gaps(self, candidate: Candidate, held: Span) -> list[Span]:
+        return reduce(without, self._gaps(candidate), [held])
+
+    def _gaps(self, candidate: Candidate) -> tuple[Span, ...]:
+        """The dataset's own table is what answers are measured by, so it has none."""
+        return () if candidate.held is self._holdings.own else self._holdings.gaps.get(candidate.held.table.name, ())
+
+    def _take(self, route: Route, option: Option, held: list[Span]) -> None:
+        offered = (gap & span for gap in route.gaps for span in held if gap & span)
+        taken = list(filter(None, (self._aligned(option.time, each) for each in offered)))
         route.pieces += [(option, taken)] if taken else []
         for span in taken:
             route.gaps = without(route.gaps, span)
@@ -128,7 +138,7 @@ class Router:
     def _aligned(self, key: TimeKey | None, span: Span) -> Span:
         if key and self._clock:
             return self._clock.whole_buckets(key.bucket, span)
-        return span if span == Span() else Span(0, 0)
+        return span if span == Span() else NEVER
 
     @cached_property
     def _own_expiry(self) -> str:
@@ -140,12 +150,16 @@ class Router:
         return ""
 
     def _unexpired_from(self, candidate: Candidate, columns: frozenset[str]) -> int:
+        return unexpired_from(self._journal, *self._with_time(candidate), self._clock, columns, self._now)
+
+    def _with_time(self, candidate: Candidate) -> tuple[Holding, Expr | None]:
+        """What the table holds, and the dataset's time over the same base."""
         time = self._dataset.time
         # Only a table above may show that a column of the dataset's own follows the time.
         is_own = candidate.held is self._holdings.own
         held = self._holdings.own_by_base[-1] if is_own and self._holdings.own.table.keeps_every_row else candidate.held
         moment = substitute(time.expr, (held if is_own else candidate.wanted).values) if time else None
-        return unexpired_from(self._journal, held, moment, self._clock, columns, self._now)
+        return held, moment
 
     def _whole_from(self, candidate: Candidate, columns: frozenset[str]) -> int:
         filled = filled_from(self._journal, candidate.held, columns)
@@ -182,14 +196,18 @@ class Router:
         unexpired = {}
         for candidate in self._holdings.candidates.values():
             with suppress(UnusableError):
-                unexpired[candidate] = Span(self._unexpired_from(candidate, frozenset()))
-                for span in [each & Span(self._whole_from(candidate, frozenset())) for each in gaps]:
+                whole = self._without_gaps(candidate, Span(self._whole_from(candidate, frozenset())))
+                unexpired[candidate] = Span(undeleted_from(*self._with_time(candidate), self._clock, self._now))
+                for span in [each & held for each in gaps for held in whole]:
                     gaps = without(gaps, span) if evidence.shows_none(candidate, span) else gaps
         is_open = not self._question.request.start
         return [
             each
             for each in gaps
-            if not is_open or each.end >= self._question.span.end or evidence.shows_any(unexpired, each)
+            if not is_open
+            or each.end >= self._question.span.end
+            or any(each & gap for candidate in unexpired for gap in self._gaps(candidate))
+            or evidence.shows_any(unexpired, each)
         ]
 
     def _limits(self, option: Option, held: Span) -> str:
@@ -198,6 +216,8 @@ class Router:
             return option.caveat
         if held.start > span.start:
             return f"it has every event only {self._text(held)}"
+        if doubted := next(filter(None, (span & gap for gap in self._gaps(option.candidate))), None):
+            return f"a statement changed its events {self._text(doubted)}, which could not be computed again"
         if option.fits_from > span.start:
             return f"its buckets fit the request's only {self._text(Span(option.fits_from))}"
         aligned = self._aligned(option.time, span)
@@ -213,7 +233,11 @@ class Router:
             f"{name.table}: {why.replace('used', 'it has them', why.startswith('used'))}"
             for name, why in route.verdicts.items()
         )
-        return "; ".join([f"no table holds {what} in the detail that the request needs", *reasons])
+        is_doubted = any(
+            gap & each for candidate in self._holdings.candidates.values() for each in self._gaps(candidate)
+        )
+        cause = ", for a statement changed rows of that time that could not be computed again" * is_doubted
+        return "; ".join([f"no table holds {what} in the detail that the request needs{cause}", *reasons])
 
     def _text(self, span: Span) -> str:
         bounds = zip(("from", "to" if span.start != BEGINNING else "before"), span, strict=True)

@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 
 from rollhouse import result
 from rollhouse.change.plan import deployed
+from rollhouse.change.stale import gaps, stale_tables
 from rollhouse.datasets.clock import when
 from rollhouse.datasets.dataset import Dataset, Field, bind
 from rollhouse.datasets.declaration import Scope, dataset_files, find_file, read_declaration
@@ -72,7 +73,10 @@ class Datasets:
             frozenset(Name(*name) for name in journal.all(kind).values())
             for kind in ("written directly", "leftover rows")
         )
-        return self._held(dataset, Standing(paused, direct, leftover, had_a_ttl))
+        stale = frozenset((name, each.reason) for name, each in stale_tables(journal, self._writer.pipeline).items())
+        return self._held(
+            dataset, Standing(paused, direct, leftover, had_a_ttl, stale, frozenset(gaps(journal).items()))
+        )
 
     def describe(self, name: str, caller: Caller) -> DatasetInfo:
         dataset = self.named(name)

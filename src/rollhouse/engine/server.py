@@ -103,9 +103,10 @@ class Server(Engine):
                     "on a server, write SETTINGS and full names in the statement itself", "UNSUPPORTED_METHOD"
                 )
             is_reading = self.local.is_read_only(statement)
-            has_format = re.search(r"\bFORMAT\s+\w+\s*(SETTINGS\b.*)?$", statement, re.IGNORECASE | re.DOTALL)
-            text = f"{statement}\nFORMAT {format}" if is_reading and not has_format else statement
-            output += self._send(text, chosen, is_repeatable=is_reading or format == "Null")
+            with_format = f"{statement}\nFORMAT {format}"
+            text = with_format if is_reading and self.parser.is_valid(with_format) else statement
+            is_rehearsal = format == "Null" and statement.upper().startswith("CREATE")
+            output += self._send(text, chosen, is_repeatable=is_reading or is_rehearsal)
         return output
 
     def execute(self, sql: str, *, query_id: str | None = None, settings: Mapping[str, object] = {}) -> None:

@@ -76,8 +76,8 @@ class Bucket:
     cut: Cut
     is_distinct: bool = True
     """No two buckets have the same value, as they do in `toHour`."""
-    is_time: bool = True
-    """The value is a time or a date inside the bucket."""
+    is_inside: bool = True
+    """The value is a time, a date or a number inside the bucket."""
     zone: str | None = None
     """The zone in which a further function reads the value."""
 
@@ -210,7 +210,7 @@ def _of_call(call: Call, table: Table) -> Bucket | None:
     return bucket and replace(
         bucket,
         is_distinct=bucket.is_distinct and call.name not in _NAMING,
-        is_time=bucket.is_time and call.name not in _NAMING | _NUMBERING,
+        is_inside=bucket.is_inside and call.name not in _NAMING | _NUMBERING,
     )
 
 
@@ -222,7 +222,7 @@ def _rounded(time: Expr, cut: Cut, zone: str | None, table: Table) -> Bucket | N
     if cut.unit is Unit.NANOSECOND and cut.size > _SECOND and any(each % 60 for each in _offsets(zone)):
         return None  # The engine then counts minutes on the zone's clock.
     cut = replace(cut, zone=zone if cut.unit > Unit.NANOSECOND else None)
-    if inner.is_time and not (is_moved and inner.cut.unit >= Unit.DAY):
+    if inner.is_inside and not (is_moved and inner.cut.unit >= Unit.DAY):
         if inner.cut.lies_inside(cut):
             return Bucket(inner.of, cut, zone=zone)
         if cut.lies_inside(inner.cut):
@@ -242,7 +242,7 @@ def _converted(call: Call, table: Table) -> Bucket | None:
     else:
         kind, zone = "DateTime", _text(rest[-1]) if rest else None
         scale = "9" if call.name.lower() == "totimezone" else rest[0].sql if rest and rest[0].sql.isdecimal() else None
-    if not inner.is_time or (inner.zone is None and inner.cut.unit is Unit.NANOSECOND):
+    if not inner.is_inside or (inner.zone is None and inner.cut.unit <= Unit.NANOSECOND):
         return None  # It may be a number or text.
     if kind in ("Date", "Date32"):
         return _rounded(time, Cut(Unit.DAY), None, table)
@@ -250,18 +250,19 @@ def _converted(call: Call, table: Table) -> Bucket | None:
         # A date becomes its midnight in the new zone, which lies in its bucket only if that is the zone it came from.
         zone = zone or table.definition.timezone
         is_same = _is_same_zone(zone, inner.zone)
-        return inner if is_same else replace(inner, is_time=False, zone=zone if call.name == "_CAST" else None)
+        return inner if is_same else replace(inner, is_inside=False, zone=zone if call.name == "_CAST" else None)
     return _rounded(time, _seconds(10 ** -int(scale or 0)), zone, table)
 
 
 def _of_number(expr: Expr) -> Bucket | None:
     match expr:
         case Call("intDiv", (number, Const(size))) if size.isdecimal() and int(size):
-            return Bucket(number, Cut(Unit.NUMBER, int(size)), is_time=False)
-        case Call("minus", (number, Call("modulo", (same, size)))) if number == same:
-            return _of_number(Call("intDiv", (number, size)))
-        case Call("multiply", (number, Const(factor))) if factor.isdecimal() and int(factor):
-            return _of_number(number)
+            return Bucket(number, Cut(Unit.NUMBER, int(size)), is_inside=False)
+        case Call("minus", (number, Call("modulo", (same, step)))) if number == same:
+            return _of_number(Call("multiply", (Call("intDiv", (number, step)), step)))
+        case Call("multiply", (Call("intDiv") as number, Const(factor))) if factor.isdecimal() and int(factor):
+            found = _of_number(number)
+            return found and replace(found, is_inside=found.cut.size == int(factor))
     return None
 
 

@@ -119,18 +119,36 @@ class Table:
         """
         values: dict[str, Expr] = {}
         for column in (self.columns[name] for name in columns_of(expr) & self.columns.keys()):
-            is_computed = not column.insertable if filled is None else column.name not in filled
-            if is_computed and column.default and columns_of(column.default) and not is_volatile(column.default):
+            kinds = ("ALIAS", "MATERIALIZED", *(() if filled is None else ("DEFAULT",)))
+            if column.default and column.name not in (filled or ()) and self.can_recompute(column, *kinds):
                 values[column.name] = cast(self.expanded(column.default, filled), column.type)
         return substitute(expr, values) if values else expr
 
-    def inputs(self, columns: Iterable[str]) -> set[str]:
-        """`columns`, and those that the ALIAS columns among them are computed from."""
-        found = set(columns)
-        for column in [self.columns[name] for name in found & self.columns.keys()]:
-            if column.kind == "ALIAS" and column.default:
-                found |= self.inputs(columns_of(column.default))
+    def inputs(self, columns: Iterable[str], stored: Set[str] | None = None) -> set[str]:
+        """`columns`, with each ALIAS replaced by the columns that it is computed from.
+
+        Given those that are `stored` somewhere, so is each other MATERIALIZED column that can be computed again.
+        """
+        found = set()
+        for name in columns:
+            column = self.columns.get(name)
+            is_absent = column and (column.kind == "ALIAS" if stored is None else name not in stored)
+            if (
+                is_absent
+                and column
+                and column.default
+                and (column.kind == "ALIAS" or self.can_recompute(column, "MATERIALIZED"))
+            ):
+                found |= self.inputs(columns_of(column.default), stored)
+            else:
+                found.add(name)
         return found
+
+    def can_recompute(self, column: Column, *kinds: str) -> bool:
+        """Whether `column` is of one of `kinds`, and the other columns of a stored row give its value again."""
+        used = [self.columns.get(name) for name in columns_of(column.default)] if column.default else []
+        is_pure = column.default is not None and not is_volatile(column.default)
+        return column.kind in kinds and is_pure and bool(used) and all(c and c.kind != "EPHEMERAL" for c in used)
 
     @cached_property
     def time(self) -> Column | None:

@@ -31,7 +31,7 @@ class Parser:
         """Each statement in `text`, with the line where it starts."""
         data = text.encode()
         line, counted = 1, 0
-        tokens = [*self._tokens(text), (len(data), 0, "Semicolon")]
+        tokens = [*self.tokens(text), (len(data), 0, "Semicolon")]
         runs = [next(run)[0] for _, run in groupby(tokens, lambda token: token[2] == "Semicolon")]
         runs = runs[1:] if tokens[0][2] == "Semicolon" else runs
         for start, end in zip(runs[::2], runs[1::2], strict=True):
@@ -53,6 +53,10 @@ class Parser:
             return any("order_by" in each for each in items(self.parse(query.rstrip("; \n")).get("list_of_selects")))
         except ParseError:
             return False  # Running it reports the mistake.
+
+    def is_valid(self, text: str) -> bool:
+        """Whether `text` is one statement, also of a kind that the engine has no tree for."""
+        return self._rows(f"SELECT formatQueryOrNull({literal(text)})")[0][0] is not None
 
     def format(self, node: Node) -> str:
         return self.format_all([node])[0]
@@ -115,13 +119,14 @@ class Parser:
             ) GROUP BY kind, key HAVING count() = 1"""
         return {(kind, key): name for kind, key, name in self._rows(query)}
 
-    def _tokens(self, text: str) -> list[tuple[int, int, str]]:
+    def tokens(self, text: str) -> list[tuple[int, int, str]]:
+        """The start, end and kind of each token that is no space or comment. Positions count bytes."""
         query = f"SELECT t.1, t.2, t.3 FROM (SELECT arrayJoin(tokenizeQuery({literal(text)})) AS t)"
         return [(a, b, kind) for a, b, kind in self._rows(query) if kind not in ("Whitespace", "Comment")]
 
     def _pack_types(self, text: str) -> str:
         data = text.encode(errors="surrogateescape")
-        tokens = self._tokens(text)
+        tokens = self.tokens(text)
         pieces, copied, depth, start = [], 0, 0, None
         for (begin, end, kind), (_, _, following) in zip(tokens, [*tokens[1:], (0, 0, "")], strict=True):
             if start is None:

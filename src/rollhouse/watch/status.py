@@ -11,11 +11,13 @@ from typing import Any
 
 from rollhouse.change import engine_reader, pause, plan
 from rollhouse.change.differences import is_same
+from rollhouse.change.stale import stale_tables
 from rollhouse.datasets.service import Datasets
 from rollhouse.errors import RollhouseError, SchemaError, SettingsError
 from rollhouse.ingest import dead_letters
 from rollhouse.ingest.activity import Activity
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.coverage import expired_by
 from rollhouse.model.pipeline import Pipeline, Table, declared_name, holds_keys
 from rollhouse.project.cluster import local_name
 from rollhouse.project.schema import Schema
@@ -41,6 +43,8 @@ class Watcher:
         self._stamps: object = None
         self._schema: Schema | None = None
         self._mistake: str | None = None
+        self.housekeeping_failure: str | None = None
+        """Why the periodic work of `run` fails, if it has done so several times in a row."""
         self._drawn: tuple[Pipeline, Graph] | None = None
 
     def status(self, *, may_be_recent: bool = False) -> Status:
@@ -166,12 +170,10 @@ class Watcher:
             f"AND has({literal([*map(tuple, homes.values())])}, (database, table)) GROUP BY database, table"
         )
         sizes = {Name(database, table): rest for database, table, *rest in (engine.rows(query) if homes else ())}
-        verified = self._writer.journal.all("verification")
+        verified, doubts = self._writer.journal.all("verification"), stale_tables(self._writer.journal, pipeline)
         for table in (each for each in tables if each.has_parts):
             count, size, pieces, has_expired = sizes.get(homes[table.name], (0, 0, 0, 0))
-            expired = [
-                f"({e.at.sql} <= now() AND {e.where.sql if e.where else 1})" for e in table.expiries if not e.folds
-            ]
+            expired = [expired_by(each, int(time.time())).sql for each in table.expiries if not each.folds]
             newest = f"toInt64(toDateTime64(max({quote(table.time.name)}), 0))" if table.time else "0"
             waiting = f"countIf({' OR '.join(expired)})" if expired and has_expired else "0"
             found = engine.rows(f"SELECT {newest}, {waiting} FROM {table.name.sql} LIMIT 1")[0] if count else [0, 0]
@@ -185,6 +187,7 @@ class Watcher:
                 expired_rows=found[1],
                 verification=verdict,
                 verified=_moment(when),
+                stale=doubts[table.name].reason if table.name in doubts and pipeline.views_into(table.name) else None,
             )
 
     def _backfills(self) -> Iterator[BackfillStatus]:
@@ -214,6 +217,10 @@ class Watcher:
         for table in status.tables:
             if table.verification == "differing":
                 yield f"{table.name} differed from its rows when it was last verified; see `rollhouse verify`"
+            elif table.stale:
+                yield f"{table.name} is stale: {table.stale}; datasets avoid it until `rollhouse verify --repair`"
+        if failure := self.housekeeping_failure:
+            yield f"housekeeping keeps failing: {failure}"
         if any(not each.is_running for each in status.backfills):
             yield "a change was interrupted; `rollhouse apply` goes on with it"
         elif status.drift and not status.backfills:

@@ -22,6 +22,7 @@ from rollhouse.web.guard import is_loopback
 log = logging.getLogger("rollhouse")
 
 _DRAIN_SECONDS = 20
+_PASSING_FAILURES = 3
 
 
 def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
@@ -53,17 +54,29 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
         verifier.start()
         stack.callback(verifier.join)
         try:
-            while thread.is_alive() and not stop.wait(1):
-                try:
-                    owner.tidy()
-                except SettingsError as error:
-                    log.error("the settings stay as they were: %s", error)
-                except RollhouseError:
-                    pass  # The sources report it, and it is tried again.
+            _keep_house(owner, thread, stop)
         finally:
             stop.set()
             server.should_exit = True
             thread.join()
+
+
+def _keep_house(owner: Owner, server: threading.Thread, stop: threading.Event) -> None:
+    """Tidy once a second while `server` runs. A failure that lasts is logged once a minute, and shown by `status`."""
+    failures = 0
+    while server.is_alive() and not stop.wait(1):
+        try:
+            owner.tidy()
+        except SettingsError as error:
+            log.error("the settings stay as they were: %s", error)
+        except Exception as error:
+            failures += 1
+            if failures % 60 == _PASSING_FAILURES:
+                unexpected = None if isinstance(error, RollhouseError) else error
+                log.error("housekeeping keeps failing, and is tried again: %s", error, exc_info=unexpected)
+                owner.watcher.housekeeping_failure = str(error)
+        else:
+            failures, owner.watcher.housekeeping_failure = 0, None
 
 
 def _become_owner(access: Access, stop: threading.Event) -> Owner | None:

@@ -1,0 +1,150 @@
+"""What the statements of a user's script may do to tables, read from the engine's syntax trees."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from rollhouse.sql.parser import ParseError, Parser
+from rollhouse.sql.references import redirect
+from rollhouse.sql.text import Name
+from rollhouse.sql.tree import Node, items, name_parts, value_of, walk, word_of
+
+
+class Action(Enum):
+    INSERT = "rows were inserted"
+    """The table's views see the rows."""
+    PART_INSERT = "an INSERT may have reached only some tables"
+    EDIT = "rows were changed"
+    REMOVE = "rows were removed"
+    REDEFINE = "its definition was changed"
+    """In a way that changes what its rows read as, or what a view writes."""
+    EXPIRE = "its TTL was changed"
+    TUNE = "it was altered"
+    """In a way that changes no value."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    table: Name
+    """Without a table's name, every table of the database."""
+    action: Action
+    where: str | None = None
+    """A condition that all the rows which it changes meet, if one is known."""
+    assigned: frozenset[str] = frozenset()
+
+
+_SAFE_FOR_VIEWS = re.compile(
+    r"(max|min)_\w*(threads|block|memory|bytes_before|execution_time)\w*|(input_|output_)?format_\w+|\w+_sync"
+    r"|date_time_\w+_format|log_\w+|(allow|enable)_\w+|param_\w+|insert_null_as_default|insert_quorum\w*"
+)
+"""Settings under which an INSERT gives the table's views the same rows, and waits for them."""
+_TUNING = re.compile(
+    r"\w+_(INDEX|PROJECTION|CONSTRAINT|STATISTICS|SETTING|COMMENT|SAMPLE_BY|SQL_SECURITY|REFRESH)|COMMENT_COLUMN"
+    r"|ADD_COLUMN|(UN)?FREEZE\w+|DROP_DETACHED_PARTITION|(FETCH|FORGET)_PARTITION|APPLY_\w+|REWRITE_PARTS|MATERIALIZE_TTL"
+)
+_ALTERS = {
+    **dict.fromkeys(["DELETE", "DROP_PARTITION", "REPLACE_PARTITION"], Action.REMOVE),
+    **dict.fromkeys(["MODIFY_TTL", "REMOVE_TTL"], Action.EXPIRE),
+    **dict.fromkeys(["MODIFY_COLUMN", "RENAME_COLUMN", "MODIFY_QUERY", "MODIFY_ORDER_BY"], Action.REDEFINE),
+}
+
+
+def read_effects(parser: Parser, script: str, database: str) -> list[list[Effect]]:
+    """The effects of each statement. One that has no tree has none: it is a mistake, data, or not about tables."""
+    found, is_plain = [], True
+    for _, text in parser.split(script):
+        effects: list[Effect] = []
+        for tree in _trees(parser, text):
+            if tree["type"] == "UseQuery":
+                database = tree["database"]["name"]
+            is_plain &= tree["type"] != "SetQuery" or _is_safe_for_views(tree)
+            for each in _effects(parser, tree, database):
+                is_odd = each.action is Action.INSERT and not (is_plain and _is_safe_for_views(tree))
+                effects.append(replace(each, action=Action.PART_INSERT) if is_odd else each)
+        found.append(effects)
+    return found
+
+
+def _trees(parser: Parser, text: str) -> Iterator[Node]:
+    """The engine has no tree for an INSERT with its data, nor for statements joined by PARALLEL WITH."""
+    data, tokens = text.encode(), parser.tokens(text)
+    words = [data[start:end].upper() for start, end, _ in tokens]
+    ends = [tokens[n + (word == b"FORMAT")][1] for n, word in enumerate(words[:-1]) if word in (b"VALUES", b"FORMAT")]
+    joints = [n for n in range(len(words) - 2) if words[n : n + 2] == [b"PARALLEL", b"WITH"]]
+    for end in [*ends[:8], len(data)] if b"INSERT" in words and not joints else [len(data)]:
+        try:
+            yield parser.parse(data[:end].decode())
+            return
+        except ParseError:
+            continue
+    for n in joints[:1]:
+        yield from _trees(parser, data[: tokens[n][0]].decode())
+        yield from _trees(parser, data[tokens[n + 1][1] :].decode())
+
+
+def _is_safe_for_views(tree: Node) -> bool:
+    changes = (change for node in walk(tree) if node["type"] == "SetQuery" for change in node.get("changes", []))
+    return all(
+        _SAFE_FOR_VIEWS.fullmatch(each["name"]) or (each["name"] == "async_insert" and not value_of(each["value"]))
+        for each in changes
+    )
+
+
+def _effects(parser: Parser, tree: Node, database: str) -> Iterator[Effect]:
+    def named(node: Node, prefix: str = "") -> Name:
+        parts = (node.get(prefix + key) or "" for key in ("database", "table"))
+        home, table = (part["name"] if isinstance(part, dict) else part for part in parts)
+        return Name(home or database, table)
+
+    def by_predicate(node: Node, action: Action) -> Effect:
+        redirect(node["predicate"], database, lambda name: name)
+        assignments = items(node.get("assignments") or node.get("update_assignments"))
+        return Effect(
+            named(tree), action, parser.format(node["predicate"]), frozenset(a["column_name"] for a in assignments)
+        )
+
+    match tree["type"]:
+        case "InsertQuery" if "table_function" in tree:
+            yield from (Effect(name, Action.PART_INSERT) for name in names_in(_words(tree["table_function"]), database))
+        case "InsertQuery":
+            yield Effect(named(tree), Action.INSERT)
+        case "DeleteQuery" | "UpdateQuery":
+            yield by_predicate(tree, Action.REMOVE if tree["type"] == "DeleteQuery" else Action.EDIT)
+        case "AlterQuery" if tree.get("table"):
+            for command in items(tree["command_list"]):
+                action = _of_alter(command)
+                yield by_predicate(command, action) if "predicate" in command else Effect(named(tree), action)
+                yield from [Effect(named(command, "to_"), Action.EDIT)] if command.get("to_table") else []
+        case "DropQuery":
+            several = [Name(*[database, *name_parts(each)][-2:]) for each in items(tree.get("database_and_tables"))]
+            yield from (Effect(name, Action.REMOVE) for name in several or [named(tree)])
+        case "RenameQuery":
+            yield from (
+                Effect(named(each, side), Action.REMOVE) for each in tree["elements"] for side in ("from_", "to_")
+            )
+        case "CreateQuery" if tree.get("table") and (tree.get("attach") or tree.get("replace_table")):
+            yield Effect(named(tree), Action.REMOVE)
+        case "OptimizeQuery" if tree.get("deduplicate"):
+            yield Effect(named(tree), Action.REMOVE)
+        case "BackupQuery" if tree["kind"] == "RESTORE":
+            for each in tree["elements"]:
+                yield Effect(
+                    Name(each.get("new_database_name") or database, each.get("new_table_name", "")), Action.EDIT
+                )
+
+
+def _of_alter(command: Node) -> Action:
+    kind = command["command_type"]
+    if kind == "MOVE_PARTITION":
+        return Action.REMOVE if command.get("to_table") else Action.TUNE
+    return _ALTERS.get(kind) or (Action.TUNE if _TUNING.fullmatch(kind) else Action.EDIT)
+
+
+def _words(function: Node) -> list[str]:
+    return [word_of(node) for node in walk(function) if node["type"] in ("Literal", "Identifier")]
+
+
+def names_in(words: list[str], database: str) -> set[Name]:
+    """The tables that the arguments of a table function or an engine may name, in one argument or in two."""
+    return {*(Name.parse(word, database) for word in words), *map(Name, words, words[1:])}

@@ -1,0 +1,199 @@
+"""Changes, verification and datasets where a TTL or a computed column stands between the rows and a rollup."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from support import despite, write_dataset, write_project
+
+import rollhouse
+
+NOW = datetime.now(UTC).replace(microsecond=0)
+
+
+def ago(days):
+    return NOW - timedelta(days=days)
+
+
+def rollup(key, value="sum(n)", name="totals"):
+    return f"; CREATE MATERIALIZED VIEW {name} ENGINE = SummingMergeTree ORDER BY k AS SELECT {key} AS k, {value} AS v FROM ev GROUP BY k"
+
+
+def totals(house):
+    return [v for (v,) in house.sql("SELECT sum(v) FROM totals GROUP BY k ORDER BY k")]
+
+
+def statuses(house):
+    return [each.status for each in house.verify().tables]
+
+
+WEEK = "CREATE TABLE ev (at DateTime, n UInt64) ENGINE = MergeTree ORDER BY at TTL at + INTERVAL 7 DAY"
+
+
+@pytest.mark.parametrize("key", ["toDate(at)", "toYYYYMMDD(at)", "toStartOfInterval(at, INTERVAL 200 DAY)"])
+def test_a_changed_view_reaches_each_bucket_whose_rows_are_all_there(deploy, tmp_path, key):
+    house = deploy(WEEK + rollup(key))
+    house.insert("ev", [{"at": ago(500), "n": 3}, {"at": ago(1), "n": 1}])
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    write_project(tmp_path, WEEK + rollup(key, "sum(n * 100)"))
+    house.apply()
+    assert (totals(house), house.verify().ok) == ([3, 100], True)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "can_carry"),
+    [
+        ("toYYYYMM(at)", "toYYYYMMDD(at)", False),
+        ("toDate(at)", "toDate(at, 'Asia/Tokyo')", False),
+        ("toMonday(at)", "toStartOfWeek(at)", False),
+        ("toStartOfHour(at)", "toDate(at, 'Asia/Kolkata')", False),
+        ("toStartOfHour(at)", "toDate(at, 'Asia/Tokyo')", True),
+        ("toDate(at, 'America/Denver')", "toYYYYMM(at, 'America/Denver')", True),
+    ],
+)
+def test_history_moves_only_to_buckets_that_hold_its_own(deploy, tmp_path, before, after, can_carry):
+    house, times = deploy(WEEK + rollup(before)), [ago(n / 7) for n in range(1, 400)]
+    house.insert("ev", [{"at": at, "n": 1} for at in times])
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    write_project(tmp_path, WEEK + rollup(after))
+    assert bool(house.plan().losses) != can_carry
+    if can_carry:
+        house.apply()
+        every = f"SELECT toDateTime(arrayJoin({[int(at.timestamp()) for at in times]})) AS at"
+        assert totals(house) == [
+            v for (v,) in house.sql(f"SELECT count() FROM ({every}) GROUP BY {after} ORDER BY {after}")
+        ]
+
+
+STORED, NULL = (
+    "MergeTree ORDER BY at",
+    "Null; CREATE MATERIALIZED VIEW kept ENGINE = MergeTree ORDER BY at AS SELECT at, n FROM ev",
+)
+
+
+@pytest.mark.parametrize("engine", [STORED, NULL], ids=["stored", "null"])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        "x UInt64 ALIAS n * <1|2>",
+        "y UInt64 ALIAS n * <1|2>, x UInt64 ALIAS y",
+        "y UInt64 ALIAS n * <1|2>, x UInt64 MATERIALIZED y",
+        "y UInt64 MATERIALIZED n * <1|2>, x UInt64 MATERIALIZED y + 0",
+        "x UInt64 <MATERIALIZED n|ALIAS n * 2>",
+    ],
+)
+def test_a_rollup_follows_a_change_to_a_computed_column_that_it_reads(deploy, tmp_path, columns, engine):
+    def schema(side):
+        head, rest = columns.split("<")
+        choices, tail = rest.split(">")
+        return f"CREATE TABLE ev (at DateTime, n UInt64, {head}{choices.split('|')[side]}{tail}) ENGINE = {engine}{rollup('toDate(at)', 'sum(x)')}"
+
+    house = deploy(schema(0))
+    house.insert("ev", {"at": NOW, "n": 5})
+    write_project(tmp_path, schema(1))
+    house.apply(allow_drop="<MAT" in columns)
+    house.pause("totals")
+    house.insert("ev", {"at": NOW, "n": 1})
+    house.resume("totals")
+    assert (totals(house), statuses(house)[-1]) == ([12], "exact")
+
+
+def test_a_new_type_keeps_the_values_of_a_materialized_column_that_cannot_be_computed_again(deploy, tmp_path):
+    sql = "CREATE TABLE ev (n UInt8, e String EPHEMERAL, luck UInt32 MATERIALIZED rand(), size UInt8 MATERIALIZED length(e)) ENGINE = MergeTree ORDER BY n"
+    house = deploy(sql)
+    house.insert("ev", {"n": 1, "e": "abc"})
+    before = house.sql("SELECT luck, size FROM ev").rows
+    write_project(tmp_path, sql.replace("UInt32", "UInt64").replace("size UInt8", "size UInt16"))
+    house.apply()
+    assert (house.sql("SELECT luck, size FROM ev").rows, before[0][1]) == (before, 3)
+
+
+def test_a_rollup_follows_a_change_to_a_default_that_its_view_relies_on(deploy, tmp_path):
+    sql = """CREATE TABLE ev (n UInt64) ENGINE = MergeTree ORDER BY n;
+        CREATE TABLE totals (n UInt64, k UInt64 DEFAULT n % 2, v UInt64) ENGINE = SummingMergeTree ORDER BY (k, n);
+        CREATE MATERIALIZED VIEW fill TO totals AS SELECT n, count() AS v FROM ev GROUP BY n"""
+    house = deploy(sql)
+    house.insert("ev", [{"n": n} for n in range(6)])
+    write_project(tmp_path, sql.replace("% 2", "% 3"))
+    house.apply()
+    assert (totals(house), statuses(house)) == ([2, 2, 2], ["exact"])
+
+
+EPOCHS = [
+    ("Int64", 1000, "toDateTime(t / 1000)"),
+    ("UInt64", 10**9, "toDateTime(fromUnixTimestamp64Nano(toInt64(t)))"),
+    ("Float64", 1, "toDateTime(t)"),
+]
+
+
+@pytest.mark.parametrize(("type", "unit", "time"), EPOCHS)
+def test_a_ttl_on_an_epoch_number_is_followed(deploy, tmp_path, type, unit, time):
+    raw = f"CREATE TABLE ev (t {type}, n UInt64) ENGINE = MergeTree ORDER BY t TTL {time} + INTERVAL 30 DAY"
+    key = f"intDiv(t, {3600 * unit}) * {3600 * unit}"
+    write_dataset(tmp_path, "d", f'table = "ev"\ntime = "{time}"\nmeasures.n = "sum(n)"')
+    house = deploy(raw + rollup(key))
+    house.insert("ev", [{"t": int(ago(age).timestamp()) * unit, "n": age} for age in (300, 2, 1)])
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    assert (statuses(house), house.verify(repair=True).repaired) == (["exact"], ())
+    assert house.query("d", from_=ago(400).date()).rows == [(303,)]
+    with pytest.raises(rollhouse.UnanswerableError):
+        house.query("d", grain="minute")
+    house.sql("DELETE FROM ev WHERE n = 2")
+    assert (house.verify(repair=True).repaired, totals(house), house.query("d").rows) == (
+        ("totals",),
+        [300, 1],
+        [(301,)],
+    )
+    write_project(tmp_path, raw + rollup(key.replace("3600", "86400"), "sum(n * 10)"))
+    house.apply()
+    assert totals(house) == [300, 10]
+
+
+@pytest.mark.parametrize(
+    ("columns", "ttl", "lifting"),
+    [
+        ("day Date MATERIALIZED toDate(at)", "TTL day + 7", None),
+        ("days UInt8 DEFAULT 7", "TTL at + toIntervalDay(days)", "file"),
+        ("days UInt8", "TTL at + INTERVAL 7 DAY", "ALTER TABLE ev REMOVE TTL"),
+        ("x UInt64 DEFAULT 0 TTL at + INTERVAL 7 DAY", "", "file"),
+    ],
+)
+def test_repair_removes_nothing_that_a_ttl_may_have_taken(deploy, tmp_path, columns, ttl, lifting):
+    sql = f"CREATE TABLE ev (at DateTime, n UInt64, {columns}) ENGINE = MergeTree ORDER BY at {ttl}"
+    view = rollup("toStartOfHour(at)", "sum(n)" if ttl else "sum(x)")
+    house = deploy(sql + view)
+    house.insert("ev", [{"at": ago(age), "n": age, "x": age} for age in (30, 1)])
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    if lifting == "file":
+        write_project(tmp_path, sql.split(" TTL")[0] + ("" if ttl else ") ENGINE = MergeTree ORDER BY at") + view)
+        house.apply()
+    elif lifting:
+        house.sql(lifting)
+    assert (house.verify(repair=True).repaired, totals(house)) == ((), [30, 1])
+    assert statuses(house) == ["not checkable" if "toIntervalDay" in ttl else "exact"]
+
+
+def test_a_ttl_hides_no_difference_that_it_cannot_have_made(deploy):
+    halves = rollup("n % 2", "count()").replace("GROUP BY k", "GROUP BY k HAVING count() > 1")
+    house = deploy(despite("having-per-insert", WEEK + halves + rollup("1", "count()", "whole")))
+    house.insert("ev", {"at": NOW, "n": 1})
+    house.sql("INSERT INTO ev VALUES (now(), 3)")
+    assert statuses(house) == ["differing", "exact"]
+    house.insert("ev", {"at": ago(30), "n": 2})
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    assert statuses(house) == ["not checkable", "not checkable"]
+    house.sql(
+        "ALTER TABLE whole UPDATE v = 1 WHERE 1; OPTIMIZE TABLE whole FINAL; ALTER TABLE whole UPDATE v = 1 WHERE 1"
+    )
+    assert statuses(house) == ["not checkable", "differing"]
+
+
+@pytest.mark.parametrize("rule", ["GROUP BY toStartOfDay(at) SET n = sum(n)", "WHERE n = 0"])
+def test_a_dataset_leaves_out_no_rows_that_a_ttl_has_kept(deploy, tmp_path, rule):
+    write_dataset(tmp_path, "d", 'table = "ev"\ntime = "at"\nmeasures.n = "sum(n)"')
+    house = deploy(f"{WEEK.replace('BY at', 'BY toStartOfDay(at)')} {rule}")
+    house.insert("ev", {"at": ago(1), "n": 1})
+    assert house.query("d").rows == [(1,)]
+    house.insert("ev", {"at": ago(30), "n": 30})
+    with pytest.raises(rollhouse.UnanswerableError):
+        house.query("d")
+    assert house.query("d", from_=ago(3)).rows == [(1,)]
