@@ -33,6 +33,7 @@ SCHEMAS = {
         at={"type": "long", "logicalType": "local-timestamp-millis"},
         millis={"type": "int", "logicalType": "time-millis"},
         pair=record(n=AT, text=AT) | {"name": "Pair"},
+        clock={"type": "long", "logicalType": "time-micros"},
         tags=["null", {"type": "array", "items": "string"}],
     ),
 }
@@ -77,20 +78,27 @@ def registry():
 def test_logical_types_reach_their_columns(serve, broker, registry):
     registry.failures.clear()
     url = f", format_avro_schema_registry_url = 'http://me:hunter2@127.0.0.1:{registry.server_port}'"
-    sql = f"""CREATE TABLE q (ref UUID, raw FixedString(16), at DateTime64(3, 'Asia/Tokyo'), millis UInt32,
+    sql = f"""CREATE TABLE q (ref UUID, raw FixedString(16), at DateTime64(3, 'Asia/Tokyo'), millis UInt32, clock Time64(3),
     pair Tuple(n Int64, text String),
     tags Array(String) DEFAULT ['none']) {kafka_engine(format="AvroConfluent", more=url)};
     CREATE MATERIALIZED VIEW t ENGINE = MergeTree ORDER BY at AS SELECT * FROM q"""
     id = UUID("80a1b2c3-d4e5-4f60-8172-839400000000")
-    values = {"ref": id.bytes, "raw": id.bytes, "millis": 1500, "pair": {"n": 5, "text": 5}, "tags": None}
+    values = {
+        "ref": id.bytes,
+        "raw": id.bytes,
+        "millis": 1500,
+        "clock": 42_300_250_000,
+        "pair": {"n": 5, "text": 5},
+        "tags": None,
+    }
     far = message(3, at=2**60, **values)
     broker.create_topic("events", 1)
     produce(broker, "events", [far, message(3, at=int(NOON.timestamp() * 1000), **values)])
     _, house = serve(sql, broker=broker)
-    stored = "SELECT ref, lower(hex(raw)), toString(at), millis, pair.n, pair.text, tags FROM t"
+    stored = "SELECT ref, lower(hex(raw)), toString(at), millis, toString(clock), pair.n, pair.text, tags FROM t"
     wait_for(
         lambda: house.sql(stored).rows,
-        [(id, id.hex, "2026-03-01 12:00:00.000", 1500, 5, "1970-01-01T00:00:00.005Z", ["none"])],
+        [(id, id.hex, "2026-03-01 12:00:00.000", 1500, "11:45:00.250", 5, "1970-01-01T00:00:00.005Z", ["none"])],
         20,
     )
     assert [letter.payload for letter in house.dead_letters()] == [far]
