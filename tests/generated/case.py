@@ -211,7 +211,14 @@ class Case:
             return
         history = oracle.history()
         self.log.append("verify(repair=True)")
-        verification = self.house.verify(repair=True)
+        try:
+            verification = self.house.verify(repair=True)
+        except rollhouse.ChangeRefusedError:
+            # Without a time bucket, a rollup's history cannot be told from what is to be recomputed.
+            if all(each.keys or not oracle.horizon_above(each) for each in self.pipeline.rollups):
+                raise
+            self.counts["repairs refused"] += 1
+            return
         self.counts["repairs"] += 1
         oracle.may_be_stale = False
         oracle.compare_verdicts(verification, set())
@@ -242,6 +249,7 @@ class Case:
         for rollup in self.dropped:
             for each in self._at_or_below(rollup):
                 self.oracle.excuse_history(each)
+                self.oracle.excuse_boundary(each)
 
     def _totals(self):
         """How many events each rollup counts, for those in which no TTL or pause can change that."""

@@ -57,6 +57,8 @@ def draw_request(chance, pipeline, moments, where, project_zone):
     fields = list(rollup.dimensions if is_near else _FILTERS)
     bucket_zones = [key.bucket.zone or pipeline.source.zone for key in rollup.keys]
     zone = chance.choice([None, chance.choice(ZONES), *bucket_zones, *bucket_zones])
+    if pipeline.source.ttl and chance.random() < 0.5:  # Most requests for older times are rightly refused.
+        moments = sorted(moments)[len(moments) // 2 :]
     start, end = sorted(_bound(chance, moments, zone or project_zone) for _ in range(2))
     hours = rollup.keys[0].bucket.hours if rollup.keys and chance.random() < 0.7 else 0
     grains = [name for name, (_, length) in _GRAINS.items() if length >= max(hours, 24 * pipeline.source.has_dates)]
