@@ -28,6 +28,11 @@ groups:
         expr: time() - max(rollhouse_table_verified_timestamp_seconds) > 86400
         labels: { severity: ticket }
         annotations: { summary: "Nothing has been verified for a day; set `verify_every`" }
+      - alert: RollhouseStale
+        expr: rollhouse_table_stale == 1
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: "{{ $labels.table }} is stale; run `rollhouse verify --repair`" }
       - alert: RollhouseDrift
         expr: rollhouse_drift_objects > 0
         for: 1h

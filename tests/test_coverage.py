@@ -197,3 +197,57 @@ def test_a_dataset_leaves_out_no_rows_that_a_ttl_has_kept(deploy, tmp_path, rule
     with pytest.raises(rollhouse.UnanswerableError):
         house.query("d")
     assert house.query("d", from_=ago(3)).rows == [(1,)]
+
+
+def test_history_that_is_carried_in_a_chain_does_not_pass_for_the_new_measure(deploy, tmp_path):
+    hours = rollup("toStartOfHour(at)", name="hours").replace("ORDER BY k", "ORDER BY k TTL k + INTERVAL 20 DAY")
+    days = "; CREATE MATERIALIZED VIEW days ENGINE = SummingMergeTree ORDER BY d AS SELECT toDate(k) AS d, sum(v) AS v FROM hours GROUP BY d"
+    write_dataset(tmp_path, "d", 'table = "ev"\ntime = "at"\nmeasures.n = "sum(n * 100)"')
+    house = deploy(WEEK + hours + days)
+    house.insert("ev", [{"at": ago(age), "n": 1} for age in (40, 10, 1)])
+    house.sql("OPTIMIZE TABLE ev FINAL; OPTIMIZE TABLE hours FINAL")
+    write_project(tmp_path, WEEK + hours.replace("sum(n)", "sum(n * 100)") + days)
+    house.apply()
+    assert house.query("d", from_=ago(3).date()).rows == [(100,)]
+    with pytest.raises(rollhouse.UnanswerableError):
+        house.query("d", from_=ago(50).date())
+
+
+@pytest.mark.parametrize("engine", [STORED, NULL], ids=["stored", "null"])
+def test_days_follow_a_change_to_the_zone_of_their_time(deploy, tmp_path, engine):
+    sql = f"CREATE TABLE ev (at DateTime, n UInt64) ENGINE = {engine}{rollup('toDate(at)')}"
+    house = deploy(sql)
+    house.insert("ev", [{"at": f"2026-03-01T{hour}:00:00Z", "n": 1} for hour in (10, 20)])
+    write_project(tmp_path, sql.replace("DateTime", "DateTime('Asia/Tokyo')"))
+    house.apply()
+    assert (totals(house), statuses(house)[-1]) == ([1, 1], "exact")
+
+
+def test_a_wider_type_brings_back_the_digits_that_a_copy_had_cut(deploy, tmp_path):
+    sql = """CREATE TABLE ev (x Decimal(9, 3)) ENGINE = MergeTree ORDER BY x; CREATE TABLE copy (x Decimal(9, 1)) ENGINE = MergeTree ORDER BY tuple();
+        CREATE MATERIALIZED VIEW fill TO copy AS SELECT x FROM ev"""
+    house = deploy(sql)
+    house.insert("ev", {"x": "1.255"})
+    write_project(tmp_path, sql.replace("9, 1", "9, 3"))
+    house.apply()
+    assert (house.sql("SELECT toString(x) FROM copy").rows, statuses(house)) == ([("1.255",)], ["exact"])
+
+
+def test_a_bucket_that_begins_before_the_oldest_row_is_not_taken_for_history(deploy, tmp_path):
+    weeks = WEEK.split(" TTL")[0] + rollup("toMonday(at)", name="weeks")
+    months = "; CREATE MATERIALIZED VIEW totals ENGINE = SummingMergeTree ORDER BY k AS SELECT toStartOfMonth(weeks.k) AS k, sum(v) AS v FROM weeks GROUP BY k"
+    house = deploy(weeks + months)
+    house.insert("ev", {"at": "2025-01-01", "n": 1})
+    write_project(tmp_path, weeks.replace("toMonday", "toDate") + months)
+    house.apply()
+    assert house.sql("SELECT toString(k), v FROM totals").rows == [("2025-01-01", 1)]
+
+
+def test_lifting_a_rollups_own_ttl_does_not_make_it_differ(deploy, tmp_path):
+    sql = WEEK.split(" TTL")[0] + rollup("toDate(at)")
+    house = deploy(sql.replace("ORDER BY k", "ORDER BY k TTL k + 3"))
+    house.insert("ev", [{"at": ago(age), "n": 1} for age in (10, 0)])
+    house.sql("OPTIMIZE TABLE totals FINAL")
+    write_project(tmp_path, sql)
+    house.apply()
+    assert [(each.status, each.keys) for each in house.verify().tables] == [("exact", 1)]

@@ -25,25 +25,28 @@ COPY = "CREATE OR REPLACE TABLE other AS events; INSERT INTO other SELECT at, 7,
 
 # Each statement, and the tables that are stale after it.
 STATEMENTS = [
-    (f"INSERT INTO /* fix */ daily VALUES {ROW}", "daily"),
+    (f"INSERT INTO /* fix */ daily VALUES {ROW}", "daily monthly"),
     (f'insert into table "default" . `daily` (day, n, rows) -- by hand\n values {ROW}', "daily"),
-    ("INSERT INTO daily_view FORMAT CSV 2026-03-01,1000,1", "daily"),
+    ("INSERT INTO daily_view FORMAT CSV 2026-03-01,1000,1", "daily monthly"),
     ("WITH 5 AS x INSERT INTO monthly SELECT '2026-03-01', x, 1", "monthly"),
-    (f"SELECT 1; USE system; INSERT INTO default.daily VALUES {ROW}", "daily"),
-    ("DELETE FROM events WHERE n = 20", "daily"),
-    ("ALTER TABLE events DELETE WHERE n IN (SELECT max(n) FROM events)", "daily"),
-    ("ALTER TABLE events UPDATE n = 1 WHERE n = 20", "daily"),
-    ("ALTER TABLE events DROP PARTITION '2026-03-02'", "daily"),
-    ("ALTER TABLE events CLEAR COLUMN n IN PARTITION '2026-03-02'", "daily"),
-    ("OPTIMIZE TABLE events FINAL DEDUPLICATE", "daily"),
-    (f"{COPY} ALTER TABLE events ATTACH PARTITION '2026-03-02' FROM other", "daily"),
-    (f"{COPY} ALTER TABLE other MOVE PARTITION '2026-03-02' TO TABLE events", "daily"),
-    (f"{COPY} EXCHANGE TABLES other AND events", "daily"),
-    ("TRUNCATE events", "daily"),
+    (f"SELECT 1; USE system; INSERT INTO default.daily VALUES {ROW}", "daily monthly"),
+    ("DELETE FROM events WHERE n = 20", "daily monthly"),
+    ("ALTER TABLE events DELETE WHERE n IN (SELECT max(n) FROM events)", "daily monthly"),
+    ("ALTER TABLE events UPDATE n = 1 WHERE n = 20", "daily monthly"),
+    ("ALTER TABLE events DROP PARTITION '2026-03-02'", "daily monthly"),
+    ("ALTER TABLE events CLEAR COLUMN n IN PARTITION '2026-03-02'", "daily monthly"),
+    ("OPTIMIZE TABLE events FINAL DEDUPLICATE", "daily monthly"),
+    (f"{COPY} ALTER TABLE events ATTACH PARTITION '2026-03-02' FROM other", "daily monthly"),
+    (f"{COPY} ALTER TABLE other MOVE PARTITION '2026-03-02' TO TABLE events", "daily monthly"),
+    (f"{COPY} EXCHANGE TABLES other AND events", "daily monthly"),
+    ("TRUNCATE events", "daily monthly"),
     ("TRUNCATE monthly PARALLEL WITH DELETE FROM events WHERE n = 30", "daily monthly"),
     ("ALTER TABLE daily DROP PARTITION '2026-03-01'", "daily monthly"),
     ("ALTER TABLE monthly UPDATE n = 0 WHERE 1", "monthly"),
-    ("DETACH VIEW daily_view; INSERT INTO events VALUES ('2026-03-04', 5, ''); ATTACH TABLE daily_view", "daily"),
+    (
+        "DETACH VIEW daily_view; INSERT INTO events VALUES ('2026-03-04', 5, ''); ATTACH TABLE daily_view",
+        "daily monthly",
+    ),
     ("INSERT INTO events SETTINGS materialized_views_ignore_errors = 1 VALUES ('2026-03-04', 5, '')", "daily monthly"),
     ("INSERT INTO events VALUES ('2026-03-04', 5, 'DELETE FROM events; INSERT INTO daily')", ""),
     ("INSERT INTO events SELECT at, n, format FROM events ORDER BY format DESC", ""),
@@ -225,6 +228,25 @@ def test_what_the_first_release_recorded_of_a_delete_counts(tmp_path):
         owner = house._access.owner
         owner.engine.execute("DELETE FROM events WHERE n = 20")
         owner.writer.journal.commit([("rows removed", "default.events", True)])
-        assert (stale(house), answer(house, grain="day")) == ("daily", (50, {"events"}))
+        assert (stale(house), answer(house, grain="day")) == ("daily monthly", (50, {"events"}))
         house.verify(repair=True)
         assert (stale(house), answer(house, grain="day")) == ("", (50, {"daily"}))
+
+
+def test_a_lightweight_update_is_repaired(deploy):
+    numbered = "ORDER BY at SETTINGS enable_block_number_column = 1, enable_block_offset_column = 1;"
+    house = deploy(SCHEMA.replace("ORDER BY at;", numbered))
+    house.insert("events", EVENTS)
+    house.sql("UPDATE events SET n = 100 WHERE n = 20")
+    assert (stale(house), house.verify(repair=True).repaired) == ("daily monthly", ("daily", "monthly"))
+    assert house.sql("SELECT sum(n) FROM monthly").rows == [(150,)]
+
+
+def test_an_insert_that_gets_past_unique_is_not_counted_twice(deploy, tmp_path):
+    write_dataset(tmp_path, "d", DATASET)
+    house = deploy(SCHEMA.replace("= MergeTree", "= ReplacingMergeTree"), 'sources.events.unique.key = "at"')
+    house.insert("events", EVENTS)
+    house.sql("INSERT INTO events VALUES ('2026-03-09', 1, '')")
+    assert answer(house, grain="day") == (61, {"daily"})
+    house.sql("INSERT INTO events VALUES ('2026-03-09', 1, '')")
+    assert (stale(house), answer(house, grain="day")) == ("daily monthly", (61, {"events"}))

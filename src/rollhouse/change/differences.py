@@ -8,11 +8,14 @@ from functools import cached_property
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
+from rollhouse.model.buckets import reads_zone, zone_of
+from rollhouse.model.casts import losses
 from rollhouse.model.pipeline import Pipeline, Table, View
+from rollhouse.model.totals import rewrite
 from rollhouse.project.catalog import read_definitions
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.sql.alter import alter_commands
-from rollhouse.sql.expr import Expr, Opaque, Ref, columns_of, is_volatile, substitute
+from rollhouse.sql.expr import Call, Expr, Opaque, Ref, columns_of, is_volatile, parts_of, substitute
 from rollhouse.sql.secrets import may_stand_for
 from rollhouse.sql.statement import Kind, Statement
 from rollhouse.sql.text import Name, quote
@@ -96,15 +99,16 @@ class Differences:
 
     def redefined(self, table: Name) -> set[str]:
         """The columns that the views of `table` get other values of, though no stored row is rewritten."""
-        return self._redefined.get(table, set())
+        new = self.new.tables.get(table)
+        recomputed = self._meanings[table][0] if table in self._meanings else ()
+        return {name for name in recomputed if new and not (new.has_parts and new.columns[name].stored)}
 
-    @cached_property
-    def _redefined(self) -> dict[Name, set[str]]:
-        tables = (self.new.tables[name] for name in self.changed & self.old.tables.keys() & self.new.tables.keys())
-        return {
-            table.name: {n for n in self.recomputed(table.name) if not (table.has_parts and table.columns[n].stored)}
-            for table in tables
-        }
+    def had_narrowed(self, table: Name) -> bool:
+        """Whether a column gets a new type where the old one changed what a view gave it."""
+        old, origins = self.old.tables[table], self.origins(table)
+        retyped = {origins[name] for name in self.rewritten(table)}
+        given = (column for view in self.old.views_into(table) for column in view.definition.columns)
+        return any(any(losses(each.type, old.columns[each.name].type)) for each in given if each.name in retyped)
 
     def has_new_default(self, table: Name) -> bool:
         """Whether a column that some view leaves to its DEFAULT gets another, which is a part of what it writes."""
@@ -117,9 +121,33 @@ class Differences:
         )  # fmt: skip
 
     def translate(self, table: Name, expr: Expr) -> Expr:
-        """An expression over the old table, in terms of the new one. A column that is redefined has no equal there."""
-        gone = {name: Opaque(f"the former {quote(name)}") for name in self.redefined(table)}
-        return substitute(self._renamed(table, expr), gone)
+        """An expression over the old table, in terms of the new one. What has another meaning there has no equal."""
+        gone, moved = self._meanings.get(table, (set(), set()))
+
+        def former(part: Expr) -> Expr | None:
+            is_gone = part.name in gone if isinstance(part, Ref) else reads_zone(part, moved)
+            return Opaque(f"the former {part.sql}") if is_gone else None if isinstance(part, Call) else part
+
+        renamed = self._renamed(table, expr)
+        return (rewrite(renamed, former) or Opaque(f"the former {expr.sql}")) if gone or moved else renamed
+
+    def changes_meaning(self, view: View) -> bool:
+        """Whether the new `view` reads a column that is computed in another way, or is in another zone."""
+        gone, moved = self._meanings.get(view.source, (set(), set()))
+        exprs = [*view.select.outputs.values(), *(view.select.group_by or ()), *filter(None, [view.select.where])]
+        return bool(view.select.columns & gone) or any(reads_zone(p, moved) for each in exprs for p in parts_of(each))
+
+    @cached_property
+    def _meanings(self) -> dict[Name, tuple[set[str], set[str]]]:
+        """For each changed table, the columns that are recomputed, and the times that move to another zone."""
+
+        def moved(name: Name) -> set[str]:
+            old, new = self.old.tables[name], self.new.tables[name]
+            return {a for a, b in self.origins(name).items() if zone_of(Ref(a), new) != zone_of(Ref(b), old)}
+
+        return {
+            n: (self.recomputed(n), moved(n)) for n in self.changed & self.old.tables.keys() & self.new.tables.keys()
+        }
 
     def _renamed(self, table: Name, expr: Expr) -> Expr:
         return substitute(expr, {b: Ref(a) for a, b in self.renamed.get(table, {}).items()})
@@ -135,7 +163,7 @@ class Differences:
         before, after = old.select, new.select
         if old.source != new.source or new.source not in self.old.tables.keys() & self.new.tables.keys():
             return False
-        if after.columns & self.redefined(new.source):
+        if self.changes_meaning(new):
             return False
         if before.features or after.features:
             return old.definition.select_sql({}) == new.definition.select_sql({}) and [*before.outputs] == [

@@ -15,6 +15,7 @@ from rollhouse.ingest.writer import Writer
 from rollhouse.model.coverage import END, NEVER, SECOND, Span
 from rollhouse.model.pipeline import Archive, Pipeline, Table, View, holds_keys
 from rollhouse.project.cluster import local_name
+from rollhouse.project.unique import seen_view
 from rollhouse.sql.effects import Action, Effect, names_in
 from rollhouse.sql.expr import Ref, columns_of
 from rollhouse.sql.statement import Kind
@@ -102,6 +103,8 @@ class Doubts:
                 spans |= {each: span} if _reading(table) != _reading(after.tables.get(each.table)) else {}
             elif not (has_failed and self._is_one_statement) or has_changed(each.table):
                 spans[each] = span | (NEVER if each.where else self._extent(after.tables.get(each.table)))
+        for each in [each for each in spans if each.action is Action.INSERT and self._has_repeats(each.table)]:
+            spans[replace(each, action=Action.REPEAT)] = self._span_of_new_rows(after, each, has_failed=True)
         # Whatever else has been written to was reached by a way that the statements do not show.
         refreshed = (each.destination for each in before.definitions.values() if each.kind is Kind.REFRESHABLE)
         named = [*(each.table for each in self._spans), *filter(None, refreshed), *outside_writers(self._writer)]
@@ -120,9 +123,10 @@ class Doubts:
         doubt = Doubt(f"{name.table} was changed with `sql`: {action.value}", span)
         readers = computed_from(pipeline, name)
         below = set(pipeline.below([name])[1:])
-        readers = (
-            readers - below if action is Action.INSERT else readers | below if action is Action.PART_INSERT else readers
-        )
+        if action is Action.INSERT:
+            readers -= below
+        elif action in (Action.PART_INSERT, Action.REPEAT):
+            readers |= below
         found = dict.fromkeys(readers, doubt)
         is_archive = any(each.table.name == name for v in pipeline.views_into(name) for each in self._archives(v))
         if pipeline.views_into(name) and (stored_feeds(pipeline, name) or not is_archive):
@@ -141,6 +145,28 @@ class Doubts:
             span = Span(span.start if span else int(time.time()) * SECOND, END)
         names = computed_from(pipeline, destination.name) if destination.is_null else {destination.name}
         return dict.fromkeys(names, Doubt(f"the view {view.name.table} was changed with `sql`", span)) if span else {}
+
+    def _has_repeats(self, source: Name) -> bool:
+        """Whether an INSERT, which `unique` does not guard, has repeated a key that a Replacing table relies on."""
+        pipeline, view = self._pipeline, seen_view(self._pipeline, source)
+        below = filter(None, map(pipeline.tables.get, pipeline.below([source])))
+        if not (view and view.destination in pipeline.tables and any(each.is_replacing for each in below)):
+            return False
+        seen = view.destination
+        new = f"SELECT __key FROM {seen.sql} WHERE {self._is_new(seen)}"
+        return bool(
+            self._engine.rows(
+                f"SELECT 1 FROM {seen.sql} WHERE __key IN ({new}) GROUP BY __key HAVING count() > 1 LIMIT 1"
+            )
+        )
+
+    def _is_new(self, table: Name) -> str:
+        """A condition that the rows meet which have been inserted since the script began, and maybe others."""
+        if self._engine.cluster or table in self._pipeline.replicated:
+            return "1"
+        home = self._pipeline.home(table)
+        parts = f"(database, table) = {literal(tuple(home))} AND max_block_number >= {self._blocks.get(home, 0)}"
+        return f"_part IN (SELECT name FROM system.parts WHERE {parts})"
 
     def _archives(self, view: View) -> list[Archive]:
         source = self._pipeline.tables.get(view.source)
@@ -166,13 +192,7 @@ class Doubts:
         span = NEVER
         for table in filter(None, map(after.tables.get, self._pipeline.below([effect.table]))):
             if table.has_parts and not holds_keys(table.name) and not span:
-                home = after.home(table.name)
-                first = self._blocks.get(home, 0)
-                parts = f"(database, table) = {literal(tuple(home))} AND active AND max_block_number >= {first}"
-                is_numbered_once = not (self._engine.cluster or table.name in after.replicated)
-                span = self._extent(
-                    table, f"_part IN (SELECT name FROM system.parts WHERE {parts})" if is_numbered_once else "1"
-                )
+                span = self._extent(table, self._is_new(table.name))
         return span or (NEVER if effect.action is Action.INSERT else Span())
 
     def _extent(self, table: Table | None, where: str = "1") -> Span:

@@ -131,8 +131,9 @@ class Fills:
         copy = self._copied(table, reason, added) if not needs_recomputing else None
         if needs_recomputing and not has_new_default and len(views) == len(added) == len(removed) == 1:
             copy = self._rewritten_row_by_row(table, reason, removed[0], added[0])
-        # Rows that the old engine merged can be told apart again only from above.
-        if copy and (not views or old.keeps_every_row or not (is_reshaped or needs_recomputing)):
+        # Rows that the old engine merged, or digits that an old type cut, can be had again only from above.
+        is_faithful = old.keeps_every_row and not (is_reshaped and found.had_narrowed(name))
+        if copy and (not views or is_faithful or not (is_reshaped or needs_recomputing)):
             return self._as_copy(copy)
         fill = self._recomputed(table, reason, views)
         if fill.losses and (copy or not added or (is_restored and not removed and not fill.feeds)):

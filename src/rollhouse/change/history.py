@@ -87,7 +87,8 @@ class History:
                 is_blind = True
         # Rows also go by DROP PARTITION. That shows as buckets from before the oldest row that no TTL explains.
         explained = " AND ".join(["1", *edges])
-        for feed, horizon in [(root, each) for root in feeds for each in self._oldest_rows(root)]:
+        roots = feeds if self._outlives_its_rows(old) else []
+        for feed, horizon in [(root, each) for root in roots for each in self._oldest_rows(root)]:
             if not (after := keys_after(horizon, table, usable, feed.lineage)):
                 is_blind |= self._has_older(old, feed, horizon)
             elif count(f"{keys_after(horizon, table, usable, feed.lineage, '<')} AND {explained}"):
@@ -208,6 +209,12 @@ class History:
         # A table that never merges is told apart by all of its columns.
         keys = [Ref(column.name) for column in old.stored] if old.keeps_every_row else old.key
         return next(filter(None, (keys_after(horizon, old, keys, each.lineage, operator) for each in before)), None)
+
+    def _outlives_its_rows(self, old: Table) -> bool:
+        """Whether the old table may have buckets from before the oldest of the rows that fed it."""
+        feeds = stored_feeds(self._found.old, old.name)
+        oldest = [(feed, each) for feed in feeds for each in self._oldest_rows(feed)]
+        return not oldest or any(self._has_older(old, *each) for each in oldest)
 
     def _has_older(self, old: Table, feed: Feed, horizon: Horizon) -> bool:
         """Whether the old table, by its own time key, reaches back further than the rows that fed it."""

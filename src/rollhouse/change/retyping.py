@@ -29,7 +29,7 @@ def misfit(value: str, old: Type, new: Type) -> str:
     elif (_has_enum(old) and _has_enum(new)) or all(leaf.is_integer for type in (old, new) for leaf in type.leaves()):
         sides = [after, value]
     else:
-        sides = [f"CAST({after}, {literal(old.sql)})", value]
+        sides = [f"_CAST({after}, {literal(old.sql)})", value]  # CAST would keep the new time zone.
     return " != ".join(f"toString(tuple({side}))" for side in sides)
 
 

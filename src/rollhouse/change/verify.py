@@ -26,10 +26,10 @@ from rollhouse.model.pipeline import Merge, Pipeline, Table, holds_keys
 from rollhouse.model.totals import Total
 from rollhouse.project.unique import never_replaces
 from rollhouse.reports import Progress, TableVerdict
-from rollhouse.sql.expr import Call, Expr
+from rollhouse.sql.expr import Call, Expr, Ref
 from rollhouse.sql.select import Feature
 from rollhouse.sql.statement import Kind
-from rollhouse.sql.text import Name, quote_all
+from rollhouse.sql.text import Name, literal, quote_all
 
 
 @dataclass
@@ -151,7 +151,16 @@ def status_of(writer: Writer, table: Name, around: Mapping[Name, Horizon], opera
 def snapshot(engine: Engine, table: Table, name: Name, home: Name | None = None) -> Name:
     """A copy by hard links that never merges or expires."""
     engine.execute(table.definition.named(name).with_settings(STILL).sql)
-    engine.execute(f"ALTER TABLE {name.sql} ATTACH PARTITION ALL FROM {(home or table.name).sql}")
+    home = home or table.name
+    attach = f"ALTER TABLE {name.sql} ATTACH PARTITION ALL FROM {home.sql}"
+    try:
+        engine.execute(attach)
+    except EngineError:
+        # A lightweight UPDATE leaves patch parts, and the engine links no part that one of them still applies to.
+        patches = f"active AND startsWith(name, 'patch-') AND (database, table) = {literal(tuple(home))}"
+        if not engine.value(f"SELECT count() FROM system.parts WHERE {patches}"):
+            raise
+        engine.execute(f"ALTER TABLE {home.sql} APPLY PATCHES SETTINGS mutations_sync = 1; {attach}")
     return name
 
 
@@ -255,6 +264,12 @@ def _limit_to_coverage(writer: Writer, check: Check, now: int, intact: Set[Name]
                 check.doubts.append(f"rows {verb} {name}, and no key here tells which")
     is_whole = not (former_ttls(journal, table.name) or journal.get(WHOLE_FROM, str(table.name)))
     check.only_shrinks = is_whole and not table.is_replacing and all(map(_only_shrinks, check.feeds))
+    for each in () if table.name in intact else former_ttls(journal, table.name):
+        if each.column in table.columns and replace(check.how, keys=keys).decides(Ref(each.column)):
+            check.conditions.append(f"{Ref(each.column).sql} > {each.value}")
+            check.notes.append(f"only rows after {each.text}, which a former TTL of its own had reached")
+        else:
+            check.doubts.append("a former TTL of its own did not follow its key")
     for expiry in (each for each in table.expiries if table.name not in intact):
         if replace(check.how, keys=keys).decides(expiry.at):
             check.conditions.append(f"NOT {is_reached(expiry.at, now).sql}")

@@ -13,7 +13,7 @@ from rollhouse.change.horizon import WHOLE_FROM
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer
 from rollhouse.model.buckets import follows
-from rollhouse.sql.expr import columns_of
+from rollhouse.sql.expr import Ref, columns_of
 from rollhouse.sql.text import Name
 
 _ALL = ""
@@ -37,10 +37,13 @@ class Wholeness:
         self._writer, self._found, self._history = writer, found, history
         self._now = history.now
         self._starts: dict[Name, Starts] = {}
+        self._changed: dict[Name, set[str]] = {}
+        """For each table that is filled, the columns that mean something else than before."""
 
     def marks(self, fills: Mapping[Name, Fill]) -> list[Mark]:
         for name, fill in fills.items():
             if fill.table.has_parts:
+                self._changed[name] = self._changed_columns(fill)
                 self._starts[name] = self._after(fill)
         renamed = [mark(name, self._before(name)) for name, each in self._found.renamed.items() if each]
         return [*renamed, *(mark(name, starts) for name, starts in self._starts.items())]
@@ -67,26 +70,36 @@ class Wholeness:
             return before | {_ALL: max(before.get(_ALL, 0), fed[_ALL])}
         if fill.kept is None:
             return fed
-        changed = self._changed_columns(fill)
-        return before | {name: max(_latest(fed, [name]), fill.kept_until) for name in changed}
+        return before | {name: max(_latest(fed, [name]), fill.kept_until) for name in self._changed[fill.table.name]}
 
     def _changed_columns(self, fill: Fill) -> set[str]:
-        """Those whose carried values are not what the new view would have written."""
-        assert fill.kept
-        found, old = self._found, self._found.old.views_into(fill.table.name)
+        """Those whose old values are not what the new views would have written, by themselves or by a table above."""
+        found, table = self._found, fill.table
+        if fill.is_copy and fill.kept:
+            computed = {name for name, expr in fill.kept.columns.items() if not isinstance(expr, Ref)}
+            return {_ALL} if fill.views or fill.kept.old_where != "1" else computed | found.recomputed(table.name)
+        old = found.old.views_into(table.name)
         if len(old) != 1 or len(fill.views) != 1 or old[0].source != fill.views[0].source:
             return {_ALL}
         new, where = fill.views[0].select, old[0].select.where
-        if new.where != (where and found.translate(old[0].source, where)):
+        if new.where != (where and found.translate(old[0].source, where)) or table.name not in found.old.tables:
             return {_ALL}
         before = found.old_outputs(old[0])
-
-        def is_carried(name: str) -> bool:
-            expr, is_time = new.outputs[name], fill.table.columns[name].type.is_time
-            is_bucket = is_time and any(follows(expr, column) for column in columns_of(expr))
-            return bool(fill.kept and name in fill.kept.columns and (is_bucket or before.get(name) == expr))
-
-        return {name for name in new.outputs if name in fill.table.columns and not is_carried(name)}
+        redefined = {name for name, expr in new.outputs.items() if before.get(name) != expr}
+        buckets = {
+            name
+            for name, expr in new.outputs.items()
+            if name in table.columns and table.columns[name].type.is_time
+            if any(follows(expr, column) for column in columns_of(expr))
+        }
+        # A bucket is carried only into one that holds it, so its change leaves those rows right.
+        changed = (redefined - buckets) | (new.outputs.keys() - fill.kept.columns.keys()) if fill.kept else redefined
+        for feed in (each for each in fill.feeds if each.is_filled):
+            above = self._changed.get(feed.table.name, set())
+            if _ALL in above or (len(feed.views) > 1 and above) or (new.where and columns_of(new.where) & above):
+                return {_ALL}
+            changed |= {name for name, expr in feed.lineage.items() if columns_of(expr) & above}
+        return {_ALL} if changed & buckets else changed & table.columns.keys()
 
     def _expired(self, feed: Feed, fill: Fill) -> int:
         if not self._has_had_events(fill):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import IntEnum
@@ -159,6 +160,18 @@ def bucket_of(expr: Expr, table: Table) -> Bucket:
 def zone_of(expr: Expr, table: Table) -> str | None:
     """The zone of a time, or the zone in which a date was taken from a time. None if that is not known."""
     return bucket_of(expr, table).zone
+
+
+def reads_zone(expr: Expr, times: Collection[str]) -> bool:
+    """Whether `expr` is a function whose value depends on the zone of one of the columns `times`."""
+    if (
+        not isinstance(expr, Call)
+        or expr.aggregate
+        or not any(isinstance(a, Ref) and a.name in times for a in expr.args)
+    ):
+        return False
+    names_zone = "/" in (last := _text(expr.args[-1]) or "") or last == "UTC"
+    return not (names_zone or expr.name.startswith("toUnixTimestamp"))
 
 
 def is_calendar_function(call: Call) -> bool:

@@ -15,6 +15,7 @@ class Action(Enum):
     INSERT = "rows were inserted"
     """The table's views see the rows."""
     PART_INSERT = "an INSERT may have reached only some tables"
+    REPEAT = "rows were inserted that repeat a key of `unique`"
     EDIT = "rows were changed"
     REMOVE = "rows were removed"
     REDEFINE = "its definition was changed"

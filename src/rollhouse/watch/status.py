@@ -171,6 +171,8 @@ class Watcher:
         )
         sizes = {Name(database, table): rest for database, table, *rest in (engine.rows(query) if homes else ())}
         verified, doubts = self._writer.journal.all("verification"), stale_tables(self._writer.journal, pipeline)
+        own = {name: doubt.reason for name, doubt in doubts.items() if pipeline.views_into(name)}
+        stale = {name: f"it is below {top.table}" for top in own for name in pipeline.below([top])} | own
         for table in (each for each in tables if each.has_parts):
             count, size, pieces, has_expired = sizes.get(homes[table.name], (0, 0, 0, 0))
             expired = [expired_by(each, int(time.time())).sql for each in table.expiries if not each.folds]
@@ -187,7 +189,7 @@ class Watcher:
                 expired_rows=found[1],
                 verification=verdict,
                 verified=_moment(when),
-                stale=doubts[table.name].reason if table.name in doubts and pipeline.views_into(table.name) else None,
+                stale=stale.get(table.name),
             )
 
     def _backfills(self) -> Iterator[BackfillStatus]:

@@ -26,6 +26,7 @@ _GAUGES: list[tuple[str, str, str, Callable[[Any], float | datetime | None]]] = 
     ("table_newest_timestamp_seconds", "table", "The newest event or bucket.", lambda table: table.newest),
     ("table_verified_timestamp_seconds", "table", "The last verification.", lambda table: table.verified),
     ("table_differs", "table", "1 if it differed when verified.", lambda table: table.verification == "differing"),
+    ("table_stale", "table", "1 if it waits for a repair.", lambda table: table.stale is not None),
     ("backfill_ratio", "destination", "The share that is done.", lambda fill: fill.done / max(1, fill.total)),
 ]
 

@@ -3,11 +3,13 @@
 import { ago, api, card, count, empty, h, notice, prose, show, size, table, tableLink } from "./parts.js";
 
 const BOX = { width: 196, height: 76, across: 48, down: 18 };
-const TONES = { on: "good", paused: "warn", failing: "bad", exact: "good", differing: "bad" };
+const TONES = { on: "good", paused: "warn", failing: "bad", exact: "good", differing: "bad", stale: "bad" };
 
 const tone = (word, text = word) => h("span", { class: TONES[word] ?? "soft" }, text);
-const verdict = (each) =>
-  each.verification ? tone(each.verification, `${each.verification}, ${ago(each.verified)}`) : tone("not verified");
+const verdict = (each) => {
+  if (each.stale && each.verification !== "differing") return tone("stale");
+  return each.verification ? tone(each.verification, `${each.verification}, ${ago(each.verified)}`) : tone("not verified");
+};
 const rowsOf = (each) => `${count(each.rows)} ${each.rows === 1 ? "row" : "rows"}`;
 const lag = (source) => (source.lag == null ? "" : `${count(source.lag)} events, ${count(source.lag_seconds ?? 0)} s`);
 
