@@ -265,3 +265,19 @@ def test_the_log_as_json(deploy, start):
     run.post("bets", b'{"sport": "\\u001b[2J"}')
     run.stop()
     assert [json.loads(line)["level"] for line in run.log.splitlines()] == ["info", "warning"]
+
+
+@pytest.mark.embedded
+def test_housekeeping_that_keeps_failing_is_reported_until_it_works(deploy, start, tmp_path):
+    house = deploy("CREATE TABLE t (x UInt8) ENGINE = Null", "keep_replaced_days = 0")
+    old = "rollhouse_replaced.t_20200101_000000_000000"
+    house.sql(f"""CREATE DATABASE rollhouse_replaced; CREATE TABLE {old} (x UInt64, y UInt8) ENGINE = Log;
+        CREATE DICTIONARY holder (x UInt64, y UInt8) PRIMARY KEY x LAYOUT(FLAT()) LIFETIME(0)
+        SOURCE(CLICKHOUSE(DB 'rollhouse_replaced' TABLE '{old.partition(".")[2]}'))""")
+    house.close()
+    run = start()
+    with rollhouse.open(tmp_path) as house:
+        wait_for(lambda: [each.partition(":")[0] for each in house.status().problems], ["housekeeping keeps failing"])
+        assert "housekeeping keeps failing" in run.log
+        house.sql("DROP DICTIONARY holder")
+        wait_for(lambda: house.status().problems, ())

@@ -16,17 +16,20 @@ log = logging.getLogger("rollhouse")
 def verify_on_schedule(writer: Writer, stop: threading.Event) -> None:
     """Workers that share a server take turns, for the time of the last run is in the journal."""
     while not stop.wait(1):
-        every, journal = writer.settings.verify_every, writer.journal
-        if not every or time.time() < journal.get("warehouse", "verified", 0) + every:
-            continue
         try:
-            journal.commit([Mark("warehouse", "verified", time.time())])
-            since = int(time.time()) - writer.settings.verify_window
-            tables = writer.pipeline.without_own().tables.values()
-            after = {table.name: found for table in tables if (found := horizon_at(writer.engine, table, since))}
-            verdicts = verify_and_remember(writer, [], lambda *_: None, after)
-        except RollhouseError as error:
-            log.warning("cannot verify now: %s", error)
-            continue
-        for each in (each for each in verdicts.values() if each.status == "differing"):
+            _verify_if_due(writer)
+        except Exception as error:
+            log.warning("cannot verify now: %s", error, exc_info=not isinstance(error, RollhouseError))
+
+
+def _verify_if_due(writer: Writer) -> None:
+    every, journal = writer.settings.verify_every, writer.journal
+    if not every or time.time() < journal.get("warehouse", "verified", 0) + every:
+        return
+    journal.commit([Mark("warehouse", "verified", time.time())])
+    since = int(time.time()) - writer.settings.verify_window
+    tables = writer.pipeline.without_own().tables.values()
+    recent = {table.name: found for table in tables if (found := horizon_at(writer.engine, table, since))}
+    for each in verify_and_remember(writer, [], lambda *_: None, recent).values():
+        if each.status == "differing":
             log.error("%s differs from its rows; see `rollhouse verify`", each.table)
