@@ -107,7 +107,7 @@ def test_each_request_of_a_commit_may_lose_its_answer(front, deploy):
     house.plan()
     assert_bets_exact(house, bets)
     assert count(house, "rollhouse_dead_letters") == len(rules)
-    front.control(rules=[[steps[0], "ACCESS_DENIED", 1]])
+    front.control(rules=[[steps[0], "ACCESS_DENIED", 99]])
     with pytest.raises(rollhouse.EngineError, match="says no"):
         house.insert("bets", make_bets(1))
 

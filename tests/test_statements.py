@@ -26,10 +26,11 @@ COPY = "CREATE OR REPLACE TABLE other AS events; INSERT INTO other SELECT at, 7,
 # Each statement, and the tables that are stale after it.
 STATEMENTS = [
     (f"INSERT INTO /* fix */ daily VALUES {ROW}", "daily monthly"),
-    (f'insert into table "default" . `daily` (day, n, rows) -- by hand\n values {ROW}', "daily"),
+    (f'insert into table "default" . `daily` (day, n, rows) -- by hand\n values {ROW}', "daily monthly"),
     ("INSERT INTO daily_view FORMAT CSV 2026-03-01,1000,1", "daily monthly"),
     ("WITH 5 AS x INSERT INTO monthly SELECT '2026-03-01', x, 1", "monthly"),
     (f"SELECT 1; USE system; INSERT INTO default.daily VALUES {ROW}", "daily monthly"),
+    ("INSERT INTO events FORMAT CSV 2026-03-04 00:00:00,1,it's\n\nDELETE FROM events WHERE n = 20", "daily monthly"),
     ("DELETE FROM events WHERE n = 20", "daily monthly"),
     ("ALTER TABLE events DELETE WHERE n IN (SELECT max(n) FROM events)", "daily monthly"),
     ("ALTER TABLE events UPDATE n = 1 WHERE n = 20", "daily monthly"),
@@ -86,7 +87,11 @@ def test_each_statement_leaves_rollups_right_or_stale_and_repair_clears_it(deplo
     write_dataset(tmp_path, "d", DATASET)
     house = deploy(SCHEMA)
     is_server = "server" in request.node.name or request.config.getoption("server")
-    for statement, names in [each for each in STATEMENTS if "USE" not in each[0]][::4] if is_server else STATEMENTS:
+    for statement, names in (
+        [each for each in STATEMENTS if "USE" not in each[0] and "it's" not in each[0]][::4]
+        if is_server
+        else STATEMENTS
+    ):
         house.sql("TRUNCATE events; TRUNCATE daily; TRUNCATE monthly")
         house.insert("events", EVENTS)
         house.sql(statement)
@@ -250,3 +255,12 @@ def test_an_insert_that_gets_past_unique_is_not_counted_twice(deploy, tmp_path):
     assert answer(house, grain="day") == (61, {"daily"})
     house.sql("INSERT INTO events VALUES ('2026-03-09', 1, '')")
     assert (stale(house), answer(house, grain="day")) == ("daily monthly", (61, {"events"}))
+
+
+def test_one_of_two_rollups_that_is_emptied_is_not_read(deploy, tmp_path):
+    write_dataset(tmp_path, "d", DATASET)
+    hours = "CREATE MATERIALIZED VIEW hours ENGINE = SummingMergeTree ORDER BY h AS SELECT toStartOfHour(at) AS h, sum(n) AS n, count() AS rows FROM events GROUP BY h"
+    house = deploy(SCHEMA.replace("MergeTree PARTITION BY toDate(at) ORDER BY at", "Null") + hours)
+    house.insert("events", EVENTS)
+    house.sql("TRUNCATE daily; TRUNCATE monthly")
+    assert answer(house, grain="day")[0] == 70

@@ -123,7 +123,10 @@ def test_lag_metrics_and_scheduled_verification(deploy, start, broker, tmp_path,
         house.sql("DELETE FROM archive WHERE id >= 7")
         before = named(house.status().tables)["hourly"].verified
         wait_for(lambda: (named(house.status().tables)["hourly"].verified - before).total_seconds() > 1.5, True)
-        assert house.status().ok, "what is older than the window is not compared"
+        hourly = named(house.status().tables)["hourly"]
+        assert (hourly.verification, bool(hourly.stale)) == ("exact", True), (
+            "what is older than the window is not compared"
+        )
         house.sql("DELETE FROM archive WHERE id = 0")
         wait_for(lambda: metrics(run)["rollhouse_table_differs", "hourly"], 1)
         broker.go_down()

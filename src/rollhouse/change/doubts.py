@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from rollhouse.change.horizon import horizons
 from rollhouse.change.outsiders import outside_writers
@@ -62,13 +61,6 @@ class Doubts:
             each = each if is_first else replace(each, where=None)
             is_first &= each.action is Action.REMOVE and each.where is not None
             self._spans[each] = self._span(each)
-
-    @cached_property
-    def nearby(self) -> set[Name]:
-        """The tables of every pipeline that the script touches."""
-        pipeline, named = self._pipeline, {each.table for each in self._spans}
-        trees = (pipeline.below([name]) for name in pipeline.tables if not pipeline.views_into(name))
-        return {name for tree in trees if named.intersection(tree) for name in tree}
 
     def of_edits(self) -> dict[Name, Doubt]:
         """What is in doubt once the statements that change stored rows have run."""

@@ -13,6 +13,7 @@ from rollhouse.change.fills import Fill, Fills, Past
 from rollhouse.change.history import History
 from rollhouse.change.horizon import remember_ttls
 from rollhouse.errors import ChangeRefusedError
+from rollhouse.ingest.files import forgotten_files
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.script import Ddl
 from rollhouse.ingest.writer import Writer
@@ -307,8 +308,7 @@ class _Planner:
             return []  # Views are dropped first, for they hold on to their tables' columns.
         if name not in self._old.tables or self._old.tables[name].is_null:
             return [_drop(self._old.definitions[name])]
-        loaded = (key for key in self._writer.journal.all("file") if key.rpartition(" ")[0] == str(name))
-        self.change.marks += [*_forgotten(name), *(Mark("file", key, None) for key in loaded)]
+        self.change.marks += [*_forgotten(name), *forgotten_files(self._writer.journal, name)]
         self.change.marks += [wholeness.mark(name, {}), Mark("former horizons", str(name), None)]
         return self._retire(name, name)
 

@@ -9,6 +9,7 @@ from rollhouse.change.plan import WORKSHOP, Change, deployed, filled_name, plan_
 from rollhouse.change.stale import stale_tables
 from rollhouse.errors import ChangeRefusedError, InputError
 from rollhouse.ingest import kafka_log, notifications
+from rollhouse.ingest.files import forgotten_files
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.letters import LOG
 from rollhouse.ingest.script import Ddl
@@ -55,8 +56,7 @@ def replay(writer: Writer, folder: Path, schema: Schema, source: Name, progress:
         _refuse_other_rows(writer, source, below, below[1:] if aggregate else below)
     change = plan_change(writer, schema.pipeline, dict.fromkeys(rebuilt, f"{source} is replayed"), is_replay=True)
     change.marks += [Mark("former horizons", str(name), None) for name in rebuilt]
-    loaded = (key for key in writer.journal.all("file") if key.rpartition(" ")[0] == str(source))
-    change.marks += [Mark("file", key, None) for key in loaded]
+    change.marks += forgotten_files(writer.journal, source)
     change.fingerprint = uuid.uuid4().hex
     if not change.fills:
         raise ChangeRefusedError(f"no view reads {source}, so there is nothing to rebuild")

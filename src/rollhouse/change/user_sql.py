@@ -10,6 +10,7 @@ from rollhouse.change.doubts import Doubts, resolved
 from rollhouse.change.horizon import remember_ttls
 from rollhouse.errors import RollhouseError
 from rollhouse.ingest import dictionaries
+from rollhouse.ingest.files import forgotten_files
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer, written_directly
 from rollhouse.model.pipeline import Pipeline, holds_keys
@@ -90,13 +91,16 @@ class _Script:
             gaps |= {each: (*gaps.get(each, ()), span) for each in pipeline.below([name])}
         changes: dict[Name, stale.Doubt | None] = dict.fromkeys(self._doubts.of_edits())
         changes |= stale.joined(self._known, found)
-        if any(each.action is Action.REMOVE for each in done):
-            empty = {name for name in pipeline.tables if self._is_empty(pipeline, name)}
-            right = {name for name in empty if all(f.table.name in empty for f in stale.stored_feeds(pipeline, name))}
-            changes |= dict.fromkeys(right & changes.keys())
-            gaps |= dict.fromkeys(right & gaps.keys(), ())
-            marks += [Mark("verification", str(name), None) for name in right]
-            marks += self._start_afresh(pipeline, empty, {each.table for each in done if each.action is Action.REMOVE})
+        for source in self._sources_above({each.table for each in done if each.action is Action.REMOVE}):
+            tables = (self._before.tables.get(name) for name in self._before.below([source]) if not holds_keys(name))
+            stored = {table.name for table in tables if table and table.has_parts}
+            empty = {name for name in stored if name not in pipeline.tables or not self._has_rows(name)}
+            keeping = {each.table.name for each in self._before.archives(source)} if source not in stored else {source}
+            if (keeping or stored) <= empty and (keeping or stored) & {each.table for each in done}:
+                marks += self._start_afresh(pipeline, source)
+            for name in stored if stored == empty else ():
+                changes[name], gaps[name] = None, ()
+                marks += [Mark(kind, str(name), None) for kind in ("verification", "written directly", "rows removed")]
         marks += [stale.gaps_mark(name, spans) for name, spans in gaps.items()]
         journal.commit([*stale.stale_marks(journal, pipeline, changes), *marks])
 
@@ -109,25 +113,17 @@ class _Script:
             if table and (table.expiries if each.action is Action.EXPIRE else any(c.ttl for c in table.stored)):
                 yield remember_ttls(self._writer.engine, self._journal, table, int(time.time()) + 1)
 
-    def _start_afresh(self, pipeline: Pipeline, empty: set[Name], emptied: set[Name]) -> Iterator[Mark]:
-        """Once no event of a source is left in the table that stands for it, its files and keys count as new."""
-        loaded = self._journal.all("file")
-        for source in (name for name in self._before.tables if not self._before.views_into(name)):
-            table, below = self._before.tables[source], self._before.below([source])
-            keeping = [each.table.name for each in self._before.archives(source)] if table.is_null else [source]
-            keeping = keeping or [
-                name for name in below if not holds_keys(name) and self._before.tables[name].has_parts
-            ]
-            if emptied.intersection(keeping) and all(name in empty or name not in pipeline.tables for name in keeping):
-                yield from (Mark("file", key, None) for key in loaded if key.rpartition(" ")[0] == str(source))
-                view = seen_view(pipeline, source)
-                if view and view.destination in pipeline.tables and source in pipeline.tables and not pipeline.sharded:
-                    self._writer.engine.execute(f"TRUNCATE TABLE {view.destination.sql}")
+    def _sources_above(self, tables: set[Name]) -> list[Name]:
+        pipeline = self._before
+        sources = (name for name in pipeline.tables if not pipeline.views_into(name))
+        return [name for name in sources if tables.intersection(pipeline.below([name]))]
 
-    def _is_empty(self, pipeline: Pipeline, name: Name) -> bool:
-        is_near = name in self._doubts.nearby
-        return (
-            is_near
-            and pipeline.tables[name].has_parts
-            and not self._writer.engine.rows(f"SELECT 1 FROM {name.sql} LIMIT 1")
-        )
+    def _start_afresh(self, pipeline: Pipeline, source: Name) -> list[Mark]:
+        """Once no event of a source is left in the tables that stand for it, its files and keys count as new."""
+        view = seen_view(pipeline, source)
+        if view and view.destination in pipeline.tables and not pipeline.sharded:
+            self._writer.engine.execute(f"TRUNCATE TABLE {view.destination.sql}")
+        return forgotten_files(self._journal, source)
+
+    def _has_rows(self, table: Name) -> bool:
+        return bool(self._writer.engine.rows(f"SELECT 1 FROM {table.sql} LIMIT 1"))

@@ -23,7 +23,7 @@ from rollhouse.decoding import encoding_of
 from rollhouse.errors import InputError
 from rollhouse.ingest import tabular, text
 from rollhouse.ingest.batch import Batch, Event, Layout, report_of
-from rollhouse.ingest.journal import Mark
+from rollhouse.ingest.journal import Journal, Mark
 from rollhouse.ingest.load_options import STDIN, Load
 from rollhouse.ingest.writer import Writer
 from rollhouse.reports import LoadReport, Progress, total
@@ -64,6 +64,11 @@ def load_file(writer: Writer, table: Name, load: Load, progress: Progress) -> Lo
             return _load_once(writer, table, load, content, key, progress)
     except InputError as error:
         raise InputError(f"{load.label}: {error}") from None
+
+
+def forgotten_files(journal: Journal, table: Name) -> list[Mark]:
+    """Once these are committed, each file that was loaded into `table` loads again."""
+    return [Mark("file", key, None) for key in journal.all("file") if key.rpartition(" ")[0] == str(table)]
 
 
 def _survey(path: Path) -> _Content:

@@ -35,6 +35,8 @@ class Effect:
     assigned: frozenset[str] = frozenset()
 
 
+_LONGEST_HEAD = 1 << 18
+"""The engine's default for the length of a statement, without its data."""
 _SAFE_FOR_VIEWS = re.compile(
     r"(max|min)_\w*(threads|block|memory|bytes_before|execution_time)\w*|(input_|output_)?format_\w+|\w+_sync"
     r"|date_time_\w+_format|log_\w+|(allow|enable)_\w+|param_\w+|insert_null_as_default|insert_quorum\w*"
@@ -54,9 +56,9 @@ _ALTERS = {
 def read_effects(parser: Parser, script: str, database: str) -> list[list[Effect]]:
     """The effects of each statement. One that has no tree has none: it is a mistake, data, or not about tables."""
     found, is_plain = [], True
-    for _, text in parser.split(script):
+    for trees in _statements(parser, script):
         effects: list[Effect] = []
-        for tree in _trees(parser, text):
+        for tree in trees:
             if tree["type"] == "UseQuery":
                 database = tree["database"]["name"]
             is_plain &= tree["type"] != "SetQuery" or _is_safe_for_views(tree)
@@ -67,9 +69,23 @@ def read_effects(parser: Parser, script: str, database: str) -> list[list[Effect
     return found
 
 
+def _statements(parser: Parser, script: str) -> Iterator[list[Node]]:
+    """Data that is not in the Values format ends at an empty line, and a quote in it opens no string."""
+    position = 0
+    for _, text in parser.split(script):
+        position = script.index(text, position)
+        yield (trees := list(_trees(parser, text)))
+        if any(tree["type"] == "InsertQuery" and tree.get("format") not in (None, "", "Values") for tree in trees):
+            rest = script[position:].partition("\n\n")[2]
+            if rest.strip() and "\n\n" in text:
+                yield from _statements(parser, rest)
+                return
+        position += len(text)
+
+
 def _trees(parser: Parser, text: str) -> Iterator[Node]:
     """The engine has no tree for an INSERT with its data, nor for statements joined by PARALLEL WITH."""
-    data, tokens = text.encode(), parser.tokens(text)
+    data, tokens = text.encode(), parser.tokens(text[:_LONGEST_HEAD])
     words = [data[start:end].upper() for start, end, _ in tokens]
     ends = [tokens[n + (word == b"FORMAT")][1] for n, word in enumerate(words[:-1]) if word in (b"VALUES", b"FORMAT")]
     joints = [n for n in range(len(words) - 2) if words[n : n + 2] == [b"PARALLEL", b"WITH"]]

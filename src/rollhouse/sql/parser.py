@@ -31,7 +31,10 @@ class Parser:
         """Each statement in `text`, with the line where it starts."""
         data = text.encode()
         line, counted = 1, 0
-        tokens = [*self.tokens(text), (len(data), 0, "Semicolon")]
+        # Only the semicolons and the tokens after them are fetched, for an INSERT may hold millions of values.
+        ends = "arrayMap(t -> t.3 = 'Semicolon', every)"
+        near = f"arrayFilter((t, own, before) -> own OR before, every, {ends}, arrayShiftRight({ends}, 1, 1))"
+        tokens = [*self._tokens(text, near), (len(data), 0, "Semicolon")]
         runs = [next(run)[0] for _, run in groupby(tokens, lambda token: token[2] == "Semicolon")]
         runs = runs[1:] if tokens[0][2] == "Semicolon" else runs
         for start, end in zip(runs[::2], runs[1::2], strict=True):
@@ -121,8 +124,13 @@ class Parser:
 
     def tokens(self, text: str) -> list[tuple[int, int, str]]:
         """The start, end and kind of each token that is no space or comment. Positions count bytes."""
-        query = f"SELECT t.1, t.2, t.3 FROM (SELECT arrayJoin(tokenizeQuery({literal(text)})) AS t)"
-        return [(a, b, kind) for a, b, kind in self._rows(query) if kind not in ("Whitespace", "Comment")]
+        return self._tokens(text, "every")
+
+    def _tokens(self, text: str, chosen: str) -> list[tuple[int, int, str]]:
+        """`chosen` is SQL that picks from the array `every`."""
+        every = f"arrayFilter(t -> t.3 NOT IN ('Whitespace', 'Comment'), tokenizeQuery(materialize({literal(text)})))"
+        query = f"SELECT t.1, t.2, t.3 FROM (SELECT arrayJoin({chosen}) AS t FROM (SELECT {every} AS every))"
+        return [(a, b, kind) for a, b, kind in self._rows(query)]
 
     def _pack_types(self, text: str) -> str:
         data = text.encode(errors="surrogateescape")
