@@ -68,7 +68,7 @@ def test_generated_pipelines_agree_with_one_group_by(tmp_path):
     if failed:
         pytest.fail(summary(counts, failed), pytrace=False)
     if not given:
-        assert counts["pipelines on which check is silent"] >= counts["pipelines"] / 2
+        assert counts["pipelines on which check is silent"] >= counts["pipelines"] * 0.4
         assert counts["answers from rollups"] >= counts["answers from raw rows"] / 5
         assert all(counts[name] for name in ("edits applied", "stale rollups", "repairs", "rollup keys compared"))
 

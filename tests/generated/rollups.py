@@ -84,7 +84,7 @@ def draw_measure(chance, name, engine):
     stored = chance.choice(["Float64", "Float32", "Int64", "UInt64", "UInt8", "Decimal(38, 1)", "Decimal(38, 6)"])
     form = chance.choice(forms)
     return Measure(
-        name, function, value, condition, form, stored if form != "state" and chance.random() < 0.1 else None
+        name, function, value, condition, form, stored if form != "state" and chance.random() < 0.06 else None
     )
 
 
@@ -103,7 +103,7 @@ def draw_key(chance, name, input_type, least_hours=0):
     type = f"DateTime('{zone}')" if zone and bucket.type == "DateTime" else bucket.type
     if "64(" in input_type and ("Interval" in bucket.template or "trunc" in bucket.template):  # These stay as wide.
         type = "Date32" if type == "Date" else f"DateTime64(3, '{zone}')" if zone else "DateTime64(3)"
-    if bucket.type != "UInt32" and chance.random() < 0.15:
+    if bucket.type != "UInt32" and chance.random() < 0.08:
         type = chance.choice(
             ["DateTime", "DateTime('UTC')", "DateTime('Asia/Tokyo')", "DateTime64(3)", "Date", "Date32"]
         )
