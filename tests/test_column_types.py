@@ -237,6 +237,25 @@ def test_values_keep_their_kind_and_their_digits(deploy):
     ]
 
 
+def test_an_array_in_json_has_its_own_type_whatever_the_events_around_it_hold(deploy):
+    """Each event has whole numbers where all before it have fractions, so few can share a block."""
+    house = deploy("CREATE TABLE t (n UInt8, v JSON, d Dynamic) ENGINE = MergeTree ORDER BY n")
+    sent = [{f"p{k}": [1 if k < n else 0.5] for k in range(10)} for n in range(10)]
+    house.load("t", as_json(*({"n": n, "v": each} for n, each in enumerate(sent))))
+    types = [{k: f"Array(Nullable({'Int64' if v == [1] else 'Float64'}))" for k, v in each.items()} for each in sent]
+    assert [found for (found,) in house.sql("SELECT JSONAllPathsWithTypes(v) FROM t ORDER BY n")] == types
+    house.load("t", as_json({"n": 10, "d": [{"a": [0.5]}]}, {"n": 11, "d": [{"a": [2**53 + 1]}]}))
+    assert house.sql("SELECT toJSONString(d) FROM t WHERE n = 11").rows == [('[{"a":[9007199254740993]}]',)]
+
+
+def test_a_point_inside_a_cell_of_json_is_a_decimal_mark(deploy):
+    house = deploy(
+        "CREATE TABLE t (a Float64, b Point) ENGINE = MergeTree ORDER BY a", '[sources.t]\ndecimal_mark = ","'
+    )
+    house.load("t", io.BytesIO(b"a;b\n1.234;[1.234, 5]\n"))
+    assert house.sql("SELECT a, b.1 FROM t").rows == [(1234, 1.234)]
+
+
 def test_parquet_fills_the_same_columns(deploy, tmp_path):
     house = deploy(
         "CREATE TABLE t (items Nested(sku String, qty UInt8), buyer Tuple(user_id UInt32), place Point, opens Time64(3), "

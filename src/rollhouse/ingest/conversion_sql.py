@@ -107,6 +107,10 @@ class Conversion:
     def has_notes(self) -> bool:
         return any(has_notes(column.type) for column in self.columns)
 
+    @property
+    def has_json(self) -> bool:
+        return any(families.holds_any_json(column.type) for column in self.columns)
+
     def needs_strings(self, paths: Paths) -> bool:
         mixed = any(families.is_mixed(column.type) and paths.get(column.name) for column in self.columns)
         return mixed and self.layout.format == "JSONEachRow"
@@ -289,7 +293,7 @@ class Conversion:
 
     def _as_json(self, name: str, cell: str) -> str:
         if self.layout.format != "JSONEachRow":
-            return semistructured.cell_as_json(cell)
+            return semistructured.cell_as_json(cell, self._style(Effort.PLAIN).marks)
         return f"if(has({STRINGS}, {literal(name)}), toJSONString({cell}), {cell})"
 
     def _is_required(self, column: Column) -> bool:

@@ -91,7 +91,7 @@ class Rows:
         first, last = (span[0], span[-1]) if span else (1, 0)
         rejected = [row for row in self.bad | self.repeated if first <= row <= last]
         skip = f" AND __row NOT IN (SELECT arrayJoin({literal(rejected)}))" if rejected else ""
-        return f"{self.query} WHERE __row BETWEEN {first} AND {last}{skip} SETTINGS max_threads = 1"
+        return f"{self.query} WHERE __row BETWEEN {first} AND {last}{skip} SETTINGS max_threads = 1, {_ANY_SIZE}"
 
     def evaluate(self, sql: str) -> str:
         """A query for `__row` and `__value`, an expression over the columns, in the rows that could be read."""
@@ -295,11 +295,11 @@ class Converter:
 
     def _read_with_care(self, reading: _Reading, rows: Rows, cells: dict[str, str], source: str) -> _Counts:
         conversion, paths, efforts = reading.conversion, reading.paths, self._efforts
+        one_by_one = replace(reading, settings=f"{reading.settings}, max_block_size = 1")
         while True:
             query = conversion.read(cells, paths, efforts)
             self._fill(reading, rows.table, query, source)
-            if conversion.has_notes and self._depends_on_neighbours(rows):
-                one_by_one = replace(reading, settings=f"{reading.settings}, max_block_size = 1")
+            if conversion.has_json and self._depends_on_neighbours(one_by_one, query, rows):
                 self._fill(one_by_one, rows.table, query, source)
             count, bad, missing, unreadable = self._engine.rows(
                 f"SELECT count(), countIf(__bad != 0), "
@@ -316,9 +316,22 @@ class Converter:
         self._wary = _WARY_BATCHES if bad or has_gaps else max(0, self._wary - 1)
         return bad, missing
 
-    def _depends_on_neighbours(self, rows: Rows) -> bool:
-        found = f"SELECT 1 FROM {rows.table} WHERE arrayExists(note -> endsWith(note, '{ALONE}'), __notes) LIMIT 1"
-        return len(rows.events.lines) > 1 and bool(self._engine.rows(found))
+    def _depends_on_neighbours(self, one_by_one: _Reading, query: Query, rows: Rows) -> bool:
+        """Whether a JSON value would differ in a block of its own. A bad row that stays as bad alone does not count."""
+        events, table = rows.events, f"{rows.table}_alone"
+        doubtful = f"arrayExists(note -> endsWith(note, '{ALONE}'), __notes)"
+        faults = dict(
+            map(tuple, self._engine.rows(f"SELECT __row, __bad FROM {rows.table} WHERE {doubtful} ORDER BY 1"))
+        )
+        if not faults or 0 in faults.values():
+            return bool(faults)
+        part = Events([events.lines[n] for n in faults], [events.messages[n] for n in faults], events.shapes)
+        try:
+            with self._source(one_by_one, part) as (source, _):
+                self._fill(one_by_one, table, query, source)
+            return self._engine.rows(f"SELECT __bad FROM {table} ORDER BY __row") != [[n] for n in faults.values()]
+        finally:
+            self._engine.execute(f"DROP TABLE IF EXISTS {table}")
 
     def _count_notes(self, rows: Rows) -> None:
         """Report the missing and the unknown elements of tuples as such fields are."""

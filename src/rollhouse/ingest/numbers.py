@@ -21,6 +21,11 @@ class Marks:
     likely_comma: bool = False
     """The text comes from a locale that writes decimal commas, as a file with semicolons does."""
 
+    @property
+    def in_json(self) -> "Marks":
+        """The marks for JSON inside a cell that has these."""
+        return Marks(True, "", True) if self.group == "." else Marks(group=self.group)
+
 
 def let(name: str, value: str, body: str) -> str:
     """`body`, with `name` standing for `value`. Unlike an alias, it keeps the engine's tree small."""

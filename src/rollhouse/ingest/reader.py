@@ -43,7 +43,9 @@ class Reader:
 
     @property
     def inside(self) -> "Reader":
-        return replace(self, is_whole_field=False, is_cell=False)
+        """The reader of elements. They are written as JSON, where a point is the decimal mark even inside a cell."""
+        style = replace(self.style, marks=self.style.marks.in_json) if self.is_cell else self.style
+        return replace(self, style=style, is_whole_field=False, is_cell=False)
 
     def name(self) -> str:
         return f"__x{next(self._numbers)}"
@@ -56,6 +58,10 @@ class Reader:
     def let(self, expressions: Sequence[str], body: Callable[..., str]) -> str:
         """The result of a `body` that gets a name for each of `expressions`."""
         return f"{self.each([f'[{each}]' for each in expressions], body)}[1]" if expressions else body()
+
+    def only_if(self, condition: str, names: Sequence[str], body: Callable[..., str]) -> str:
+        """Whether `condition` and a costly `body` hold. Unlike AND, it never runs `body` on the other rows."""
+        return self.each([f"arrayResize([{name}], {condition})" for name in names], body, "arrayExists")
 
     def read(self, type: Type, text: str) -> str:
         """The outcome for a name that holds text or NULL. The text of a Variant or Dynamic is JSON."""

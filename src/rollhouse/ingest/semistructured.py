@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rollhouse.ingest import families, values
 from rollhouse.ingest.containers import Group, first_of, read_members
-from rollhouse.ingest.numbers import is_a_double, matches, same_digits
+from rollhouse.ingest.numbers import Marks, is_a_double, matches, same_digits
 from rollhouse.ingest.outcome import ALONE, FAULT, NO_NOTES, READ, has_notes
 from rollhouse.ingest.reader import Finish, Parts, Reader
 from rollhouse.ingest.values import Effort
@@ -22,13 +22,17 @@ SETTINGS = (
 
 _INTEGER = r"^-?\d+$"
 _DYNAMIC_INTEGERS = ("Int64", "UInt64", "Int128", "UInt128", "Int256", "UInt256")
+_WIDE_ARRAY = r"Array\((Nullable\((Float64|UInt64)|Dynamic)"
+"""The arrays that can take the elements of an array of another type."""
+_ROUNDS = 6
 _DYNAMIC_DECIMAL = "Decimal(76, 38)"
 _LOSES_DIGITS = f"has a number whose digits only a typed path would keep{FAULT}"
 
 
-def cell_as_json(cell: str) -> str:
+def cell_as_json(cell: str, marks: Marks) -> str:
     """A cell that JSON would read as a number, a Bool, an array or an object is that. Any other is a string."""
-    is_word = matches(cell, r"^(-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|true|false)$")
+    fraction = "" if marks.group == "." else r"(\.\d+)?"
+    is_word = matches(cell, rf"^(-?(0|[1-9]\d*){fraction}([eE][+-]?\d+)?|true|false)$")
     is_json = f"{is_word} OR (left({cell}, 1) IN ('[', '{{') AND isValidJSON({cell}))"
     return f"if({is_json}, {cell}, toJSONString({cell}))"
 
@@ -104,7 +108,9 @@ def read_object(reader: Reader, type: Type, text: str, finish: Finish) -> str:
     is_object = f"JSONType({documents.marked(text)}) = 'Object'"
     if not type.labels:
         whole = f"if({is_object}, {text}, '{{}}')"
-        return reader.let([whole], lambda name: _cast(reader, type, name, name, Parts("", f"{name} = {text}"), finish))
+        return reader.let(
+            [whole], lambda name: _cast(reader, type, name, name, (), Parts("", f"{name} = {text}"), finish)
+        )
 
     def read(pairs: str) -> str:
         numbers = literal([*range(1, len(type.labels) + 1)])
@@ -122,15 +128,11 @@ def read_object(reader: Reader, type: Type, text: str, finish: Finish) -> str:
                 [others], lambda pair: f"toJSONString({pair}.1) || ':' || {documents.unmarked(f'{pair}.2')}"
             )
             written = f"arrayConcat({', '.join(_written(reader, type, each) for each in groups)})"
+            checked = Parts("", ok, notes)
             return reader.let(
                 [written, rest],
                 lambda a, b: _cast(
-                    reader,
-                    type,
-                    _joined(f"arrayConcat({a}, {b})"),
-                    _joined(b),
-                    Parts("", ok, notes),
-                    lambda parts: finish(parts._replace(ok=" AND ".join([parts.ok, *_unchanged(type, groups, parts)]))),
+                    reader, type, _joined(f"arrayConcat({a}, {b})"), _joined(b), groups, checked, finish
                 ),
             )
 
@@ -139,51 +141,72 @@ def read_object(reader: Reader, type: Type, text: str, finish: Finish) -> str:
     return reader.let([_opened(reader, type, text)], read)
 
 
-def _cast(reader: Reader, type: Type, document: str, untyped: str, checked: Parts, finish: Finish) -> str:
-    """Cast `document`, whose paths without a type are also the object `untyped`.
+def _cast(
+    reader: Reader, type: Type, document: str, untyped: str, groups: Sequence[Group], checked: Parts, finish: Finish
+) -> str:
+    """Cast `document`, which has the typed paths of `groups` and the members of the object `untyped`.
 
     The engine gives an array the type that an earlier row's array has, if it can: `[1]` after `[0.5]` holds a
-    Float64. It does not for paths that it keeps in its shared data, so a cast with no other paths shows the truth.
+    Float64. The rows to which that happens are cast again among themselves, and if that never ends, each alone.
     """
+
+    def cast(text: str, source: str) -> str:
+        def again(last: str) -> str:
+            retried = reader.each([f"arrayResize([{text}], {last}.3)"], lambda t: _attempt(reader, type, t, source))
+            return f"arrayPushBack({retried}, {last})[1]"
+
+        last, rounds = reader.name(), f"range(if(position({source}, '[') > 0, {_ROUNDS}, 1))"
+        start = f"(CAST(NULL, {literal(f'Nullable({type.sql})')}), toUInt8(0), toUInt8(1))"
+        attempts = f"arrayFold(({last}, {reader.name()}) -> {again(last)}, {rounds}, {start})"
+        return reader.let([attempts], lambda found: check(text, f"{found}.1", f"{found}.2", f"{found}.3"))
+
+    def check(text: str, value: str, keeps_digits: str, is_doubtful: str) -> str:
+        def join(unchanged: str) -> str:
+            alone = f"if({is_doubtful} OR (NOT {unchanged} AND position({text}, '[') > 0), ['{ALONE}'], [])"
+            lost = f"if({keeps_digits} OR isNull({value}), [], [{literal(f' {_LOSES_DIGITS}')}])"
+            ok = f"{checked.ok} AND isNotNull({value}) AND {keeps_digits} AND {unchanged}"
+            return finish(Parts(f"assumeNotNull({value})", ok, f"arrayConcat({checked.notes}, {alone}, {lost})"))
+
+        return reader.let([" AND ".join(_unchanged(type, groups, f"assumeNotNull({value})")) or "1"], join)
+
+    return reader.let([document, untyped], cast)
+
+
+def _attempt(reader: Reader, type: Type, text: str, untyped: str) -> str:
+    """The tuple of `text` as JSON or NULL, whether that has every digit, and whether other rows may have changed it."""
     arguments = type.name.removeprefix("JSON").removeprefix("(").removesuffix(")")
+    # No row affects another in the paths that the engine keeps in its shared data.
     shared = literal(f"JSON({', '.join(filter(None, [arguments, 'max_dynamic_paths = 0']))})")
 
     def types(value: str) -> str:
-        # An empty array is an array of strings by itself, and any type will do for it.
-        pairs = f"CAST(JSONAllPathsWithTypes({value}), 'Array(Tuple(String, String))')"
-        return reader.each([pairs], lambda pair: f"replaceRegexpAll({pair}.2, 'JSON\\\\(.*', '')")
+        return f"mapValues(JSONAllPathsWithTypes(assumeNotNull({value})))"
 
-    def compare(value: str, alone: str, source: str) -> str:
-        stored, truth = f"assumeNotNull({value})", f"assumeNotNull({alone})"
-        has_arrays = f"position({source}, '[') > 0"
-        same_values = f"(NOT {has_arrays} OR toJSONString({stored}) = toJSONString({truth}))"
-        same_types = reader.each(
-            [types(stored), f"arrayResize({types(truth)}, length(JSONAllPaths({stored})))"],
-            lambda one, other: f"{one} = {other} OR {other} = 'Array(Nullable(String))'",
-            "arrayAll",
+    def differ(stored: str, true: str) -> str:
+        # By itself, an empty array is one of strings. Any type will do for it.
+        plain = [f"replaceRegexpOne({each}, 'JSON[(].*', '')" for each in (stored, true)]
+        return f"{plain[0]} != {plain[1]} AND {true} NOT IN ('', 'Array(Nullable(String))')"
+
+    def compare(text: str, found: str) -> str:
+        truth = types(f"accurateCastOrNull({text}, {shared})")
+        return reader.each([found, f"arrayResize({truth}, length({found}))"], differ, "arrayExists")
+
+    def is_widened(text: str, value: str) -> str:
+        return reader.let(
+            [types(value)],
+            lambda found: reader.only_if(matches(f"arrayStringConcat({found})", _WIDE_ARRAY), [text, found], compare),
         )
-        sent = documents.marked(source)
+
+    def check(value: str) -> str:
+        sent, has_arrays = documents.marked(untyped), f"position({untyped}, '[') > 0"
         if "SKIP" in arguments:
-            sent = f"toJSONString(accurateCastOrNull({sent}, {shared}))"
+            sent = f"ifNull(toJSONString(accurateCastOrNull({sent}, {shared})), '')"
+        widened = reader.only_if(has_arrays, [text, value], is_widened)
+        return reader.let(
+            [_keeps_digits(reader, sent, f"toJSONString(assumeNotNull({value}))")],
+            lambda kept: f"({value}, {kept}, isNotNull({value}) AND ({widened} OR ({has_arrays} AND NOT {kept})))",
+        )
 
-        def join(is_same: str, keeps_digits: str) -> str:
-            notes = (
-                f"arrayConcat({checked.notes}, if({is_same} AND (NOT {has_arrays} OR {same_types}), [], ['{ALONE}']), "
-                f"if({keeps_digits} OR isNull({value}), [], [{literal(f' {_LOSES_DIGITS}')}]))"
-            )
-            return finish(Parts(stored, f"{checked.ok} AND isNotNull({value}) AND {is_same} AND {keeps_digits}", notes))
-
-        return reader.let([same_values, _keeps_digits(reader, sent, f"toJSONString({truth})")], join)
-
-    def cast(text: str, source: str) -> str:
-        needs_truth = matches(source, r"\[|\d{8}")
-        both = [
-            f"accurateCastOrNull({text}, {literal(type.sql)})",
-            f"accurateCastOrNull(if({needs_truth}, {text}, '{{}}'), {shared})",
-        ]
-        return reader.let(both, lambda value, alone: compare(value, alone, source))
-
-    return reader.let([document, untyped], cast)
+    return reader.let([f"accurateCastOrNull({text}, {literal(type.sql)})"], check)
 
 
 def _keeps_digits(reader: Reader, sent: str, stored: str) -> str:
@@ -196,7 +219,7 @@ def _keeps_digits(reader: Reader, sent: str, stored: str) -> str:
         integers = reader.each([numbers], lambda n: matches(n, _INTEGER), "arrayFilter")
         doubles = reader.each([numbers], lambda n: f"{matches(n, _INTEGER)} OR {is_a_double(n)}", "arrayAll")
         kept = reader.let([stored], lambda name: documents.marked_numbers(documents.marked(name)))
-        return f"{doubles} AND (empty({integers}) OR hasAll({counted(kept)}, {counted(integers)}))"
+        return f"{doubles} AND if(empty({integers}), 1, hasAll({counted(kept)}, {counted(integers)}))"
 
     return reader.let([documents.marked_numbers(sent)], check)
 
@@ -231,13 +254,13 @@ def _written(reader: Reader, type: Type, group: Group) -> str:
     )
 
 
-def _unchanged(type: Type, groups: Sequence[Group], parts: Parts) -> list[str]:
+def _unchanged(type: Type, groups: Sequence[Group], stored: str) -> list[str]:
     """The engine chooses the type of a Variant or Dynamic in a typed path anew, and may make a string of a number.
 
     The text of an array shows that, for it has strings in quotes.
     """
     return [
-        f"toString([getSubcolumn({parts.value}, {literal(type.labels[n - 1])})]) "
+        f"toString([getSubcolumn({stored}, {literal(type.labels[n - 1])})]) "
         f"= toString([{_typed(group, f'{group.outcomes}.1[{k}]')}])"
         for group in groups
         if families.holds_any_json(group.type)
