@@ -325,11 +325,12 @@ def untyped_object(values):
 
 def untyped_array(values):
     def doubted(items):
-        """The engine makes Float64 of all numbers in an array that has one."""
+        """The engine makes Float64 of all numbers in an array that has one, and has no NULL beside arrays."""
         whole = json_array(items)
         numbers = []
         json.loads(whole.sent, parse_int=lambda n: numbers.append(int(n)), parse_float=lambda _: numbers.append(0.5))
         is_risky = 0.5 in numbers and any(abs(each) > 2**53 for each in numbers)
+        is_risky |= "null" in whole.sent and "[" in whole.sent[1:]
         return whole._replace(verdict=max(whole.verdict, EITHER * is_risky))
 
     return st.lists(values, max_size=3).map(doubted)

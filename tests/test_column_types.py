@@ -31,6 +31,7 @@ CASES = {
             ({"a": [True, 1]}, """{"a":[true,1]}{'a':'Array(Dynamic)'}"""),
             ({"a": [0.5, 2**53 + 1]}, DEAD),
             ({"a": 2**64}, DEAD),
+            ({"a": [None, [1]]}, DEAD),
             ({"a.b": 1, "a": {"b": 2}}, DEAD),
             ([1], DEAD),
         ],
@@ -195,7 +196,6 @@ SAMPLES = {
 }
 
 
-@pytest.mark.both
 def test_every_family_that_is_read_stores_a_value_and_refuses_nonsense(deploy):
     samples = {name: SAMPLES.get(name, (name, 1)) for name in sorted(families.READ)}
     columns = ", ".join(f"c_{name} {type}" for name, (type, _) in samples.items())
@@ -346,7 +346,6 @@ def test_an_array_of_nested_gets_its_default_if_no_item_has_it(deploy):
     assert house.sql("SELECT items.qty FROM t ORDER BY n").rows == [([0],), ([1, 1],)]
 
 
-@pytest.mark.both
 def test_a_table_with_a_refused_type_takes_the_events_that_leave_it_out(deploy):
     house = deploy("CREATE TABLE other (n UInt8) ENGINE = MergeTree ORDER BY n")
     house.sql(

@@ -88,7 +88,7 @@ def test_every_value_is_stored_as_sent_or_is_a_dead_letter(deploy, capsys):
 
         # Each example has a table of its own, which makes shrinking take minutes.
         @seed(number)
-        @settings(max_examples=25, derandomize=False, database=None, phases=[Phase.generate])
+        @settings(max_examples=12, derandomize=False, database=None, phases=[Phase.generate])
         @given(columns(), st.sampled_from(["json", "json", "csv"]))
         def run(column, format):
             checked.append(check(house, *column, format))

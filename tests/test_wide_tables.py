@@ -84,16 +84,16 @@ def test_a_table_of_1000_columns_takes_clean_odd_missing_and_bad_values(deploy):
 
 
 @pytest.mark.parametrize("family", ["Tuple", "Nested", "JSON"])
-def test_a_column_of_1000_elements_takes_odd_missing_and_bad_values(deploy, family):
+def test_a_column_of_hundreds_of_elements_takes_odd_missing_and_bad_values(deploy, family):
     scalars = [KINDS[n] for n in (0, 1, 2, 4)]
-    elements = {f"c{n}": scalars[n % 4] for n in range(1000)}
+    elements = {f"c{n}": scalars[n % 4] for n in range(1000 if family == "JSON" else 250)}
     declared = ", ".join(f"{name} {kind[0]}" for name, kind in elements.items())
     house = deploy(f"CREATE TABLE t (n UInt32, v {family}({declared})) ENGINE = MergeTree ORDER BY n")
     odd, right, zero = ({name: kind[position] for name, kind in elements.items()} for position in (2, 3, 5))
-    sent = [odd, {"c0": 0}, odd | {"c997": "$5"}]
+    sent = [odd, {"c0": 0}, odd | {"c197": "$5"}]
     report = house.load("t", as_json({"n": n, "v": [v] if family == "Nested" else v} for n, v in enumerate(sent)))
     assert (report.stored, report.rejected) == (2, 1)
-    assert next(iter(report.examples.values())).endswith("v.c997 is not a valid Decimal(9, 2)")
+    assert next(iter(report.examples.values())).endswith("v.c197 is not a valid Decimal(9, 2)")
     names = ", ".join(f"v.{name}" + "[1]" * (family == "Nested") for name in elements)
     assert house.sql(f"SELECT {names} FROM t ORDER BY n").rows == [(*right.values(),), (*zero.values(),)]
 

@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from rollhouse.ingest import families, fields, values
+from rollhouse.ingest.numbers import matches
 from rollhouse.ingest.outcome import DEFAULTED, FAULT, IGNORED, MISSING, NO_NOTES, READ, UNREADABLE, has_notes
 from rollhouse.ingest.reader import Finish, Parts, Reader
 from rollhouse.sql import documents
@@ -124,28 +126,39 @@ def read_vector(reader: Reader, type: Type, text: str, finish: Finish) -> str:
 
 
 def read_shape(reader: Reader, type: Type, text: str, finish: Finish) -> str:
-    """A geo type is its coordinates. It may be inside the GeoJSON object of that name."""
-    coordinates = families.SHAPES[type.name]
+    """A geo type is its coordinates. They may be inside the GeoJSON object of that name."""
     read = read_tuple if type.name == "Point" else read_array
-    inside = documents.unmarked(f"JSONExtractRaw({documents.marked(text)}, 'coordinates')")
-    chosen = f"if({_is_geojson(text, type.name)}, {inside}, {text})"
-    return reader.let([chosen], lambda name: read(reader, coordinates, name, finish))
+    chosen = f"if({_shape_name(text)} = '{type.name}', {_coordinates(text)}, {text})"
+    return reader.let([chosen], lambda name: read(reader, families.SHAPES[type.name], name, finish))
 
 
 def read_geometry(reader: Reader, type: Type, text: str, finish: Finish) -> str:
     """Bare coordinates tell only a Point and a MultiPolygon from the other shapes."""
-    names = [name for name in families.SHAPES if name != "Ring"]
+    alike = {
+        "Point": ["Point", ""],
+        "Ring": ["LineString", "MultiPoint"],
+        "Polygon": ["Polygon", "MultiLineString"],
+        "MultiPolygon": ["MultiPolygon", ""],
+    }
 
-    def choose(*outcomes: str) -> str:
+    def choose(name: str, *outcomes: str) -> str:
+        is_deep = matches(text, r"^(\s*[[(]){4}")
         branches = {
-            f"{each}.2 = {READ} AND {'1' if name == 'Point' else _names_shape(text, name)}": (
-                f"CAST(CAST({each}.1, '{name}'), 'Geometry')"
+            f"{each}.2 = {READ} AND {name} = '{named}'" + f" AND {is_deep}" * (shape == "MultiPolygon" and not named): (
+                f"CAST(CAST({each}.1, '{named or shape}'), 'Geometry')"
             )
-            for name, each in zip(names, outcomes, strict=True)
+            for (shape, names), each in zip(alike.items(), outcomes, strict=True)
+            for named in names
         }
         return finish(first_of(type, branches))
 
-    return reader.let([reader.read(Type(name), text) for name in names], choose)
+    def read(name: str) -> str:
+        return reader.let(
+            [f"if({name} = '', {text}, {_coordinates(text)})"],
+            lambda found: reader.let([reader.read(Type(shape), found) for shape in alike], partial(choose, name)),
+        )
+
+    return reader.let([_shape_name(text)], read)
 
 
 def first_of(type: Type, branches: dict[str, str]) -> Parts:
@@ -281,10 +294,9 @@ def _transposed(reader: Reader, pairs: str) -> str:
     return reader.each([rows], lambda row: f"'{{' || arrayStringConcat({row}, ',') || '}}'")
 
 
-def _is_geojson(text: str, name: str) -> str:
-    return f"JSONExtractString({text}, 'type') = '{name}'"
+def _shape_name(geojson: str) -> str:
+    return f"JSONExtractString({geojson}, 'type')"
 
 
-def _names_shape(text: str, name: str) -> str:
-    is_deepest = f" OR match({text}, '^(\\\\s*[[(]){{4}}')" if name == "MultiPolygon" else ""
-    return f"({_is_geojson(text, name)}{is_deepest})"
+def _coordinates(geojson: str) -> str:
+    return documents.unmarked(f"JSONExtractRaw({documents.marked(geojson)}, 'coordinates')")

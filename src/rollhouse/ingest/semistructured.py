@@ -1,9 +1,9 @@
 """SQL that reads JSON, Variant and Dynamic, whose values have the types that they were written with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rollhouse.ingest import families, values
+from rollhouse.ingest import families
 from rollhouse.ingest.containers import Group, first_of, read_members
 from rollhouse.ingest.numbers import Marks, is_a_double, matches, same_digits
 from rollhouse.ingest.outcome import ALONE, FAULT, NO_NOTES, READ, has_notes
@@ -16,7 +16,7 @@ from rollhouse.sql.types import Type
 SETTINGS = (
     "input_format_try_infer_dates = 0, input_format_try_infer_datetimes = 0, "
     "input_format_json_read_bools_as_numbers = 0, cast_string_to_variant_use_inference = 0, "
-    "date_time_output_format = 'iso'"
+    "input_format_null_as_default = 0, date_time_output_format = 'iso'"
 )
 """With these the engine guesses nothing, and a typed path's time stays the same moment on its way through text."""
 
@@ -40,7 +40,7 @@ def cell_as_json(cell: str, marks: Marks) -> str:
 def read_variant(reader: Reader, type: Type, json: str, finish: Finish) -> str:
     """The first type that keeps the value as it was written. All spellings are tried, or a later type would win."""
     members = sorted(type.inner, key=_precedence)
-    has_text = any(map(values.is_text, members))
+    has_string = any(each.bare.name == "String" for each in members)
     has_rivals = sum(not families.is_scalar(each) for each in members) > 1
 
     def outcome(member: Type) -> str:
@@ -56,7 +56,7 @@ def read_variant(reader: Reader, type: Type, json: str, finish: Finish) -> str:
         first, second, notes = {}, {}, []
         for member, each in zip(members, outcomes, strict=True):
             fits = f"{each}.2 = {READ}"
-            if not families.is_scalar(member) or (has_text and not values.is_text(member)):
+            if not families.is_scalar(member) or (has_string and member.bare.name != "String"):
                 fits += f" AND NOT {is_string}"
             if usual := _usual_form(member, json):
                 first[f"{fits} AND {usual}"] = cast(member, f"{each}.1")
@@ -73,14 +73,13 @@ def read_variant(reader: Reader, type: Type, json: str, finish: Finish) -> str:
 
 
 def read_dynamic(reader: Reader, type: Type, json: str, finish: Finish) -> str:
-    """A number gets the first type that has all its digits. An object is JSON."""
+    """A number gets the first type that has all its digits. An object is JSON, and an array is as in JSON."""
 
-    def choose(whole: str, array: str) -> str:
+    def choose(whole: str) -> str:
         is_integer, is_number = matches(json, _INTEGER), matches(json, r"^-?\d")
         decimal = f"toDecimal256OrZero({json}, 38)"
         fits_decimal = f"abs(toFloat64OrZero({json})) < 1e38 AND {same_digits(json, f'toString({decimal})')}"
         digits = f"if({json} = '-0', '0', {json})"
-        keeps_array = _keeps_digits(reader, documents.marked(json), f"toJSONString({array})")
         branches = {
             f"""startsWith({json}, '"')""": f"JSONExtractString({json})",
             f"{json} IN ('true', 'false')": f"toBool({json} = 'true')",
@@ -90,17 +89,18 @@ def read_dynamic(reader: Reader, type: Type, json: str, finish: Finish) -> str:
             },
             f"{is_number} AND {is_a_double(json)}": f"toFloat64OrZero({json})",
             f"{is_number} AND {fits_decimal}": f"CAST({decimal}, '{_DYNAMIC_DECIMAL}')",
+            f"{whole}.2 = {READ} AND startsWith({json}, '[')": f"getSubcolumn({whole}.1, 'v')",
             f"{whole}.2 = {READ}": f"{whole}.1",
-            f"isNotNull({array}) AND {keeps_array}": array,
         }
         if reader.is_cell:
             branches[f"{json} != ''"] = json
         parts = first_of(type, {when: f"CAST({value}, {literal(type.sql)})" for when, value in branches.items()})
-        alone = f"if(isNotNull({array}) AND NOT {keeps_array}, ['{ALONE}'], [])"
-        return finish(parts._replace(notes=f"arrayConcat({whole}.3, {alone})"))
+        return finish(parts._replace(notes=f"{whole}.3"))
 
-    whole = reader.let([f"if(startsWith({json}, '{{'), {json}, '')"], lambda t: reader.inside.read(Type("JSON"), t))
-    return reader.let([whole, f"JSONExtract(if(startsWith({json}, '['), {json}, ''), 'Dynamic')"], choose)
+    as_object = (
+        f"""multiIf(startsWith({json}, '{{'), {json}, startsWith({json}, '['), '{{"v":' || {json} || '}}', '')"""
+    )
+    return reader.let([reader.let([as_object], lambda text: reader.inside.read(Type("JSON"), text))], choose)
 
 
 def read_object(reader: Reader, type: Type, text: str, finish: Finish) -> str:
@@ -254,18 +254,18 @@ def _written(reader: Reader, type: Type, group: Group) -> str:
     )
 
 
-def _unchanged(type: Type, groups: Sequence[Group], stored: str) -> list[str]:
-    """The engine chooses the type of a Variant or Dynamic in a typed path anew, and may make a string of a number.
+def _unchanged(type: Type, groups: Sequence[Group], stored: str) -> Iterator[str]:
+    """The engine chooses the type of a Variant, Dynamic or Geometry in a typed path anew.
 
-    The text of an array shows that, for it has strings in quotes.
+    The text of an array tells a number from a string, and only the bytes tell a Polygon from a MultiLineString.
     """
-    return [
-        f"toString([getSubcolumn({stored}, {literal(type.labels[n - 1])})]) "
-        f"= toString([{_typed(group, f'{group.outcomes}.1[{k}]')}])"
-        for group in groups
-        if families.holds_any_json(group.type)
-        for k, n in enumerate(group.positions, 1)
-    ]
+    for group in groups:
+        forms = ["toString([{}])"] if families.holds_any_json(group.type) else []
+        forms += ["formatRow('RowBinary', {})"] if Type("Geometry") in group.type.walk() else []
+        for k, n in enumerate(group.positions, 1):
+            found = f"getSubcolumn({stored}, {literal(type.labels[n - 1])})"
+            read = _typed(group, f"{group.outcomes}.1[{k}]")
+            yield from (f"{form.format(found)} = {form.format(read)}" for form in forms)
 
 
 def _typed(group: Group, value: str) -> str:
@@ -276,10 +276,10 @@ def _joined(members: str) -> str:
     return f"'{{' || arrayStringConcat({members}, ',') || '}}'"
 
 
-def _precedence(member: Type) -> tuple[bool, bool, int]:
-    """Text first, times after numbers, and of two times the finer one."""
+def _precedence(member: Type) -> tuple[bool, bool, bool, int]:
+    """Text first and JSON last, times after numbers, and of two times the finer one."""
     fineness = ("DateTime64", "DateTime").index(member.bare.name) if member.bare.name.startswith("DateTime") else 2
-    return member.bare.name != "String", member.is_time, fineness
+    return member.bare.name != "String", member.family == "JSON", member.is_time, fineness
 
 
 def _usual_form(member: Type, json: str) -> str:
