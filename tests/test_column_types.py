@@ -126,7 +126,8 @@ def as_json(*events):
 def test_every_route_gives_the_right_value_or_a_dead_letter(serve, broker):
     tables = "".join(
         f"""CREATE TABLE t{n} (n UInt32, v {type}) {kafka_engine(f"t{n}")};
-        CREATE MATERIALIZED VIEW s{n} ENGINE = MergeTree ORDER BY n AS SELECT n, {CASES[type][0]} AS shown FROM t{n};"""
+        CREATE MATERIALIZED VIEW s{n} ENGINE = MergeTree ORDER BY n AS
+        SELECT n, {CASES[type][0]} AS shown, _offset AS offset FROM t{n};"""
         for n, type in enumerate(TYPES)
     )
     for n in range(len(TYPES)):
@@ -246,6 +247,20 @@ def test_an_array_in_json_has_its_own_type_whatever_the_events_around_it_hold(de
     assert [found for (found,) in house.sql("SELECT JSONAllPathsWithTypes(v) FROM t ORDER BY n")] == types
     house.load("t", as_json({"n": 10, "d": [{"a": [0.5]}]}, {"n": 11, "d": [{"a": [2**53 + 1]}]}))
     assert house.sql("SELECT toJSONString(d) FROM t WHERE n = 11").rows == [('[{"a":[9007199254740993]}]',)]
+
+
+def test_an_array_in_json_keeps_any_two_values_or_is_a_dead_letter(deploy):
+    house = deploy("CREATE TABLE t (n UInt16, v JSON, yes Bool) ENGINE = MergeTree ORDER BY n")
+    plain = [1, -1, 0.5, 2**64 - 1, True, "a", "1", None, {"k": 1}]
+    items = [*plain, [], *([each] for each in plain)]
+    sent = [{"a": [one, other]} for one in items for other in items]
+    house.load("t", as_json(*({"n": n, "v": each, "yes": True} for n, each in enumerate(sent))))
+    stored = dict(
+        house.sql("SELECT n, toJSONString(v) FROM t SETTINGS output_format_json_quote_64bit_integers = 0").rows
+    )
+    assert stored == {n: json.dumps(sent[n], separators=(",", ":")) for n in stored}
+    dead = [json.dumps(each) for n, each in enumerate(sent) if n not in stored]
+    assert [each for each in dead if "null" not in each and not ("0.5" in each and str(2**64 - 1) in each)] == []
 
 
 def test_a_point_inside_a_cell_of_json_is_a_decimal_mark(deploy):

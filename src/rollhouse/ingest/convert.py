@@ -33,8 +33,7 @@ from rollhouse.sql.types import Type
 _PARSING = (
     f"{screen.IN_ORDER}, input_format_column_name_matching_mode = 'match_case', "
     "input_format_csv_detect_header = 0, input_format_tsv_detect_header = 0, "
-    "input_format_tsv_empty_as_default = 1, format_csv_allow_single_quotes = 0, "
-    f"{semistructured.SETTINGS}"
+    "input_format_tsv_empty_as_default = 1, format_csv_allow_single_quotes = 0"
 )
 _ANY_SIZE = f"max_ast_elements = {1 << 30}, max_expanded_ast_elements = {1 << 30}"
 """The size of our queries follows from the table's, which the engine has accepted."""
@@ -265,7 +264,7 @@ class Converter:
         if time.monotonic() - self._efforts_since > _EFFORT_SECONDS:
             self._efforts, self._efforts_since = {}, time.monotonic()
         settings = (
-            f"{_PARSING}, {_ANY_SIZE}, input_format_skip_unknown_fields = {not only_these_fields:d}, "
+            f"{_settings(conversion)}, input_format_skip_unknown_fields = {not only_these_fields:d}, "
             f"format_csv_delimiter = {literal(batch.layout.delimiter)}, "
             f"input_format_csv_allow_whitespace_or_tab_as_delimiter = {batch.layout.delimiter.isspace():d}"
         )
@@ -358,7 +357,7 @@ class Converter:
         saved = (
             f"SELECT 1 FROM (SELECT __text FROM {rows.table} WHERE has({literal(positions)}, __bad) "
             f"LIMIT {len(rows.events.lines)}) WHERE {conversion.can_read(type, Effort.ALL)} LIMIT 1 "
-            f"SETTINGS {_PARSING}, {_ANY_SIZE}"
+            f"SETTINGS {_settings(conversion)}"
             for type, positions in alike.items()
         )
         if not any(map(self._engine.rows, saved)):
@@ -400,6 +399,8 @@ class Converter:
             data = Lines.of(lines).data
             path = stack.enter_context(self._engine.file(data))
             source = f"file({path}, {format}, {literal(', '.join(f'{name} {type}' for name in names))})"
+            if reading.conversion.has_json:
+                source = f"(SELECT * FROM {source} SETTINGS {semistructured.SOURCE_SETTINGS})"
             beside = []
             if batch.virtual and virtual:
                 arrays = {
@@ -415,6 +416,10 @@ class Converter:
                 beside.append(f"(SELECT {strings} AS {STRINGS} FROM file({again}, LineAsString))")
             joins = "".join(f" PASTE JOIN {each} AS __beside{n}" for n, each in enumerate(beside))
             yield f"{source} AS __events{joins}" if joins else source, cells
+
+
+def _settings(conversion: Conversion) -> str:
+    return f"{_PARSING}, {_ANY_SIZE}" + f", {semistructured.SETTINGS}" * conversion.has_json
 
 
 def _check_count(reading: _Reading, query: Query, count: int, events: Events) -> None:

@@ -16,9 +16,11 @@ from rollhouse.sql.types import Type
 SETTINGS = (
     "input_format_try_infer_dates = 0, input_format_try_infer_datetimes = 0, "
     "input_format_json_read_bools_as_numbers = 0, cast_string_to_variant_use_inference = 0, "
-    "input_format_null_as_default = 0, date_time_output_format = 'iso'"
+    "input_format_json_read_bools_as_strings = 0, input_format_null_as_default = 0, date_time_output_format = 'iso'"
 )
 """With these the engine guesses nothing, and a typed path's time stays the same moment on its way through text."""
+SOURCE_SETTINGS = "input_format_json_read_bools_as_strings = 1"
+"""Under `SETTINGS`, the subquery that reads the text of each field needs these."""
 
 _INTEGER = r"^-?\d+$"
 _DYNAMIC_INTEGERS = ("Int64", "UInt64", "Int128", "UInt128", "Int256", "UInt256")
@@ -184,7 +186,7 @@ def _attempt(reader: Reader, type: Type, text: str, untyped: str) -> str:
     def differ(stored: str, true: str) -> str:
         # By itself, an empty array is one of strings. Any type will do for it.
         plain = [f"replaceRegexpOne({each}, 'JSON[(].*', '')" for each in (stored, true)]
-        return f"{plain[0]} != {plain[1]} AND {true} NOT IN ('', 'Array(Nullable(String))')"
+        return f"{plain[0]} != {plain[1]} AND {true} != 'Array(Nullable(String))'"
 
     def compare(text: str, found: str) -> str:
         truth = types(f"accurateCastOrNull({text}, {shared})")
