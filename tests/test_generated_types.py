@@ -9,6 +9,7 @@ import os
 import random
 import time
 
+import pytest
 from generated_types import BAD, GOOD, KINDS, missing, parsed
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -20,11 +21,12 @@ EXACT = (
     "output_format_json_quote_denormals = 1, output_format_json_quote_decimals = 0"
 )
 DEAD = "a dead letter"
+MINUTES = float(os.environ.get("GENERATE_MINUTES", "0"))
 
 
 def seeds():
-    if minutes := os.environ.get("GENERATE_MINUTES"):
-        deadline = time.monotonic() + 60 * float(minutes)
+    if MINUTES:
+        deadline = time.monotonic() + 60 * MINUTES
         while time.monotonic() < deadline:
             yield random.SystemRandom().randrange(2**32)
     else:
@@ -78,11 +80,12 @@ def check(house, kind, values, format):
     return len(values)
 
 
+@pytest.mark.timeout(420 + 60 * MINUTES)
 def test_every_value_is_stored_as_sent_or_is_a_dead_letter(deploy, capsys):
     house = deploy("CREATE TABLE unused (n UInt8) ENGINE = MergeTree ORDER BY n")
     checked = []
     for number in seeds():
-        if "GENERATE_MINUTES" in os.environ:
+        if MINUTES:
             with capsys.disabled():
                 print(f"seed {number}, after {len(checked)} types and {sum(checked)} values")
 
