@@ -173,6 +173,7 @@ CASES = [
     ("counts-replaced-rows", ORDERS + dictionary("QUERY 'SELECT shop, sum(qty) AS n FROM default.orders <|FINAL> GROUP BY shop'")),
     ("keeps-replaced-values", ORDERS + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY ENGINE = <MergeTree|ReplacingMergeTree(v)> ORDER BY id AS SELECT * FROM orders"),
     ("reads-partial-rows", BY_KIND + "CREATE VIEW whole AS SELECT * FROM up FINAL;" + dictionary("TABLE '<up|whole>'")),
+    ("keeps-replaced-values", ORDERS + dictionary("QUERY 'SELECT shop, qty AS n FROM default.orders <|FINAL>'")),
     ("counts-duplicates", view("* FROM sales", "<Replacing|>MergeTree ORDER BY buyer", "copy") + by_shop("count() AS n")),
     ("update-not-passed-on", ORDERS + view("id, v, gone FROM orders WHERE <qty|id> != 1", "ReplacingMergeTree(v, gone) ORDER BY id")),
     ("update-not-passed-on", ORDERS + view("id, v<|, gone> FROM orders", "ReplacingMergeTree(v<|, gone>) ORDER BY id")),

@@ -102,13 +102,15 @@ def test_a_key_that_lacks_a_datasets_scope_is_reported_by_check_and_apply(tmp_pa
         return [each.line for each in house.check() if each.rule == "key-misses-scope"]
 
     with rollhouse.open(write_project(tmp_path, "")) as house:
-        assert lines_found(SCOPED.format("id"), ["id"]) == [2]
+        assert lines_found(SCOPED.format("id"), ["id"]) == [1, 2]
         notes = sorted(house.apply().notes)
         assert [note.split(" lacks ")[0] for note in notes] == [
+            "schema/main.sql:1: the `unique` key of hits",
             "schema/main.sql:2: the key of latest",
         ]
-        assert "ORDER BY (team, id)" in notes[0]
-        assert lines_found(SCOPED.format("id /* rollhouse: ignore key-misses-scope */"), ["org", "id"]) == []
+        assert 'key = ["org", "id"]' in notes[0]
+        assert "ORDER BY (team, id)" in notes[1]
+        assert lines_found("/* rollhouse: ignore key-misses-scope */" + SCOPED.format("id"), ["id"]) == [2]
         assert lines_found(SCOPED.format("team, id"), ["org", "id"]) == []
         assert house.apply().notes == ()
         house.insert("hits", [{"org": org, "id": 1, "n": 5} for org in "aab"])

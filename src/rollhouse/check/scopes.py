@@ -7,7 +7,8 @@ from rollhouse.check.rule import WARNING, Fault
 from rollhouse.model.keys import is_decided_by
 from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.model.totals import rewrite
-from rollhouse.sql.expr import Expr, Ref, aggregates_of, show, substitute
+from rollhouse.project.unique import seen_view
+from rollhouse.sql.expr import Expr, Ref, aggregates_of, columns_of, show, substitute
 from rollhouse.sql.statement import Kind
 from rollhouse.sql.text import Name
 
@@ -25,6 +26,15 @@ def key_misses_scope(pipeline: Pipeline, scope: Scope) -> Iterator[tuple[Name, F
     """Each table on the way to the dataset that tells events apart without regard to the scope."""
     for table, expr in _origins(pipeline, scope.table, scope.expr):
         whose = f"{show(expr)}, the {scope.claim} of the dataset {scope.dataset}"
+        if seen := seen_view(pipeline, table.name):
+            key = sorted(columns_of(seen.select.outputs["__key"]))
+            if not _decides(table, [*map(Ref, key)], expr):
+                message = (
+                    f"the `unique` key of {table.name.table} lacks {whose}, "
+                    f"so one {scope.claim}'s event is dropped as a repeat if another has used its {', '.join(key)}"
+                )
+                wider = ", ".join(f'"{name}"' for name in dict.fromkeys([*sorted(columns_of(expr)), *key]))
+                yield table.name, Fault(WARNING, message, f"unique = {{ key = [{wider}] }} in rollhouse.toml")
         # FINAL goes by ORDER BY alone, also across partitions.
         if table.has_parts and not table.keeps_every_row and not _decides(table, [*table.order_by], expr):
             if table.is_rollup and is_decided_by(expr, table.key, table):

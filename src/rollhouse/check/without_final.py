@@ -49,8 +49,7 @@ def _misreadings(pipeline: Pipeline, definition: Statement, mistake: Mistake) ->
         is_merged_there = engine == rows.table.engine or (
             rows.table.is_rollup and destination and destination.is_rollup
         )
-        is_listed = definition.kind is Kind.DICTIONARY and rows.table.is_replacing
-        if not (is_merged_there or rows.is_newest or is_listed):
+        if not (is_merged_there or rows.is_newest):
             found.append(
                 rows.misread(Mistake.PARTS if rows.table.is_rollup else Mistake.KEEPS, f"this {definition.kind.value}")
             )

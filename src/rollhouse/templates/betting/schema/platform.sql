@@ -1,8 +1,11 @@
 -- Load sports.csv before the tickets: a bet gets its sport's name when it arrives.
 CREATE TABLE sports (id UInt64, name String) ENGINE = ReplacingMergeTree ORDER BY id;
 
+-- Without FINAL, the dictionary could load a name that has been replaced.
+CREATE VIEW current_sports AS SELECT id, name FROM sports FINAL;
+
 CREATE DICTIONARY sport_names (id UInt64, name String DEFAULT 'unknown')
-PRIMARY KEY id SOURCE(CLICKHOUSE(TABLE 'sports')) LAYOUT(HASHED()) LIFETIME(300);
+PRIMARY KEY id SOURCE(CLICKHOUSE(TABLE 'current_sports')) LAYOUT(HASHED()) LIFETIME(300);
 
 -- All events come in here. The table stores nothing, and its views route them by kind.
 CREATE TABLE tickets
