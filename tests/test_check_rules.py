@@ -188,6 +188,8 @@ CASES = [
     *(("day-in-another-zone", into(f"x {stored}", f"{value} AS x", "MergeTree ORDER BY shop", "FROM sales")) for value, stored in DAYS),
     ("day-in-another-zone", into("x SimpleAggregateFunction(max, <DateTime|Date>)", f"max({TOKYO_DAY}) AS x", AGGREGATING)),
     ("day-in-another-zone", view(f"shop, {TOKYO_DAY} AS day FROM sales", "Null", "s") + into("x DateTime<|('Asia/Tokyo')>", "toMonday(day) AS x", "MergeTree ORDER BY shop", "FROM s")),
+    ("null-into-required", into("x String", "note AS x", "MergeTree ORDER BY shop", "FROM sales WHERE <kind|note> != ''")),
+    ("sum-overflows", into("n UInt64", "toUInt<8|64>(sum(qty)) + count() AS n")),
     ("null-into-required", into("x <String|Nullable(String)>", "note AS x", "MergeTree ORDER BY shop", "FROM sales")),
     ("ttl-omits-column", table("d Date, a UInt64, b UInt64", "MergeTree ORDER BY d TTL d + 9 GROUP BY d SET a = sum(a)<|, b = max(b)>")),
     ("ttl-ignores-key", table("k UInt8, d Date, n UInt64", "SummingMergeTree ORDER BY (k<|, d>) TTL d + 9")),

@@ -1,9 +1,10 @@
 """Changes, verification and datasets where a TTL or a computed column stands between the rows and a rollup."""
 
+import io
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from support import despite, write_dataset, write_project
+from support import count, despite, wait_for, write_dataset, write_project
 
 import rollhouse
 
@@ -194,8 +195,11 @@ def test_a_dataset_leaves_out_no_rows_that_a_ttl_has_kept(deploy, tmp_path, rule
     house.insert("ev", {"at": ago(1), "n": 1})
     assert house.query("d").rows == [(1,)]
     house.insert("ev", {"at": ago(30), "n": 30})
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    if "GROUP" in rule:
+        assert (house.query("d").rows, [n for _, n in house.query("d", grain="day")]) == ([(31,)], [30, 1])
     with pytest.raises(rollhouse.UnanswerableError):
-        house.query("d")
+        house.query("d", grain="hour" if "GROUP" in rule else None)
     assert house.query("d", from_=ago(3)).rows == [(1,)]
 
 
@@ -251,3 +255,37 @@ def test_lifting_a_rollups_own_ttl_does_not_make_it_differ(deploy, tmp_path):
     write_project(tmp_path, sql)
     house.apply()
     assert [(each.status, each.keys) for each in house.verify().tables] == [("exact", 1)]
+
+
+@pytest.mark.parametrize("route", ["sql", "unseen"])
+def test_rows_that_came_uncounted_and_expired_do_not_make_a_table_look_whole(deploy, route):
+    house = deploy(
+        f"{WEEK} SETTINGS old_parts_lifetime = 0, cleanup_delay_period = 1, max_cleanup_delay_period = 1, cleanup_delay_period_random_add = 0{rollup('toDate(at)')}"
+    )
+    house.insert("ev", {"at": NOW, "n": 1})
+    owner, old = house._access.owner, "INSERT INTO ev VALUES (now() - INTERVAL 30 DAY, 30)"
+    if route == "unseen":  # As in a warehouse of the first release.
+        owner.writer.journal.commit([("row surplus", "default.ev", None)])
+    (house.sql if route == "sql" else owner.engine.execute)(old)
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    wait_for(lambda: count(house, "system.parts WHERE table = 'ev' AND delete_ttl_info_min BETWEEN 1 AND now()"), 0)
+    assert (statuses(house), house.verify(repair=True).repaired, totals(house)) == (["exact"], (), [30, 1])
+
+
+def test_a_file_that_is_loaded_again_does_not_pass_off_doubled_history(deploy, tmp_path):
+    write_dataset(tmp_path, "d", 'table = "ev"\ntime = "at"\nmeasures.n = "sum(n)"')
+    house, data = deploy(WEEK + rollup("toDate(at)")), f"at,n\n{ago(30)},5\n{ago(1)},1".encode()
+    for statement in ("OPTIMIZE TABLE ev FINAL; TRUNCATE ev", "OPTIMIZE TABLE ev FINAL"):
+        assert house.load("ev", io.BytesIO(data)).stored == 2
+        house.sql(statement)
+    house.verify(repair=True)
+    assert house.query("d", from_=ago(3).date()).rows == [(1,)]
+    with pytest.raises(rollhouse.UnanswerableError):
+        house.query("d")
+
+
+def test_the_newest_of_nullable_values_is_verified(deploy):
+    house = deploy("""CREATE TABLE ev (v Nullable(Float64), id UInt32) ENGINE = MergeTree ORDER BY id;
+        CREATE MATERIALIZED VIEW last ENGINE = AggregatingMergeTree ORDER BY tuple() AS SELECT argMaxState(v, id) AS v FROM ev""")
+    house.insert("ev", {"id": 1})
+    assert statuses(house) == ["exact"]

@@ -52,6 +52,7 @@ STATEMENTS = [
     ("INSERT INTO events VALUES ('2026-03-04', 5, 'DELETE FROM events; INSERT INTO daily')", ""),
     ("INSERT INTO events SELECT at, n, format FROM events ORDER BY format DESC", ""),
     ("DELETE FROM events WHERE n = 999", ""),
+    ("INSERT INTO events SETTINGS insert_deduplicate = 0, async_insert = 1 VALUES ('2026-03-04', 5, '')", ""),
     ("ALTER TABLE events MODIFY COLUMN n CODEC(ZSTD); ALTER TABLE events MODIFY COLUMN n REMOVE CODEC", ""),
     ("OPTIMIZE TABLE daily FINAL; TRUNCATE events; TRUNCATE daily; TRUNCATE monthly", ""),
 ]
@@ -220,7 +221,11 @@ def test_a_rollup_with_nothing_to_compare_it_with_refuses_the_time_that_was_chan
     house = deploy(SCHEMA.replace("MergeTree PARTITION BY toDate(at) ORDER BY at", "Null"))
     house.insert("events", [*EVENTS, {"at": "2026-05-01", "n": 5}])
     house.sql("DELETE FROM daily WHERE n = 30")
-    assert answer(house, from_="2026-04-01")[0] == 5
+    assert (answer(house, from_="2026-04-01")[0], stale(house)) == (5, "daily monthly")
+    assert (house.verify(repair=True).ok, stale(house)) == (True, "")
+    assert [each.gaps[0].startswith("a statement changed rows from 2026-03-02") for each in house.status().tables] == [
+        True
+    ] * 2
     with pytest.raises(rollhouse.UnanswerableError):
         answer(house, grain="day")
 
@@ -264,3 +269,40 @@ def test_one_of_two_rollups_that_is_emptied_is_not_read(deploy, tmp_path):
     house.insert("events", EVENTS)
     house.sql("TRUNCATE daily; TRUNCATE monthly")
     assert answer(house, grain="day")[0] == 70
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "ALTER TABLE daily_view MODIFY QUERY SELECT toDate(at) AS day, sum(m * 2) AS n, count() AS rows FROM events GROUP BY day",
+        "ALTER TABLE events MODIFY COLUMN m UInt64 ALIAS n * 2",
+    ],
+)
+def test_history_does_not_pass_for_a_measure_that_was_changed_by_hand(deploy, tmp_path, statement):
+    write_dataset(tmp_path, "d", DATASET.replace("sum(n)", "sum(m * 2)" if "QUERY" in statement else "sum(m)"))
+    sql = SCHEMA.replace("ORDER BY at;", "ORDER BY at TTL at + INTERVAL 7 DAY;").replace(
+        "sum(n) AS n, count", "sum(m) AS n, count"
+    )
+    house, today = deploy(sql.replace("format String", "m UInt64 ALIAS n")), datetime.now(UTC).date()
+    house.insert("events", [{"at": today - timedelta(days=age), "n": age} for age in (2, 30)])
+    house.sql(f"OPTIMIZE TABLE events FINAL; {statement}")
+    assert (house.verify(repair=True).ok, answer(house, from_=today - timedelta(days=4))) == (True, (4, {"daily"}))
+    with pytest.raises(rollhouse.UnanswerableError):
+        answer(house)
+
+
+def test_a_change_to_a_column_that_no_view_reads_leaves_nothing_stale(deploy):
+    house = deploy(SCHEMA)
+    house.insert("events", EVENTS)
+    for command in ("UPDATE format = 'x' WHERE 1", "ADD COLUMN z UInt8", "MODIFY COLUMN z UInt16", "DROP COLUMN z"):
+        house.sql(f"ALTER TABLE events {command}")
+        assert (command, stale(house)) == (command, "")
+
+
+def test_a_change_that_carries_deleted_rows_over_leaves_the_table_stale(deploy, tmp_path):
+    house = deploy(SCHEMA)
+    house.insert("events", EVENTS)
+    house.sql("ALTER TABLE events DROP PARTITION '2026-03-01'")
+    write_project(tmp_path, SCHEMA.replace("count()", "sum(1)"))
+    house.apply()
+    assert (stale(house), house.sql("SELECT sum(n) FROM daily").rows) == ("daily monthly", [(70,)])

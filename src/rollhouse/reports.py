@@ -210,6 +210,8 @@ class TableStatus:
     verified: datetime | None
     stale: str | None = None
     """Why the table may differ from the rows above it. Datasets do not read it until it is repaired."""
+    gaps: tuple[str, ...] = ()
+    """The times for which a repair could not settle that. Datasets refuse them."""
 
 
 @dataclass(frozen=True, kw_only=True)

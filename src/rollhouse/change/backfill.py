@@ -18,6 +18,7 @@ from rollhouse.engine import Engine
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer
+from rollhouse.model.aggregates import traits
 from rollhouse.model.coverage import is_reached
 from rollhouse.model.pipeline import Table, holds_keys
 from rollhouse.reports import Progress
@@ -104,8 +105,8 @@ def needs_final(feed: Feed, destination: Table) -> bool:
 
 
 def _is_order_sensitive(table: Table) -> bool:
-    functions = [column.type.merged_by.name for column in table.stored if column.type.merged_by]
-    return not (table.keeps_every_row or table.is_rollup) or any(name.startswith("any") for name in functions)
+    merged = [traits(column.type.merged_by.name) for column in table.stored if column.type.merged_by]
+    return not (table.keeps_every_row or table.is_rollup) or any(each.by_arrival or each.is_list for each in merged)
 
 
 def _chunks(engine: Engine, change: Change, fill: Fill, most_rows: int, most_bytes: int) -> Iterator[Chunk]:

@@ -1,13 +1,15 @@
 """Comparing the rows that a table should hold with those that it does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollhouse.change.measures import Comparison
 from rollhouse.engine import Engine
 from rollhouse.reports import Difference
-from rollhouse.sql.expr import show
+from rollhouse.sql.expr import Call, Const, show
 
 _SAMPLES = 5
+_MOST_KEYS = 32
+"""More are grouped as one, for the time to plan a GROUP BY grows faster than its keys."""
 _FRUGAL = f", max_bytes_before_external_group_by = {128 << 20}, max_block_size = 8192"
 """The embedded engine shares its memory with the intake, so it spills early."""
 
@@ -41,15 +43,20 @@ def compare(engine: Engine, how: Comparison, expected: str, stored: str) -> Outc
         values = [each.shown.replace("{v}", f"{side}{n}") for n, each in enumerate(how.measures)]
         return f"if(has_{side}, [{', '.join(values)}], [])"
 
+    key_names = [show(key) for key in how.keys]
     names = [f"ifNull(toString(k{n}), 'NULL')" for n in range(len(how.keys))]
+    shown_key = f"[{', '.join(names)}]::Array(String)"
+    if len(how.keys) > _MOST_KEYS:
+        texts = (Call("ifNull", (Call("toString", (key,)), Const("'NULL'"))) for key in how.keys)
+        how = replace(how, keys=[Call("array", (*texts,)), Call("sipHash64", (Call("tuple", (*how.keys,)),))])
+        shown_key = "k0"
     keys, differing, by_chance, samples = engine.rows(
         "SELECT count(), countIf(NOT is_close), countIf(is_exact AND NOT is_close), "
-        f"groupArraySortedIf({_SAMPLES})(tuple([{', '.join(names)}]::Array(String), has_e, has_s, "
+        f"groupArraySortedIf({_SAMPLES})(tuple({shown_key}, has_e, has_s, "
         f"{shown('e')}::Array(String), {shown('s')}::Array(String)), NOT is_close) "
         f"FROM ({by_key(how, expected, stored)}) "
         f"SETTINGS date_time_output_format = 'iso'{'' if engine.is_server else _FRUGAL}"
     )[0]
-    key_names = [show(key) for key in how.keys]
 
     def named(present: int, values: list[str]) -> dict[str, str] | None:
         return dict(zip((each.name for each in how.measures), values, strict=True)) if present else None

@@ -17,7 +17,7 @@ from rollhouse.project.cluster import local_name
 from rollhouse.project.unique import seen_view
 from rollhouse.sql.effects import Action, Effect, names_in
 from rollhouse.sql.expr import Ref, columns_of
-from rollhouse.sql.statement import Kind
+from rollhouse.sql.statement import Column, Kind
 from rollhouse.sql.text import Name, literal, quote
 
 _EDITS = (Action.EDIT, Action.REMOVE)
@@ -92,7 +92,8 @@ class Doubts:
             elif table is None:  # A view, which may have been put back after it missed some rows.
                 spans |= {} if has_failed and self._is_one_statement else {each: span}
             elif each.action is Action.REDEFINE:
-                spans |= {each: span} if _reading(table) != _reading(after.tables.get(each.table)) else {}
+                columns = _redefined(table, after.tables.get(each.table))
+                spans |= {replace(each, columns=columns): span} if columns else {}
             elif not (has_failed and self._is_one_statement) or has_changed(each.table):
                 spans[each] = span | (NEVER if each.where else self._extent(after.tables.get(each.table)))
         for each in [each for each in spans if each.action is Action.INSERT and self._has_repeats(each.table)]:
@@ -113,7 +114,7 @@ class Doubts:
         if action in (Action.TUNE, Action.EXPIRE) or not span:
             return {}
         doubt = Doubt(f"{name.table} was changed with `sql`: {action.value}", span)
-        readers = computed_from(pipeline, name)
+        readers = {each for each in computed_from(pipeline, name) if _reads(pipeline, each, name, effect.columns)}
         below = set(pipeline.below([name])[1:])
         if action is Action.INSERT:
             readers -= below
@@ -135,6 +136,8 @@ class Doubts:
         span = self._extent(feeds[0].table if feeds else destination)
         if view.name not in pipeline.views or pipeline is self._pipeline:
             span = Span(span.start if span else int(time.time()) * SECOND, END)
+        elif self._extent(destination):
+            span = Span()  # All that the table has may have been written another way.
         names = computed_from(pipeline, destination.name) if destination.is_null else {destination.name}
         return dict.fromkeys(names, Doubt(f"the view {view.name.table} was changed with `sql`", span)) if span else {}
 
@@ -168,13 +171,15 @@ class Doubts:
         table = self._pipeline.tables.get(effect.table)
         if table is None or effect.action in (Action.INSERT, Action.PART_INSERT):
             return Span()
-        if effect.action in (Action.TUNE, Action.EXPIRE) or not (table.has_parts or effect.action is Action.REDEFINE):
+        if effect.action is Action.REDEFINE:
+            return Span()  # It is also about what the tables below have kept of rows that have expired.
+        if effect.action in (Action.TUNE, Action.EXPIRE) or not table.has_parts:
             return NEVER
-        span = self._extent(table, effect.where or "1") if table.has_parts else Span()
+        span = self._extent(table, effect.where or "1")
         times = (
             name for each in table.stored if each.type.is_time for name in columns_of(table.expanded(Ref(each.name)))
         )
-        is_moved = not effect.assigned.isdisjoint([*times, *(name for each in table.expiries for name in each.columns)])
+        is_moved = not effect.columns.isdisjoint([*times, *(name for each in table.expiries for name in each.columns)])
         is_attached = effect.where is None and effect.action is Action.EDIT
         return Span() if (span and is_moved) or (is_attached and not span) else span
 
@@ -229,12 +234,30 @@ def _failed(effect: Effect) -> Effect:
     return replace(effect, action=Action.PART_INSERT) if effect.action is Action.INSERT else effect
 
 
-def _reading(table: Table | None) -> object:
-    """What decides the values that the rows of `table` give its views."""
-    return table and (
-        table.key,
-        {c.name: (c.type, c.default if not c.insertable else None) for c in table.columns.values()},
-    )
+def _redefined(old: Table, new: Table | None) -> frozenset[str]:
+    """The columns that may read as other values. A DEFAULT stands for the values of parts that lack its column."""
+
+    def meaning(column: Column | None) -> object:
+        return column and (column.type, column.kind, column.default)
+
+    after = new.columns if new and new.key == old.key else {}
+    return frozenset(name for name, column in old.columns.items() if meaning(column) != meaning(after.get(name)))
+
+
+def _reads(pipeline: Pipeline, reader: Name, table: Name, columns: frozenset[str]) -> bool:
+    """Whether a change to `columns` of `table` may change what `reader` should hold. No columns stand for all."""
+    feeds = [feed for feed in stored_feeds(pipeline, reader) if feed.table.name == table]
+    stored = pipeline.tables[table]
+    if not (columns and feeds and stored.keeps_every_row):
+        return True
+    read = {name for feed in feeds for name in feed.stored_columns_read}
+    for _ in stored.columns:  # A column may be computed from others, and those from others again.
+        inputs = {name for each in read if (default := stored.columns[each].default) for name in columns_of(default)}
+        if inputs & stored.columns.keys() <= read:
+            break
+        read |= inputs & stored.columns.keys()
+    expiring = {name for each in stored.expiries for name in each.columns}
+    return any(name in columns or name.partition(".")[0] in columns for name in read | expiring)
 
 
 def _other_views(a: Pipeline, b: Pipeline) -> list[View]:

@@ -57,6 +57,8 @@ class Fill:
     """The second from which no row is carried over."""
     recomputed_from: int = 0
     """The second at which the last bucket that is carried over ends."""
+    outlives_rows: bool = False
+    """It carries buckets over whose rows went by something other than a TTL."""
     lacks_past: bool = False
     """A view's earlier input is stored nowhere."""
     was_whole: bool = False

@@ -92,7 +92,8 @@ class History:
             if not (after := keys_after(horizon, table, usable, feed.lineage)):
                 is_blind |= self._has_older(old, feed, horizon)
             elif count(f"{keys_after(horizon, table, usable, feed.lineage, '<')} AND {explained}"):
-                has_older, edges[after] = True, (feed, horizon)
+                has_older = fill.outlives_rows = True
+                edges[after] = feed, horizon
         if not (edges or is_blind):
             fill.was_whole = True
             return
@@ -128,7 +129,7 @@ class History:
             with writer.fence():
                 return has_every_row(writer, self._found.old, table)
 
-        may_be = bool(table.expiries) and not feed.is_filled and verify.may_write(writer)
+        may_be = bool(table.expiries) and not feed.is_filled and not writer.engine.is_server
         is_whole = may_be and self._ask(f"intact {table.name}", is_intact)
         return horizons(
             writer.engine, writer.journal, table, feed.stored_columns_read, self.now, has_every_row=is_whole
@@ -241,9 +242,7 @@ class History:
 
         def adds_up(view: View) -> bool:
             totals = (Total.of(call) for expr in view.select.outputs.values() for call in aggregates_of(expr))
-            return view.select.group_by is None or any(
-                re.match("count|sum", t.function) and not t.conditions for t in totals
-            )
+            return view.select.group_by is None or any(t.traits.merged_by == "sum" and not t.conditions for t in totals)
 
         views = self._found.old.views_into(fill.table.name)
         seen = {view.select.where and self._found.translate(view.source, view.select.where) for view in views}

@@ -150,7 +150,7 @@ def _merged(column: Column, function: Type) -> Measure | None:
         )
         wins = "toString(tuple(arrayReduce('{0}', [{1}, {2}]))) = toString(tuple(finalizeAggregation({1})))"
         agrees = f"{wins.format(merge, e, s)} AND {wins.format(merge, s, e)}"
-        shown = f"toString(finalizeAggregation(CAST({{v}}, {literal(column.type.sql)})))"
+        shown = f"ifNull(toString(finalizeAggregation(CAST({{v}}, {literal(column.type.sql)}))), 'NULL')"
         return Measure(column.name, f"{merge}State({quote(column.name)})", agrees, shown)
     value = f"{merge}{parameters}({quote(column.name)})"
     return _measure(column.name, f"arraySort({value})" if own.is_list else value, function.name, column.type)

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Any
 
-from rollhouse.change import pause, replaced, stale, wholeness
+from rollhouse.change import pause, replaced, row_counts, stale, wholeness
 from rollhouse.change.differences import Differences, chores_after
 from rollhouse.change.fills import Fill, Fills, Past
 from rollhouse.change.history import History
@@ -116,23 +116,38 @@ class _Planner:
         self._decide_fills(forced, _from_the_log if is_replay else self._history.complete)
         self._write()
         self.change.marks += wholeness.Wholeness(writer, found, self._history).marks(self.change.fills)
-        self.change.marks += self._settled_doubts()
+        self.change.marks += [*self._settled_doubts(), *self._row_counts()]
+
+    def _row_counts(self) -> Iterator[Mark]:
+        """A table's rows can be counted against its events if it begins with its source, and is fed as it began."""
+        old, new = self._old, self._new
+
+        def feeders(pipeline: Pipeline, name: Name) -> set[Name]:
+            return {view.source for view in pipeline.views_into(name)}
+
+        for name, table in new.tables.items():
+            if name not in old.tables:
+                is_first = table.keeps_every_row and not feeders(new, name) & old.tables.keys()
+                yield row_counts.started(self._writer.journal, new, table) if is_first else row_counts.voided(name)
+            elif feeders(old, name) != feeders(new, name) or old.tables[name].engine != table.engine:
+                yield from map(row_counts.voided, new.below([name]))
 
     def _settled_doubts(self) -> list[Mark]:
         """A recomputed table is no longer stale. What it carries over of its doubt, or of one above, is a gap."""
         journal, new = self._writer.journal, self._new
         recomputed = {name: fill for name, fill in self.change.fills.items() if not fill.is_copy}
+        settled = [name for name in self._doubts if not (name in recomputed and recomputed[name].outlives_rows)]
         before = stale.gaps(journal)
         gone = [name for name in before if name not in new.tables]
         gaps: dict[Name, list[Span]] = {name: [] for name in [*gone, *recomputed]}
         for name, fill in recomputed.items():
-            above = [each for each in self._doubts if name in new.below([each])]
+            above = [each for each in settled if name in new.below([each])]
             carried = Span(end=fill.recomputed_from * SECOND) if fill.kept else NEVER
             gaps[name] += [span & carried for span in (*before.get(name, ()), *(self._doubts[n].span for n in above))]
             gaps[name] += [
                 span for feed in fill.feeds for span in gaps.get(feed.table.name, before.get(feed.table.name, ()))
             ]
-        cleared = dict.fromkeys(name for name in self._doubts if name in recomputed or name not in new.tables)
+        cleared = dict.fromkeys(name for name in settled if name in recomputed or name not in new.tables)
         changed = {name: spans for name, spans in gaps.items() if any(spans) or name in before}
         marks = stale.stale_marks(journal, self._old, cleared) if cleared else []
         return [*marks, *starmap(stale.gaps_mark, changed.items())]

@@ -1,8 +1,9 @@
 """Verifying tables, keeping the verdicts, and rebuilding the tables that differ or are stale."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 
 from rollhouse.change import apply, pause, plan, stale, verify
 from rollhouse.change.stale import DIFFERED, Doubt
@@ -18,6 +19,8 @@ _MUTATION_SECONDS = 10
 
 def verify_and_repair(writer: Writer, names: Sequence[Name], progress: Progress, *, repair: bool) -> Verification:
     verdicts = writer.persist(lambda: verify_and_remember(writer, names, progress))
+    if repair and verify.may_write(writer) and _give_up_on(writer, verdicts):
+        verdicts = verify_and_remember(writer, names, progress)
     if not (repair and (wrong := _wrong(writer, verdicts))):
         return Verification(tables=tuple(verdicts.values()))
     with writer.journal.lock("change"):
@@ -58,12 +61,30 @@ def verify_and_remember(
                     changes[name] = doubt or found
                 elif doubt and recent is None and is_settled and _is_same(doubt, before.get(name)):
                     changes[name] = None if _settles(result, doubt) else doubt
+                # The first release marked a table for any INSERT, even one that failed.
+                is_proved = status == "exact" and result.is_complete and not result.since and recent is None
+                if is_proved and not journal.get("activity", str(name)):
+                    marks.append(Mark("written directly", str(name), None))
                 was = known.get(str(name)) if recent is not None else None
                 if was is None or (was != "differing" and status != "not checkable"):
                     marks.append(Mark("verification", str(name), [status, time.time()]))
             journal.commit([*stale.stale_marks(journal, pipeline, changes), *marks])
-    doubts = stale.stale_tables(journal, pipeline)
-    return {name: _noted(each.verdict, doubts.get(name)) for name, each in results.items()}
+    doubts, gaps = stale.stale_tables(journal, pipeline), stale.gaps(journal)
+    return {name: _noted(each.verdict, doubts.get(name), gaps.get(name, ())) for name, each in results.items()}
+
+
+def _give_up_on(writer: Writer, tables: Iterable[Name]) -> bool:
+    """Leave only a gap of the doubt about each of `tables` whose rows are stored nowhere. False if there is none."""
+    journal, pipeline = writer.journal, plan.deployed(writer)
+    with writer.fence(to_repair=True):
+        doubts, gaps = stale.stale_tables(journal, pipeline), stale.gaps(journal)
+        lost = [name for name in tables if name in doubts and not stale.stored_feeds(pipeline, name)]
+        for name, below in [(top, each) for top in lost for each in pipeline.below([top])]:
+            gaps[below] = (*gaps.get(below, ()), doubts[name].span)
+        journal.commit(
+            [*stale.stale_marks(journal, pipeline, dict.fromkeys(lost)), *starmap(stale.gaps_mark, gaps.items())]
+        )
+    return bool(lost)
 
 
 def _is_same(a: Doubt, b: Doubt | None) -> bool:
@@ -77,10 +98,9 @@ def _settles(result: verify.Result, doubt: Doubt) -> bool:
     return result.verdict.status == "exact" and is_covered and (result.is_complete or doubt.reason == DIFFERED)
 
 
-def _noted(verdict: TableVerdict, doubt: Doubt | None) -> TableVerdict:
-    if doubt is None or verdict.status == "differing":
-        return verdict
-    return replace(verdict, notes=(f"it is stale until `verify --repair`: {doubt.reason}", *verdict.notes))
+def _noted(verdict: TableVerdict, doubt: Doubt | None, gaps: Iterable[Span]) -> TableVerdict:
+    notes = [f"it is stale until `verify --repair`: {doubt.reason}"] if doubt and verdict.status != "differing" else []
+    return replace(verdict, notes=(*verdict.notes, *notes, *map(stale.describe_gap, gaps)))
 
 
 def _wrong(writer: Writer, verdicts: Mapping[Name, TableVerdict]) -> dict[Name, str]:

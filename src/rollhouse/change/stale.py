@@ -8,12 +8,13 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 from rollhouse.change.feeds import Feed, NoStoredRowsError, feeds_into
 from rollhouse.engine import Engine
 from rollhouse.ingest.journal import Journal, Mark
-from rollhouse.model.coverage import NEVER, Span
+from rollhouse.model.coverage import BEGINNING, END, NEVER, SECOND, Span
 from rollhouse.model.pipeline import Pipeline, holds_keys
 from rollhouse.sql.text import Name, literal
 
@@ -83,6 +84,14 @@ def statement_mark(id: str, doubts: Mapping[Name, Doubt]) -> Mark:
 
 def gaps(journal: Journal) -> dict[Name, tuple[Span, ...]]:
     return {Name.parse(name, ""): tuple(Span(*each) for each in spans) for name, spans in journal.all("gaps").items()}
+
+
+def describe_gap(span: Span) -> str:
+    ends = zip(("from", "before"), span, strict=True)
+    words = [
+        f"{w} {datetime.fromtimestamp(at // SECOND, UTC):%Y-%m-%d %H:%M} UTC" for w, at in ends if BEGINNING < at < END
+    ]
+    return f"a statement changed rows {' and '.join(words) or 'of any time'} that could not be computed again"
 
 
 def gaps_mark(table: Name, spans: Iterable[Span]) -> Mark:

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from rollhouse.change import plan, row_counts, stale
 from rollhouse.change.doubts import Doubts, resolved
@@ -13,6 +14,7 @@ from rollhouse.ingest import dictionaries
 from rollhouse.ingest.files import forgotten_files
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer, written_directly
+from rollhouse.model.coverage import Span
 from rollhouse.model.pipeline import Pipeline, holds_keys
 from rollhouse.project.unique import seen_view
 from rollhouse.sql.effects import Action, Effect, read_effects
@@ -61,13 +63,14 @@ class _Script:
         self._effects = effects = [each for group in statements for one in group for each in resolved(pipeline, one)]
         self._doubts = Doubts(writer, pipeline, effects, is_one_statement=len(statements) == 1)
         self._known = stale.stale_tables(self._journal, pipeline)
-        reached = (pipeline.tables.get(name) for name in pipeline.below(each.table for each in effects))
-        self._counted = [t for t in reached if t and t.expiries and row_counts.has_every_row(writer, pipeline, t)]
+        reached = [pipeline.tables[n] for n in pipeline.below(each.table for each in effects) if n in pipeline.tables]
+        self._counted = [table.name for table in reached if row_counts.has_every_row(writer, pipeline, table)]
         worst = self._doubts.at_worst()
         stale.running.add(self.id)
         # Datasets stop reading a table before the rows above it change. An INSERT that succeeds reaches every table.
         edited = {name: worst[name] for name in self._doubts.of_edits()}
         marks = stale.stale_marks(self._journal, pipeline, stale.joined(self._known, edited)) if edited else []
+        marks += [row_counts.voided(table.name) for table in reached if table.keeps_every_row]
         self._journal.commit([*marks, stale.statement_mark(self.id, worst), *self._precautions(statements)])
 
     def finish(self, *, has_failed: bool) -> None:
@@ -82,27 +85,30 @@ class _Script:
         marks += [Mark("rows removed", str(each.table), time.time()) for each in done if each.action is Action.REMOVE]
         inserted = (each.table for each in done if each.action in _INSERTS)
         marks += [written_directly(name) for name in inserted if not stale.stored_feeds(pipeline, name)]
-        for table in (each for each in self._counted if is_settled and each.name in pipeline.tables):
-            marks += row_counts.recounted(writer, pipeline, pipeline.tables[table.name])
+        marks += [row_counts.voided(name) for name in {*found, *pipeline.below(each.table for each in done)}]
+        if is_settled and pipeline.views.keys() == self._before.views.keys():
+            counted = (pipeline.tables[name] for name in self._counted if name in pipeline.tables)
+            marks += [row_counts.recounted(writer, pipeline, table) for table in counted]
+        doubts: dict[Name, stale.Doubt | None] = dict.fromkeys(self._doubts.of_edits())
+        reset: set[Name] = set()
+        for source in self._sources_above({each.table for each in done if each.action is Action.REMOVE}):
+            stored, kept = self._stored_below(source), self._standing_for(source)
+            empty = {name for name in stored if name not in pipeline.tables or not self._has_rows(name)}
+            reset |= empty if stored == empty else set()
+            if kept <= empty and kept & {each.table for each in done}:
+                marks += (files := self._start_afresh(pipeline, source))
+                # A file that is loaded again also adds to the buckets whose rows had expired.
+                found |= {name: replace(found[name], span=Span()) for name in found.keys() & stored if files}
         # A table that nothing can be compared with is past repair, and so is what it has passed on.
         gaps = stale.gaps(journal)
-        for name in [name for name in found if pipeline.views_into(name) and not stale.stored_feeds(pipeline, name)]:
-            span = found.pop(name).span
-            gaps |= {each: (*gaps.get(each, ()), span) for each in pipeline.below([name])}
-        changes: dict[Name, stale.Doubt | None] = dict.fromkeys(self._doubts.of_edits())
-        changes |= stale.joined(self._known, found)
-        for source in self._sources_above({each.table for each in done if each.action is Action.REMOVE}):
-            tables = (self._before.tables.get(name) for name in self._before.below([source]) if not holds_keys(name))
-            stored = {table.name for table in tables if table and table.has_parts}
-            empty = {name for name in stored if name not in pipeline.tables or not self._has_rows(name)}
-            keeping = {each.table.name for each in self._before.archives(source)} if source not in stored else {source}
-            if (keeping or stored) <= empty and (keeping or stored) & {each.table for each in done}:
-                marks += self._start_afresh(pipeline, source)
-            for name in stored if stored == empty else ():
-                changes[name], gaps[name] = None, ()
-                marks += [Mark(kind, str(name), None) for kind in ("verification", "written directly", "rows removed")]
-        marks += [stale.gaps_mark(name, spans) for name, spans in gaps.items()]
-        journal.commit([*stale.stale_marks(journal, pipeline, changes), *marks])
+        for name in (name for name in found if pipeline.views_into(name) and not stale.stored_feeds(pipeline, name)):
+            gaps |= {each: (*gaps.get(each, ()), found[name].span) for each in pipeline.below([name])}
+        doubts |= {**stale.joined(self._known, found), **dict.fromkeys(reset)}
+        marks += [stale.gaps_mark(name, spans) for name, spans in (gaps | dict.fromkeys(reset, ())).items()]
+        marks += [
+            Mark(kind, str(n), None) for n in reset for kind in ("verification", "written directly", "rows removed")
+        ]
+        journal.commit([*stale.stale_marks(journal, pipeline, doubts), *marks])
 
     def _precautions(self, statements: list[list[Effect]]) -> Iterator[Mark]:
         """A rebuild's snapshots would undo any change but an INSERT, and a TTL that is lifted brings no row back."""
@@ -117,6 +123,15 @@ class _Script:
         pipeline = self._before
         sources = (name for name in pipeline.tables if not pipeline.views_into(name))
         return [name for name in sources if tables.intersection(pipeline.below([name]))]
+
+    def _stored_below(self, source: Name) -> set[Name]:
+        tables = (self._before.tables.get(name) for name in self._before.below([source]) if not holds_keys(name))
+        return {table.name for table in tables if table and table.has_parts}
+
+    def _standing_for(self, source: Name) -> set[Name]:
+        """The tables that hold a source's events: itself, its archives, or else all that it feeds."""
+        stored = self._stored_below(source)
+        return {source} & stored or {each.table.name for each in self._before.archives(source)} or stored
 
     def _start_afresh(self, pipeline: Pipeline, source: Name) -> list[Mark]:
         """Once no event of a source is left in the tables that stand for it, its files and keys count as new."""

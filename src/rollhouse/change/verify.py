@@ -249,6 +249,7 @@ def _time_keys(check: Check) -> list[Expr]:
 def _limit_to_coverage(writer: Writer, check: Check, now: int, intact: Set[Name], *, despite_ttl: bool) -> None:
     """`intact` are the tables that a TTL has taken no row from."""
     engine, journal, table, keys = writer.engine, writer.journal, check.table, _time_keys(check)
+    seems_intact, intact = intact, set() if engine.is_server else intact
     for feed in () if despite_ttl else check.feeds:
         name = feed.table.name
         found = horizons(engine, journal, feed.table, feed.stored_columns_read, now, has_every_row=name in intact)
@@ -263,7 +264,11 @@ def _limit_to_coverage(writer: Writer, check: Check, now: int, intact: Set[Name]
                 verb = "came before" if reason.endswith("then") else "expire from"
                 check.doubts.append(f"rows {verb} {name}, and no key here tells which")
     is_whole = not (former_ttls(journal, table.name) or journal.get(WHOLE_FROM, str(table.name)))
-    check.only_shrinks = is_whole and not table.is_replacing and all(map(_only_shrinks, check.feeds))
+    check.only_shrinks = (
+        is_whole
+        and not table.is_replacing
+        and all(_only_shrinks(feed) or feed.table.name in seems_intact for feed in check.feeds)
+    )
     for each in () if table.name in intact else former_ttls(journal, table.name):
         if each.column in table.columns and replace(check.how, keys=keys).decides(Ref(each.column)):
             check.conditions.append(f"{Ref(each.column).sql} > {each.value}")

@@ -1,13 +1,10 @@
 """A rule about values that a view looks up as it inserts, and that may change under the rows it has stored."""
 
-import re
 from collections.abc import Iterator
 
 from rollhouse.check.rule import WARNING, Fault, Faults, Link
 from rollhouse.model.pipeline import Pipeline, Table
-from rollhouse.sql.expr import Call, Expr, Ref, columns_of, parts_of, show
-
-_LOOKUP = re.compile(r"dict(Get|Has|IsIn)\w*|joinGet\w*")
+from rollhouse.sql.expr import Call, Expr, Ref, columns_of, lookups_of, show
 
 
 def lookup_per_insert(link: Link) -> Faults:
@@ -19,7 +16,7 @@ def lookup_per_insert(link: Link) -> Faults:
         return _lookups(link.pipeline, link.source, expr)
 
     def in_destination(expr: Expr) -> Iterator[Call]:
-        yield from _calls(expr)
+        yield from lookups_of(expr)
         for name in sorted(columns_of(expr) & table.columns.keys()):
             if given := select.outputs.get(name):
                 yield from in_source(given)
@@ -42,13 +39,9 @@ def lookup_per_insert(link: Link) -> Faults:
         )
 
 
-def _calls(expr: Expr) -> Iterator[Call]:
-    return (part for part in parts_of(expr) if isinstance(part, Call) and _LOOKUP.fullmatch(part.name))
-
-
 def _lookups(pipeline: Pipeline, table: Table, expr: Expr) -> Iterator[Call]:
     """Those in `expr`, in the columns of `table` that it reads, and in the views that fill a Null table's."""
-    yield from _calls(expr)
+    yield from lookups_of(expr)
     for name in sorted(columns_of(expr) & table.columns.keys()):
         if default := table.columns[name].default:
             yield from _lookups(pipeline, table, default)

@@ -5,13 +5,15 @@ import re
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.model.aggregates import PICKS, fraction_digits, traits_of
 from rollhouse.model.casts import Harm, Loss, losses
-from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of
+from rollhouse.model.totals import conjuncts
+from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, parts_of
 from rollhouse.sql.statement import Column
 from rollhouse.sql.types import Type
 
 _TESTS = re.compile(
     r"(not)?(equals|in|i?like|empty)|(less|greater)(orequals)?|and|or|xor|not|is(not)?null|has\w*|match"
 )
+_REJECTS_NULL = re.compile(r"isNotNull|(not)?([eE]quals|[eE]mpty|I?[lL]ike)|in|(less|greater)(OrEquals)?|not")
 _ARITHMETIC = re.compile(r"plus|minus|negate|abs|if|multiIf|ifNull|coalesce|least|greatest|toU?Int64|assumeNotNull")
 
 
@@ -80,7 +82,9 @@ def sum_overflows(link: Link) -> Faults:
     for column, _, expr in link.outputs():
         type, computed = column.type.bare, link.given.get(column.name, column.type)
         wraps = any("WithOverflow" in call.name for call in aggregates_of(expr))
-        type = computed.bare if aggregates_of(expr) and computed.is_integer and computed.bits < 32 + wraps else type
+        casts = (part for part in parts_of(expr) if isinstance(part, Call) and re.match("toU?Int|_?CAST", part.name))
+        steps = [computed, *filter(None, (link.type_of(each) for each in casts if aggregates_of(each)))]
+        type = next((t.bare for t in steps if aggregates_of(expr) and t.is_integer and t.bits < 32 + wraps), type)
         if (summed := link.summed_maps.get(column.name)) and column in summed.values:
             type = type.inner[0].bare
         elif link.merged_by(column) == "sumMap":
@@ -105,11 +109,15 @@ def overflow(adder: str, column: Column, type: Type) -> Faults:
 
 def null_into_required(link: Link) -> Faults:
     given = link.given
-    filtered = link.view.select.where is not None and re.search(
-        r"isNotNull|notEquals|greater", link.view.select.where.sql
-    )
+    tests = (each for each in conjuncts(link.view.select.where) if isinstance(each, Call))
+    # A comparison with NULL lets no row through.
+    filtered = {name for each in tests if _REJECTS_NULL.fullmatch(each.name) for name in columns_of(each)}
     for column, _, expr in link.outputs():
-        if column.name in given and given[column.name].nullable and not column.type.nullable and not filtered:
+        maybe = {
+            name for name in columns_of(expr) if name in link.source.columns and link.source.columns[name].type.nullable
+        }
+        is_filtered = maybe <= filtered if maybe else bool(columns_of(expr) & filtered)
+        if column.name in given and given[column.name].nullable and not column.type.nullable and not is_filtered:
             value = column.name if not aggregates_of(expr) else "..."
             yield Fault(
                 WARNING,

@@ -99,6 +99,7 @@ def _say_status(found: Status) -> None:
             for t in found.tables
         ],
     )
+    _say_section("table, not known to be right", [(t.name, gap) for t in found.tables for gap in t.gaps])
     _say_section("backfill, rows done, of", [(each.table, each.done, each.total) for each in found.backfills])
     _say_section("drift", [(each,) for each in found.drift])
 

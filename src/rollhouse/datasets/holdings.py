@@ -10,6 +10,7 @@ from functools import cached_property
 
 from rollhouse.datasets.dataset import type_of
 from rollhouse.engine import Engine
+from rollhouse.model.aggregates import traits
 from rollhouse.model.coverage import Span
 from rollhouse.model.keys import key_decides
 from rollhouse.model.pipeline import Merge, Pipeline, Table, View, cast, holds_keys
@@ -23,8 +24,7 @@ from rollhouse.sql.expr import (
     Ref,
     aggregates_of,
     columns_of,
-    is_volatile,
-    parts_of,
+    is_repeatable,
     substitute,
 )
 from rollhouse.sql.statement import Column, Kind
@@ -32,7 +32,6 @@ from rollhouse.sql.text import Name, literal
 from rollhouse.sql.types import Type
 
 _WIDENING = re.compile(r"to(U?Int|Decimal)(64|128|256)|toFloat64|_?CAST")
-_LOOKUP = re.compile(r"dict(Get|Has|IsIn)\w*|joinGet\w*")
 
 
 class UnusableError(Exception):
@@ -230,7 +229,7 @@ class Holdings:
     def _total(self, source: Holding, view: View, column: Column, expr: Expr, given: Type) -> Total | None:
         """What `column` adds up, if the destination merges it rightly and its type loses nothing."""
         merge, function = self._pipeline.tables[view.destination].merges[column.name], column.type.merged_by
-        combined = "sum" if merge is Merge.SUM else function.name if function else ""
+        combined = "sum" if merge is Merge.SUM else (traits(function.name).merged_by or "") if function else ""
         inner = expr.args[0] if isinstance(expr, Call) and _WIDENING.fullmatch(expr.name) else expr
         total = None
         if isinstance(inner, Call) and inner.aggregate:
@@ -276,7 +275,7 @@ def _merged(source: Holding, outer: Total) -> Total | None:
     if not (inner and isinstance(column, Ref)) or any(columns_of(c) - source.values.keys() for c in outer.conditions):
         return None
     is_state = source.table.columns[column.name].type.name == "AggregateFunction"
-    if not (outer.function.endswith("Merge") if is_state else outer.function == inner.function.replace("count", "sum")):
+    if not (outer.function.endswith("Merge") if is_state else outer.function == inner.traits.merged_by):
         return None
     return replace(inner, conditions=inner.conditions | outer.over(source.values, {}).conditions)
 
@@ -285,12 +284,6 @@ def _is_computed(column: Column) -> bool:
     return column.kind in ("MATERIALIZED", "ALIAS") and bool(
         column.default and columns_of(column.default) and is_repeatable(column.default)
     )
-
-
-def is_repeatable(expr: Expr) -> bool:
-    """Whether `expr` gives the same for a row at any time."""
-    looks_up = any(isinstance(part, Call) and _LOOKUP.fullmatch(part.name) for part in parts_of(expr))
-    return not (looks_up or is_volatile(expr))
 
 
 def _stored(table: Table, column: Column, value: Expr, given: Type) -> Expr:

@@ -1,6 +1,5 @@
 """How one table would answer a question, or why it cannot."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -14,6 +13,7 @@ from rollhouse.datasets.retention import over_moment
 from rollhouse.engine import Engine
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import EngineError
+from rollhouse.model.aggregates import FUNCTIONS
 from rollhouse.model.buckets import follows, is_calendar_function
 from rollhouse.model.coverage import BEGINNING, END, Span
 from rollhouse.model.pipeline import Table
@@ -218,7 +218,10 @@ class _Matcher:
                 raise UnusableError(f"it has only the events that meet {show(each)}")
         conditions = wanted.conditions - held.where
         share = state_type(self._engine, self._question.dataset.table, total)
-        is_of_keys = re.fullmatch(r"min|max|uniq(?!.*(Array|If)).*", wanted.function) and not held.may_drop_keys
+        # A function that ignores repeats gives the same over a rollup's keys as over the rows.
+        own = wanted.traits
+        is_of_set = own.ignores_repeats and own.is_repeatable(has_parameters=True) and not own.picks_by
+        is_of_keys = is_of_set and wanted.function in FUNCTIONS and not held.may_drop_keys
         if held.totals is None or (
             is_of_keys and all(rewrite(each, self._known) for each in (*wanted.args, *conditions))
         ):

@@ -6,10 +6,13 @@ from rollhouse.change.horizon import former_ttls, whole_from
 from rollhouse.datasets.clock import MOMENT, Clock
 from rollhouse.datasets.holdings import Holding, UnusableError
 from rollhouse.ingest.journal import Journal
+from rollhouse.model.aggregates import traits
 from rollhouse.model.coverage import BEGINNING, SECOND, expiry_conditions, is_reached
+from rollhouse.model.keys import is_decided_by
+from rollhouse.model.pipeline import Table
 from rollhouse.model.totals import rewrite
 from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of
-from rollhouse.sql.statement import Column
+from rollhouse.sql.statement import Column, Expiry
 from rollhouse.sql.text import literal
 
 
@@ -19,6 +22,24 @@ def unexpired_from(
     """By the table's TTLs, present and former. Raises UnusableError if one does not follow `time`."""
     return _after(
         expiry_conditions(held.table, columns, former_ttls(journal, held.table.name), now), held, time, clock, now
+    )
+
+
+def survives_folding(table: Table, keys: Collection[Expr], totals: Collection[Expr]) -> bool:
+    """Whether each TTL of `table` only folds rows, and so that `totals` by `keys` stay as they were."""
+
+    def stays(total: Expr, expiry: Expiry) -> bool:
+        match total:
+            case Call(function, (Ref(name),)) if traits(function).merged_by == function:
+                value = dict(expiry.assignments).get(name)
+                return isinstance(value, Call) and (value.name, value.args) == (function, total.args)
+        return False
+
+    return bool(table.expiries) and all(
+        each.folds
+        and all(stays(total, each) for total in totals)
+        and all(is_decided_by(key, each.group_by, table) and not columns_of(key) & each.assigned for key in keys)
+        for each in table.expiries
     )
 
 

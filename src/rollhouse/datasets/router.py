@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, reduce
 
+from rollhouse.change.horizon import former_ttls, whole_from
 from rollhouse.datasets.clock import MOMENT, when
 from rollhouse.datasets.evidence import Evidence
 from rollhouse.datasets.holdings import Candidate, Holding, Holdings, UnusableError
 from rollhouse.datasets.options import Option, TimeKey, no_share, option_for, time_key
 from rollhouse.datasets.question import Question
-from rollhouse.datasets.retention import filled_from, undeleted_from, unexpired_from
+from rollhouse.datasets.retention import filled_from, survives_folding, undeleted_from, unexpired_from
 from rollhouse.engine import Engine
 from rollhouse.errors import UnanswerableError
 from rollhouse.ingest.journal import Journal
@@ -119,7 +120,19 @@ class Router:
         if self._own_expiry and candidate.held is not self._holdings.own:
             raise UnusableError(self._own_expiry)
         option = option_for(self._engine, question, candidate)
+        if question.span == Span() and self._is_whole_though_folded(option):
+            return option, Span()
         return option, Span(BEGINNING if self._own_expiry else self._whole_from(candidate, option.columns))
+
+    def _is_whole_though_folded(self, option: Option) -> bool:
+        """Whether the dataset's own table has lost only such detail to `TTL ... GROUP BY` as `option` does not need."""
+        table, journal = option.table, self._journal
+        if option.candidate.held is not self._holdings.own or any(column.ttl for column in table.stored):
+            return False
+        survives = survives_folding(
+            table, [*option.groups, *option.conditions], [each.value for each in option.readings]
+        )
+        return survives and not former_ttls(journal, table.name) and not whole_from(journal, table.name, option.columns)
 
     def _without_gaps(self, candidate: Candidate, held: Span) -> list[Span]:
         return reduce(without, self._gaps(candidate), [held])

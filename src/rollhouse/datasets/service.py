@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 from rollhouse import result
 from rollhouse.change.plan import deployed
-from rollhouse.change.stale import gaps, stale_tables
+from rollhouse.change.stale import gaps, stale_tables, stored_feeds
 from rollhouse.datasets.clock import when
 from rollhouse.datasets.dataset import Dataset, Field, bind
 from rollhouse.datasets.declaration import Scope, dataset_files, find_file, read_declaration
@@ -73,7 +73,14 @@ class Datasets:
             frozenset(Name(*name) for name in journal.all(kind).values())
             for kind in ("written directly", "leftover rows")
         )
-        stale = frozenset((name, each.reason) for name, each in stale_tables(journal, self._writer.pipeline).items())
+        pipeline = self._writer.pipeline
+        # The doubt about a table that cannot be repaired is a gap from the start.
+        doubts = (
+            (name, each)
+            for name, each in stale_tables(journal, pipeline).items()
+            if stored_feeds(pipeline, name) or not each.span
+        )
+        stale = frozenset((name, each.reason) for name, each in doubts)
         return self._held(
             dataset, Standing(paused, direct, leftover, had_a_ttl, stale, frozenset(gaps(journal).items()))
         )

@@ -6,13 +6,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rollhouse.datasets.dataset import Dataset, type_of
-from rollhouse.datasets.holdings import column_types, is_repeatable, keeps_rows
+from rollhouse.datasets.holdings import column_types, keeps_rows
 from rollhouse.engine import Engine
 from rollhouse.errors import InputError, UnknownNameError
 from rollhouse.model.buckets import GRAINS
 from rollhouse.model.pipeline import Pipeline
 from rollhouse.model.totals import Total, all_of
-from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of, columns_of, parts_of, show, substitute
+from rollhouse.sql.expr import (
+    Call,
+    Const,
+    Expr,
+    Opaque,
+    Ref,
+    aggregates_of,
+    columns_of,
+    is_repeatable,
+    parts_of,
+    show,
+    substitute,
+)
 from rollhouse.sql.text import Name, literal, quote
 from rollhouse.sql.types import Type
 

@@ -8,6 +8,7 @@ from functools import cache
 
 from rollhouse.model.buckets import follows
 from rollhouse.sql.expr import (
+    COMBINED,
     Aggregate,
     Call,
     Const,
@@ -114,9 +115,6 @@ FUNCTIONS: dict[str, Traits] = {
 PICKS = ("min", "max", "any", "anyLast", "argMin", "argMax")
 """The functions that give one of the values of their first argument."""
 
-_COMBINED = re.compile(
-    r"(.+?)(SimpleState|State|Merge|If|Array|Map|ForEach|Tuple|Distinct|OrDefault|OrNull|Resample|ArgMin|ArgMax)"
-)
 _CAST = re.compile(r"to(U?Int|Float|Decimal)\d+|CAST|_CAST|accurateCast|toNullable|assumeNotNull|materialize|identity")
 _ROUNDINGS = ("round", "roundBankers", "floor", "ceil", "ceiling", "trunc", "truncate")
 _ZEROS = (Const("0"), Const("0.0"), Const("NULL"))
@@ -128,7 +126,7 @@ def traits(function: str) -> Traits:
     """The traits of a function, which may have combinators, as `sumIfState` has."""
     if function in FUNCTIONS:
         return FUNCTIONS[function]
-    if not (found := _COMBINED.fullmatch(function)):
+    if not (found := COMBINED.fullmatch(function)):
         return Traits()
     inner = traits(found[1])
     match found[2]:

@@ -9,7 +9,7 @@ from functools import cached_property
 from graphlib import TopologicalSorter
 
 from rollhouse.errors import InputError
-from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, is_volatile, substitute
+from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, is_repeatable, substitute
 from rollhouse.sql.select import Select
 from rollhouse.sql.statement import Column, Expiry, Kind, Statement
 from rollhouse.sql.text import Name, literal
@@ -147,7 +147,7 @@ class Table:
     def can_recompute(self, column: Column, *kinds: str) -> bool:
         """Whether `column` is of one of `kinds`, and the other columns of a stored row give its value again."""
         used = [self.columns.get(name) for name in columns_of(column.default)] if column.default else []
-        is_pure = column.default is not None and not is_volatile(column.default)
+        is_pure = column.default is not None and is_repeatable(column.default)
         return column.kind in kinds and is_pure and bool(used) and all(c and c.kind != "EPHEMERAL" for c in used)
 
     @cached_property
@@ -176,7 +176,7 @@ class Table:
             if column.type.merged_by:
                 return Merge.FUNCTION
             chosen = self.engine == "SummingMergeTree" and (not summed or column.name in summed)
-            return Merge.SUM if chosen and column.type.is_number else Merge.ANY
+            return Merge.SUM if chosen and (column.type.is_number or column.type.bare.name == "Bool") else Merge.ANY
 
         return {column.name: merge(column) for column in self.stored}
 

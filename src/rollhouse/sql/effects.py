@@ -32,16 +32,17 @@ class Effect:
     action: Action
     where: str | None = None
     """A condition that all the rows which it changes meet, if one is known."""
-    assigned: frozenset[str] = frozenset()
+    columns: frozenset[str] = frozenset()
+    """Those that it changes, if it leaves the others as they are."""
 
 
 _LONGEST_HEAD = 1 << 18
 """The engine's default for the length of a statement, without its data."""
-_SAFE_FOR_VIEWS = re.compile(
-    r"(max|min)_\w*(threads|block|memory|bytes_before|execution_time)\w*|(input_|output_)?format_\w+|\w+_sync"
-    r"|date_time_\w+_format|log_\w+|(allow|enable)_\w+|param_\w+|insert_null_as_default|insert_quorum\w*"
+_BYPASSES_VIEWS = re.compile(
+    r"\w*(materialized_view|overflow_mode|timezone)\w*|limit|offset|additional_\w+|profile|compatibility|final"
+    r"|join_\w+|\w+_(for_empty|use_nulls|null_in)|empty_result\w*|prefer_column_name_to_alias|\w*_implementation"
 )
-"""Settings under which an INSERT gives the table's views the same rows, and waits for them."""
+"""Settings under which a table's views may miss the rows of an INSERT, or make something else of them."""
 _TUNING = re.compile(
     r"\w+_(INDEX|PROJECTION|CONSTRAINT|STATISTICS|SETTING|COMMENT|SAMPLE_BY|SQL_SECURITY|REFRESH)|COMMENT_COLUMN"
     r"|ADD_COLUMN|(UN)?FREEZE\w+|DROP_DETACHED_PARTITION|(FETCH|FORGET)_PARTITION|APPLY_\w+|REWRITE_PARTS|MATERIALIZE_TTL"
@@ -102,8 +103,9 @@ def _trees(parser: Parser, text: str) -> Iterator[Node]:
 
 def _is_safe_for_views(tree: Node) -> bool:
     changes = (change for node in walk(tree) if node["type"] == "SetQuery" for change in node.get("changes", []))
-    return all(
-        _SAFE_FOR_VIEWS.fullmatch(each["name"]) or (each["name"] == "async_insert" and not value_of(each["value"]))
+    return not any(
+        _BYPASSES_VIEWS.fullmatch(each["name"])
+        or (each["name"] == "wait_for_async_insert" and not value_of(each["value"]))
         for each in changes
     )
 
@@ -131,7 +133,14 @@ def _effects(parser: Parser, tree: Node, database: str) -> Iterator[Effect]:
         case "AlterQuery" if tree.get("table"):
             for command in items(tree["command_list"]):
                 action = _of_alter(command)
-                yield by_predicate(command, action) if "predicate" in command else Effect(named(tree), action)
+                columns = frozenset(
+                    [command["column"]["name"]] if action is Action.EDIT and "column" in command else []
+                )
+                yield (
+                    by_predicate(command, action)
+                    if "predicate" in command
+                    else Effect(named(tree), action, None, columns)
+                )
                 yield from [Effect(named(command, "to_"), Action.EDIT)] if command.get("to_table") else []
         case "DropQuery":
             several = [Name(*[database, *name_parts(each)][-2:]) for each in items(tree.get("database_and_tables"))]

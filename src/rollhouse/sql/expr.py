@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from rollhouse.sql.text import quote
 
-_NEVER_DECREASING = re.compile(
-    r"toStartOf\w+|toDate(32|Time|Time64)?|toMonday|toYear|toYYYYMM\w*|toRelative\w+Num|toLastDayOf\w+|timeSlot"
-    r"|date_?[tT]runc|DATE_TRUNC|toUnixTimestamp\w*|toTime[zZ]one|toU?Int(32|64)|_?CAST|assumeNotNull|DATE|tumbleStart"
+COMBINED = re.compile(
+    r"(.+?)(SimpleState|State|Merge|If|Array|Map|ForEach|Tuple|Distinct|OrDefault|OrNull|Resample|ArgMin|ArgMax)"
 )
+"""The name of an aggregate function that ends in a combinator."""
+LOOKUP = re.compile(r"dict(Get|Has|IsIn)\w*|joinGet\w*")
 _OPERATORS = {
     **{"plus": "+", "minus": "-", "multiply": "*", "divide": "/", "modulo": "%", "and": "AND", "or": "OR", "in": "IN"},
     **{"equals": "=", "notEquals": "!=", "less": "<", "greater": ">", "lessOrEquals": "<=", "greaterOrEquals": ">="},
@@ -124,11 +125,11 @@ def is_volatile(expr: Expr) -> bool:
     return any(isinstance(part, Call) and _VOLATILE.fullmatch(part.name.lower()) for part in parts_of(expr))
 
 
-def follows(expr: Expr, column: str) -> bool:
-    """Whether `expr` is a function of `column` alone that never decreases."""
-    if not isinstance(expr, Call):
-        return expr == Ref(column)
-    if expr.name in ("intDiv", "multiply") and expr.args[1].sql.isdecimal():
-        return follows(expr.args[0], column)
-    varying = [arg for arg in expr.args if columns_of(arg)]
-    return bool(_NEVER_DECREASING.fullmatch(expr.name)) and len(varying) == 1 and follows(varying[0], column)
+def lookups_of(expr: Expr) -> list[Call]:
+    """The calls in `expr` that read a dictionary or a Join table."""
+    return [part for part in parts_of(expr) if isinstance(part, Call) and LOOKUP.fullmatch(part.name)]
+
+
+def is_repeatable(expr: Expr) -> bool:
+    """Whether `expr` gives the same for a row at any time."""
+    return not (lookups_of(expr) or is_volatile(expr))

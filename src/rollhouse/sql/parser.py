@@ -8,13 +8,9 @@ from itertools import groupby
 from typing import Any
 
 from rollhouse.errors import EngineError
-from rollhouse.sql.expr import Aggregate, Call, Const, Expr, Opaque, Ref
+from rollhouse.sql.expr import COMBINED, Aggregate, Call, Const, Expr, Opaque, Ref
 from rollhouse.sql.text import literal
 from rollhouse.sql.tree import PACKED_TYPE, Node, arguments, items, name_parts, value_of, walk
-
-_COMBINATOR = re.compile(
-    r"(.+?)(SimpleState|State|Merge|If|Array|Map|ForEach|Distinct|OrDefault|OrNull|Resample|ArgMin|ArgMax)"
-)
 
 
 class ParseError(Exception):
@@ -97,7 +93,7 @@ class Parser:
     def aggregate(self, name: str) -> Aggregate | None:
         if base := self._aggregates.get(name.lower()):
             return Aggregate(base)
-        if (found := _COMBINATOR.fullmatch(name)) and (inner := self.aggregate(found[1])):
+        if (found := COMBINED.fullmatch(name)) and (inner := self.aggregate(found[1])):
             return Aggregate(inner.base, (*inner.combinators, found[2]))
         return None
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 
+from rollhouse.sql.expr import LOOKUP
 from rollhouse.sql.text import Name, quote
 from rollhouse.sql.tree import Node, arguments, items, name_parts, string_node, walk, word_of
 
 Rename = Callable[[Name], Name]
 
-_LOOKUP = re.compile(r"dict(Get|Has|IsIn)\w*|joinGet\w*|dictionary")
 _MEMBERSHIP = re.compile(r"(global)?(not)?(null)?in", re.IGNORECASE)
 
 
@@ -37,7 +37,7 @@ def redirect(tree: Node, database: str, rename: Rename) -> None:
         args = arguments(node) if node["type"] == "Function" else []
         if node["type"] == "TableIdentifier":
             point(node)
-        elif args and _LOOKUP.fullmatch(node["name"]) and args[0]["type"] in ("Literal", "Identifier"):
+        elif args and _looks_up(node["name"]) and args[0]["type"] in ("Literal", "Identifier"):
             new = rename(Name.parse(word_of(args[0]).replace("`", ""), database))
             args[0] = string_node(".".join(p if p.isidentifier() else quote(p) for p in new))
         elif len(args) == 2 and _MEMBERSHIP.fullmatch(node["name"]) and args[1]["type"] == "Identifier":
@@ -48,6 +48,10 @@ def redirect(tree: Node, database: str, rename: Rename) -> None:
         parts = node.get("name_parts", [])
         if node["type"] == "Identifier" and len(parts) > 2 and Name(*parts[:2]) in tables:
             node.update(name=".".join(parts[1:]), name_parts=parts[1:])
+
+
+def _looks_up(function: str) -> bool:
+    return function == "dictionary" or bool(LOOKUP.fullmatch(function))
 
 
 def _redirect_dictionary_source(source: Node, database: str, rename: Rename) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from rollhouse.change import engine_reader, pause, plan
 from rollhouse.change.differences import is_same
-from rollhouse.change.stale import stale_tables
+from rollhouse.change.stale import describe_gap, gaps, stale_tables
 from rollhouse.datasets.service import Datasets
 from rollhouse.errors import RollhouseError, SchemaError, SettingsError
 from rollhouse.ingest import dead_letters
@@ -171,6 +171,7 @@ class Watcher:
         )
         sizes = {Name(database, table): rest for database, table, *rest in (engine.rows(query) if homes else ())}
         verified, doubts = self._writer.journal.all("verification"), stale_tables(self._writer.journal, pipeline)
+        unsettled = gaps(self._writer.journal)
         own = {name: doubt.reason for name, doubt in doubts.items() if pipeline.views_into(name)}
         stale = {name: f"it is below {top.table}" for top in own for name in pipeline.below([top])} | own
         for table in (each for each in tables if each.has_parts):
@@ -190,6 +191,7 @@ class Watcher:
                 verification=verdict,
                 verified=_moment(when),
                 stale=stale.get(table.name),
+                gaps=tuple(map(describe_gap, unsettled.get(table.name, ()))),
             )
 
     def _backfills(self) -> Iterator[BackfillStatus]:
