@@ -155,12 +155,17 @@ def test_a_ttl_on_an_epoch_number_is_followed(deploy, tmp_path, type, unit, time
         ("day Date MATERIALIZED toDate(at)", "TTL day + 7", None),
         ("days UInt8 DEFAULT 7", "TTL at + toIntervalDay(days)", "file"),
         ("days UInt8", "TTL at + INTERVAL 7 DAY", "ALTER TABLE ev REMOVE TTL"),
+        (
+            "days UInt8",
+            "",
+            "ALTER TABLE ev MODIFY TTL at + toIntervalDay(7) SETTINGS mutations_sync = 1; ALTER TABLE ev REMOVE TTL",
+        ),
         ("x UInt64 DEFAULT 0 TTL at + INTERVAL 7 DAY", "", "file"),
     ],
 )
 def test_repair_removes_nothing_that_a_ttl_may_have_taken(deploy, tmp_path, columns, ttl, lifting):
     sql = f"CREATE TABLE ev (at DateTime, n UInt64, {columns}) ENGINE = MergeTree ORDER BY at {ttl}"
-    view = rollup("toStartOfHour(at)", "sum(n)" if ttl else "sum(x)")
+    view = rollup("toStartOfHour(at)", "sum(x)" if "TTL" in columns else "sum(n)")
     house = deploy(sql + view)
     house.insert("ev", [{"at": ago(age), "n": age, "x": age} for age in (30, 1)])
     house.sql("OPTIMIZE TABLE ev FINAL")
@@ -170,7 +175,7 @@ def test_repair_removes_nothing_that_a_ttl_may_have_taken(deploy, tmp_path, colu
     elif lifting:
         house.sql(lifting)
     assert (house.verify(repair=True).repaired, totals(house)) == ((), [30, 1])
-    assert statuses(house) == ["not checkable" if "toIntervalDay" in ttl else "exact"]
+    assert statuses(house) == ["not checkable" if "toIntervalDay" in f"{ttl}{lifting}" else "exact"]
 
 
 def test_a_ttl_hides_no_difference_that_it_cannot_have_made(deploy):

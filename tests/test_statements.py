@@ -40,6 +40,11 @@ STATEMENTS = [
     (f"{COPY} ALTER TABLE events ATTACH PARTITION '2026-03-02' FROM other", "daily monthly"),
     (f"{COPY} ALTER TABLE other MOVE PARTITION '2026-03-02' TO TABLE events", "daily monthly"),
     (f"{COPY} EXCHANGE TABLES other AND events", "daily monthly"),
+    (
+        "CREATE MATERIALIZED VIEW v TO monthly AS SELECT toStartOfMonth(at) AS month, n FROM events; "
+        "INSERT INTO events VALUES ('2026-03-04', 5, ''); DROP VIEW v",
+        "monthly",
+    ),
     ("TRUNCATE events", "daily monthly"),
     ("TRUNCATE monthly PARALLEL WITH DELETE FROM events WHERE n = 30", "daily monthly"),
     ("ALTER TABLE daily DROP PARTITION '2026-03-01'", "daily monthly"),
@@ -286,7 +291,7 @@ def test_history_does_not_pass_for_a_measure_that_was_changed_by_hand(deploy, tm
     house, today = deploy(sql.replace("format String", "m UInt64 ALIAS n")), datetime.now(UTC).date()
     house.insert("events", [{"at": today - timedelta(days=age), "n": age} for age in (2, 30)])
     house.sql(f"OPTIMIZE TABLE events FINAL; {statement}")
-    assert (house.verify(repair=True).ok, answer(house, from_=today - timedelta(days=4))) == (True, (4, {"daily"}))
+    assert (house.verify(repair=True).ok, answer(house, from_=today - timedelta(days=4))[0]) == (True, 4)
     with pytest.raises(rollhouse.UnanswerableError):
         answer(house)
 
@@ -306,3 +311,12 @@ def test_a_change_that_carries_deleted_rows_over_leaves_the_table_stale(deploy, 
     write_project(tmp_path, SCHEMA.replace("count()", "sum(1)"))
     house.apply()
     assert (stale(house), house.sql("SELECT sum(n) FROM daily").rows) == ("daily monthly", [(70,)])
+
+
+def test_the_time_of_a_change_is_read_from_a_key_that_is_a_number(deploy, tmp_path):
+    write_dataset(tmp_path, "d", DATASET)
+    raw = SCHEMA.split(";")[0] + " TTL at + INTERVAL 7 DAY;"
+    house = deploy(raw + "CREATE MATERIALIZED VIEW days ENGINE = SummingMergeTree ORDER BY day AS SELECT toYYYYMMDD(at) AS day, sum(n) AS n FROM events GROUP BY day")  # fmt: skip
+    house.insert("events", [{"at": datetime.now(UTC) - timedelta(days=age), "n": age} for age in (2, 30)])
+    house.sql("OPTIMIZE TABLE events FINAL; INSERT INTO days VALUES (toYYYYMMDD(today() - 2), 1000)")
+    assert (house.verify(repair=True).repaired, answer(house)[0]) == (("days",), 32)

@@ -4,12 +4,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rollhouse.change.horizon import horizons
+from rollhouse.change.extents import extent
 from rollhouse.change.outsiders import outside_writers
 from rollhouse.change.stale import Doubt, computed_from, joined, stored_feeds
 from rollhouse.engine import Engine
-from rollhouse.engine.faults import is_transient
-from rollhouse.errors import EngineError
 from rollhouse.ingest.writer import Writer
 from rollhouse.model.coverage import END, NEVER, SECOND, Span
 from rollhouse.model.pipeline import Archive, Pipeline, Table, View, holds_keys
@@ -18,12 +16,10 @@ from rollhouse.project.unique import seen_view
 from rollhouse.sql.effects import Action, Effect, names_in
 from rollhouse.sql.expr import Ref, columns_of
 from rollhouse.sql.statement import Column, Kind
-from rollhouse.sql.text import Name, literal, quote
+from rollhouse.sql.text import Name, literal
 
 _EDITS = (Action.EDIT, Action.REMOVE)
 _FORWARDING = ("Distributed", "Buffer", "Alias")
-_ZONE_SECONDS = 14 * 3600
-"""The most by which a date of some zone begins earlier or later than in UTC."""
 
 
 def resolved(pipeline: Pipeline, effect: Effect, seen: frozenset[Name] = frozenset()) -> Iterator[Effect]:
@@ -89,6 +85,8 @@ class Doubts:
                 # An INSERT that failed may have written nothing, and one with odd settings may write later.
                 if not has_failed or any(map(has_changed, before.below([each.table]))):
                     spans[_failed(each) if has_failed else each] = self._span_of_new_rows(after, each, has_failed)
+            elif each.action is Action.FEED:  # The view may be gone again.
+                spans |= {replace(each, action=Action.EDIT): Span()} if has_grown(each.table) else {}
             elif table is None:  # A view, which may have been put back after it missed some rows.
                 spans |= {} if has_failed and self._is_one_statement else {each: span}
             elif each.action is Action.REDEFINE:
@@ -173,7 +171,7 @@ class Doubts:
             return Span()
         if effect.action is Action.REDEFINE:
             return Span()  # It is also about what the tables below have kept of rows that have expired.
-        if effect.action in (Action.TUNE, Action.EXPIRE) or not table.has_parts:
+        if effect.action in (Action.TUNE, Action.EXPIRE, Action.FEED) or not table.has_parts:
             return NEVER
         span = self._extent(table, effect.where or "1")
         times = (
@@ -193,27 +191,7 @@ class Doubts:
         return span or (NEVER if effect.action is Action.INSERT else Span())
 
     def _extent(self, table: Table | None, where: str = "1") -> Span:
-        """The time of the rows that meet `where`: empty if there are none, and all time if the table has no time."""
-        if table is None or not table.has_parts:
-            return NEVER
-        try:
-            found = horizons(self._engine, self._writer.journal, table, (), int(time.time()))
-            column, unit = next(((each.column, each.unit) for each in found if each), (table.time, 1))
-            value = quote(column.name) if column else "0"
-            seconds = (
-                f"toDateTime64({value}, 0, 'UTC')" if column and column.type.is_time else f"{value} / {float(unit)}"
-            )
-            rows, first, last = self._engine.rows(
-                f"SELECT count(), toInt64(min({seconds})), toInt64(max({seconds})) FROM {table.name.sql} WHERE {where}"
-            )[0]
-        except EngineError as error:
-            if is_transient(error):
-                raise
-            return Span()
-        if not rows or column is None or first is None:
-            return Span() if rows else NEVER
-        is_date = column.type.bare.name in ("Date", "Date32")
-        return Span((first - is_date * _ZONE_SECONDS) * SECOND, (last + 1 + is_date * (86400 + _ZONE_SECONDS)) * SECOND)
+        return extent(self._engine, self._writer.journal, self._pipeline, table, where)
 
     def _count_mutations(self) -> dict[Name, str]:
         query = "SELECT database, table, max(toString((create_time, mutation_id))) FROM system.mutations GROUP BY ALL"

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from rollhouse.ingest import dictionaries
 from rollhouse.ingest.files import forgotten_files
 from rollhouse.ingest.journal import Mark
 from rollhouse.ingest.writer import Writer, written_directly
-from rollhouse.model.coverage import Span
+from rollhouse.model.coverage import FormerTtl, Span
 from rollhouse.model.pipeline import Pipeline, holds_keys
 from rollhouse.project.unique import seen_view
 from rollhouse.sql.effects import Action, Effect, read_effects
@@ -114,10 +115,13 @@ class _Script:
         """A rebuild's snapshots would undo any change but an INSERT, and a TTL that is lifted brings no row back."""
         if any(each.action not in _INSERTS for group in statements for each in group):
             yield Mark("change", "begun", None)
-        for each in (each for each in self._effects if each.action in (Action.EXPIRE, Action.REDEFINE)):
-            table = self._before.tables.get(each.table)
-            if table and (table.expiries if each.action is Action.EXPIRE else any(c.ttl for c in table.stored)):
-                yield remember_ttls(self._writer.engine, self._journal, table, int(time.time()) + 1)
+        changes = Counter(each.table for each in self._effects if each.action is Action.EXPIRE)
+        for name in {each.table for each in self._effects if each.action in (Action.EXPIRE, Action.REDEFINE)}:
+            table = self._before.tables.get(name)
+            if table and (changes[name] or any(column.ttl for column in table.stored)):
+                mark = remember_ttls(self._writer.engine, self._journal, table, int(time.time()) + 1)
+                # Nothing is known of a TTL that is set and changed again in one script.
+                yield mark._replace(value=[*(mark.value or ()), FormerTtl("", "", "")]) if changes[name] > 1 else mark
 
     def _sources_above(self, tables: set[Name]) -> list[Name]:
         pipeline = self._before

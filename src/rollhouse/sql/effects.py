@@ -20,6 +20,7 @@ class Action(Enum):
     REMOVE = "rows were removed"
     REDEFINE = "its definition was changed"
     """In a way that changes what its rows read as, or what a view writes."""
+    FEED = "a view was added that writes to it"
     EXPIRE = "its TTL was changed"
     TUNE = "it was altered"
     """In a way that changes no value."""
@@ -149,6 +150,9 @@ def _effects(parser: Parser, tree: Node, database: str) -> Iterator[Effect]:
             yield from (
                 Effect(named(each, side), Action.REMOVE) for each in tree["elements"] for side in ("from_", "to_")
             )
+        case "CreateQuery" if tree.get("is_materialized_view") and not tree.get("attach"):
+            for each in (each for each in tree.get("targets", {}).get("targets", []) if each.get("table_name")):
+                yield Effect(Name(each.get("table_database") or database, each["table_name"]), Action.FEED)
         case "CreateQuery" if tree.get("table") and (tree.get("attach") or tree.get("replace_table")):
             yield Effect(named(tree), Action.REMOVE)
         case "OptimizeQuery" if tree.get("deduplicate"):
