@@ -191,6 +191,7 @@ CASES = [
     ("null-into-required", into("x String", "note AS x", "MergeTree ORDER BY shop", "FROM sales WHERE <kind|note> != ''")),
     ("sum-overflows", into("n UInt64", "toUInt<8|64>(sum(qty)) + count() AS n")),
     ("null-into-required", into("x <String|Nullable(String)>", "note AS x", "MergeTree ORDER BY shop", "FROM sales")),
+    ("unreadable-type", table("shop String, n <AggregateFunction(sum, UInt64)|UInt64>", "MergeTree ORDER BY shop")),
     ("ttl-omits-column", table("d Date, a UInt64, b UInt64", "MergeTree ORDER BY d TTL d + 9 GROUP BY d SET a = sum(a)<|, b = max(b)>")),
     ("ttl-ignores-key", table("k UInt8, d Date, n UInt64", "SummingMergeTree ORDER BY (k<|, d>) TTL d + 9")),
     ("refresh-forgets-history", table("d Date", "MergeTree ORDER BY d <TTL d + 9|>") + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY ENGINE = Memory AS SELECT count() FROM t"),

@@ -323,11 +323,8 @@ def test_missing_and_unknown_elements_can_be_rejected(deploy):
     ]
 
 
-FLATTENED = pytest.mark.xfail(strict=True, reason="the engine flattens the tables that Rollhouse creates")
-
-
 @pytest.mark.both
-@pytest.mark.parametrize("flatten", [1, pytest.param(0, marks=FLATTENED)])
+@pytest.mark.parametrize("flatten", [1, 0])
 def test_nested_takes_each_form_in_one_batch(deploy, flatten):
     house = deploy(
         "CREATE TABLE t (n UInt8, items Nested(sku String, qty UInt8)) ENGINE = MergeTree ORDER BY n "

@@ -320,3 +320,9 @@ def test_the_time_of_a_change_is_read_from_a_key_that_is_a_number(deploy, tmp_pa
     house.insert("events", [{"at": datetime.now(UTC) - timedelta(days=age), "n": age} for age in (2, 30)])
     house.sql("OPTIMIZE TABLE events FINAL; INSERT INTO days VALUES (toYYYYMMDD(today() - 2), 1000)")
     assert (house.verify(repair=True).repaired, answer(house)[0]) == (("days",), 32)
+
+
+def test_a_table_may_have_the_name_of_a_type(deploy):
+    house = deploy(SCHEMA.replace("daily ", "json "))
+    house.sql("INSERT INTO json (day, n) VALUES (today(), 1)")
+    assert stale(house) == "json monthly"

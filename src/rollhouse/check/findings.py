@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from rollhouse.check import chains, lookups, merging, per_insert, scopes, tables, types, without_final, zones
+from rollhouse.check import (
+    chains,
+    column_types,
+    lookups,
+    merging,
+    per_insert,
+    scopes,
+    tables,
+    types,
+    without_final,
+    zones,
+)
 from rollhouse.check.rule import WARNING, Fault, Faults, Link
 from rollhouse.model.aggregates import TypeOf
 from rollhouse.model.pipeline import Pipeline, Table
@@ -70,6 +81,7 @@ _FOR_ALL: list[Callable[[Pipeline, Statement], Faults]] = [
     without_final.counts_replaced_rows,
     without_final.keeps_replaced_values,
     without_final.reads_partial_rows,
+    column_types.unreadable_type,
 ]
 
 

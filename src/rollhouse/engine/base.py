@@ -27,6 +27,8 @@ SETTINGS = {
     "compile_regular_expressions": 0,
     "compile_sort_description": 0,
     "database_atomic_wait_for_drop_and_detach_synchronously": 1,
+    # A copy of a table keeps its columns as they are, whether or not a Nested one was flattened.
+    "flatten_nested": 0,
     # A copy of a view has to get the real arguments, not '[HIDDEN]'.
     "format_display_secrets_in_show_and_select": 1,
     "max_partitions_per_insert_block": 0,

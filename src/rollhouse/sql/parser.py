@@ -12,6 +12,8 @@ from rollhouse.sql.expr import COMBINED, Aggregate, Call, Const, Expr, Opaque, R
 from rollhouse.sql.text import literal
 from rollhouse.sql.tree import PACKED_TYPE, Node, arguments, items, name_parts, value_of, walk
 
+_BEFORE_A_NAME = (b"table", b"view", b"dictionary", b"exists", b"into", b"to", b".")
+
 
 class ParseError(Exception):
     def __init__(self, message: str, line: int) -> None:
@@ -132,9 +134,10 @@ class Parser:
         data = text.encode(errors="surrogateescape")
         tokens = self.tokens(text)
         pieces, copied, depth, start = [], 0, 0, None
-        for (begin, end, kind), (_, _, following) in zip(tokens, [*tokens[1:], (0, 0, "")], strict=True):
+        words = [b"", *(data[begin:end].lower() for begin, end, _ in tokens), b""]
+        for (begin, end, kind), before, word, after in zip(tokens, words, words[1:], words[2:], strict=False):
             if start is None:
-                if data[begin:end].lower() in (b"json", b"dynamic") and following == "OpeningRoundBracket":
+                if word in (b"json", b"dynamic") and after == b"(" and before not in _BEFORE_A_NAME:
                     start = begin
                 continue
             depth += (kind == "OpeningRoundBracket") - (kind == "ClosingRoundBracket")
