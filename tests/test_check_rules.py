@@ -133,6 +133,7 @@ CASES = [
     ("aggregate-not-merged", by_shop("count() AS n, <groupUniqArray|any>(kind) AS x")),
     ("aggregate-not-merged", by_shop("count() AS n, sum(qty) AS x", "SummingMergeTree(<n|(n, x)>) ORDER BY shop")),
     ("aggregate-replaced", by_shop("max(at) AS last, <argMin|argMax>(kind, at) AS x", "ReplacingMergeTree(last) ORDER BY shop")),
+    ("aggregate-replaced", by_shop("max(at) AS last, argMax(<note, at)|tuple(note), at).1> AS x", "ReplacingMergeTree(last) ORDER BY shop")),
     ("partial-rows", by_shop("<uniq|uniqState>(buyer) AS x", "MergeTree ORDER BY shop")),
     ("arbitrary-value", by_shop("<kind|upper(shop)> AS x, qty", rest="FROM sales")),
     ("empty-aggregate-default", into("x SimpleAggregateFunction(<min|max>, UInt64)", "<min|max>If(qty, kind = 'a') AS x", AGGREGATING)),

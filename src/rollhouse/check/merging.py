@@ -123,6 +123,15 @@ def aggregate_replaced(link: Link) -> Faults:
                 f"{link.name} replaces rows, so {column.name} ends up as {show(expr)} of one insert alone",
                 "ENGINE = SummingMergeTree" if is_additive(expr) else _as_state(link, column.name, expr),
             )
+        elif merge is Merge.LATEST and link.table.is_replacing:
+            picked = (call for call in aggregates_of(expr) if traits_of(call).picks_by)
+            for call in [each for each in picked if (type := link.type_of(each.args[0])) and type.nullable][:1]:
+                yield Fault(
+                    WARNING,
+                    f"{show(call)} passes over a NULL within one insert but not across two, "
+                    f"so {column.name} depends on how events were batched",
+                    f"{call.name}(tuple({show(call.args[0])}), {show(call.args[1])}).1",
+                )
 
 
 def partial_rows(link: Link) -> Faults:
