@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import numpy
 import pytest
-from support import write_dataset, write_project
+from support import despite, write_dataset, write_project
 
 import rollhouse
 from rollhouse.engine import Embedded
@@ -128,3 +128,16 @@ def test_a_bucket_that_the_key_does_not_decide_is_reported_and_never_read(tmp_pa
         house.sql("OPTIMIZE TABLE totals FINAL")
         right = house.sql(f"SELECT {other} AS o, sum(n) FROM events GROUP BY o ORDER BY o").rows
         assert house.query("d", dimensions=["other"]).rows == right
+
+
+def test_a_finding_that_is_newer_than_its_pipeline_stops_a_change_and_nothing_else(deploy, tmp_path):
+    sql = f"""{EVENTS} CREATE MATERIALIZED VIEW totals ENGINE = SummingMergeTree ORDER BY k AS
+        SELECT toMonday(at) AS k, toStartOfWeek(at) AS other, sum(n) AS n FROM events GROUP BY ALL;"""
+    house = deploy(despite("key-misses-group", sql))
+    write_project(tmp_path, sql)
+    done = house.apply()
+    assert (done.steps, ["key-misses-group" in note for note in done.notes]) == ((), [True])
+    assert house.insert("events", {"at": "2026-03-01", "n": 1}).stored == 1
+    write_project(tmp_path, sql + "CREATE TABLE more (x UInt8) ENGINE = Null")
+    with pytest.raises(rollhouse.SchemaError, match="key-misses-group"):
+        house.apply()

@@ -51,7 +51,7 @@ def test_an_error_in_what_is_already_deployed_stops_a_change_and_no_events(tmp_p
     events = [{"name": "Paid", "revision": 1, "body": {}}]
     with rollhouse.open(write_shop(tmp_path, sql=despite("not-additive", sql))) as house:
         house.apply()
-        write_shop(tmp_path, sql=sql)
+        write_shop(tmp_path, sql=sql + "; CREATE TABLE more (x UInt8) ENGINE = Null")
         with pytest.raises(rollhouse.SchemaError, match=r"(?s)adds up mean.*adds up byMap\.top"):
             house.apply()
         assert house.insert("rides", [{"dock": "a", "minutes": 1}]).stored == 1

@@ -130,7 +130,7 @@ CASES = {
     ],
     "Decimal(38, 18)": [("12345678901234567890.123456789012345678", "12345678901234567890.123456789012345678")],
     "Float64": [(0.1, "0.1"), ("1e-300", "1e-300"), (float("nan"), "nan"), ("1e999", DEAD), ("1.2.3", DEAD)],
-    "Float32": [(0.5, "0.5"), (1e39, DEAD)],
+    "Float32": [(0.5, "0.5"), ("-nan", "nan"), (1e39, DEAD)],
     "Nullable(Int32)": [("", None), (None, None), ("NULL", None), (0, "0"), ("n/a", DEAD)],
     "UInt8 DEFAULT 7": [(ABSENT, "7"), (None, "7"), ("", "7"), (0, "0"), (256, DEAD)],
     "String DEFAULT toString(n * 2)": [(ABSENT, lambda n: str(n * 2)), ("x", "x")],

@@ -120,15 +120,18 @@ class Owner:
         def work() -> Plan:
             with self._changing:
                 writer, schema = self.writer, self._schema()
-                if errors := [each for each in findings.check(schema) if each.severity == "error"]:
-                    raise SchemaError([Problem(each.file, each.line, _explain(each)) for each in errors])
+                found = (each for each in findings.check(schema) if each.severity == "error")
+                errors = [Problem(each.file, each.line, _explain(each)) for each in found]
+                # A script that applies and then runs must not be stopped by a rule that is newer than its pipeline.
+                if errors and not plan.is_deployed(writer, schema.pipeline):
+                    raise SchemaError(errors)
                 facts = {"timezone": self.engine.timezone, "database": writer.settings.database}
                 writer.commit(None, [Mark("warehouse", key, value) for key, value in facts.items()])
                 with engine_reader.stopped(writer, schema) as steps:
                     done = apply.apply(writer, schema.pipeline, progress, allow_drop=allow_drop, verify=verify)
                 wow_catalog.write_all(writer, Aggregate.all(self.project, writer.settings))
                 self.sources.follow(schema)
-            return self._with_notes(replace(done, steps=(*done.steps, *steps)), schema)
+            return self._with_notes(replace(done, steps=(*done.steps, *steps), notes=(*map(str, errors),)), schema)
 
         return self.writer.persist(work)
 
@@ -255,7 +258,7 @@ class Owner:
                 notes.append(f"{each.tables['state_flat']} has a newer definition, which stays; drop it to go back")
         for unscoped in findings.of_scopes(schema, self._scopes(schema)):
             notes.append(f"{unscoped.file}:{unscoped.line}: {_explain(unscoped)}")
-        return replace(found, notes=tuple(notes))
+        return replace(found, notes=(*found.notes, *notes))
 
     def _scopes(self, schema: Schema) -> Iterator[Scope]:
         for name, path in dataset_files(self.project).items():

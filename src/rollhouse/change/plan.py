@@ -8,7 +8,7 @@ from itertools import starmap
 from typing import Any
 
 from rollhouse.change import pause, replaced, row_counts, stale, wholeness
-from rollhouse.change.differences import Differences, chores_after
+from rollhouse.change.differences import Differences, chores_after, is_same
 from rollhouse.change.fills import Fill, Fills, Past
 from rollhouse.change.history import History
 from rollhouse.change.horizon import remember_ttls
@@ -75,6 +75,14 @@ def deployed_and_managed(writer: Writer) -> Pipeline:
 
 def managed(writer: Writer) -> set[Name]:
     return {Name(*name) for name in writer.journal.all("object").values()}
+
+
+def is_deployed(writer: Writer, wanted: Pipeline) -> bool:
+    """Whether Rollhouse manages just the objects of `wanted`, and each is as it says."""
+    live = deployed(writer).definitions
+    return managed(writer) == wanted.definitions.keys() and all(
+        name in live and is_same(live[name], each) for name, each in wanted.definitions.items()
+    )
 
 
 def plan_change(

@@ -12,7 +12,7 @@ from rollhouse.ingest.outcome import DEFAULTED, FAULT, IGNORED, MISSING, NO_NOTE
 from rollhouse.ingest.reader import Finish, Parts, Reader
 from rollhouse.sql import documents
 from rollhouse.sql.text import literal
-from rollhouse.sql.types import Type
+from rollhouse.sql.types import SHAPES, Type
 
 OPTIONAL = "Optional"
 """The family of an element of Nested whose column has a DEFAULT. Its value is `(value, whether it was sent)`."""
@@ -129,7 +129,7 @@ def read_shape(reader: Reader, type: Type, text: str, finish: Finish) -> str:
     """A geo type is its coordinates. They may be inside the GeoJSON object of that name."""
     read = read_tuple if type.name == "Point" else read_array
     chosen = f"if({_shape_name(text)} = '{type.name}', {_coordinates(text)}, {text})"
-    return reader.let([chosen], lambda name: read(reader, families.SHAPES[type.name], name, finish))
+    return reader.let([chosen], lambda name: read(reader, SHAPES[type.name], name, finish))
 
 
 def read_geometry(reader: Reader, type: Type, text: str, finish: Finish) -> str:

@@ -25,7 +25,7 @@ from rollhouse.model.pipeline import Table
 from rollhouse.sql import documents
 from rollhouse.sql.statement import Column
 from rollhouse.sql.text import literal, quote, quote_all
-from rollhouse.sql.types import Type
+from rollhouse.sql.types import SHAPES, Type
 
 _HOLLOW = -1
 _NARROW = 40
@@ -55,7 +55,7 @@ _FAMILIES: dict[str, Family] = {
     "Nested": containers.read_nested,
     "QBit": containers.read_vector,
     "Geometry": containers.read_geometry,
-    **dict.fromkeys(families.SHAPES, containers.read_shape),
+    **dict.fromkeys(SHAPES, containers.read_shape),
     "JSON": semistructured.read_object,
     "Variant": semistructured.read_variant,
     "Dynamic": semistructured.read_dynamic,

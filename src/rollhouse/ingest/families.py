@@ -5,7 +5,7 @@ from dataclasses import replace
 from rollhouse.engine import Engine
 from rollhouse.sql.statement import Statement
 from rollhouse.sql.text import literal, quote
-from rollhouse.sql.types import Type
+from rollhouse.sql.types import SHAPES, Type
 
 TIMES_OF_DAY = frozenset({"Time", "Time64"})
 INTERVALS = frozenset(
@@ -24,16 +24,6 @@ SCALARS = frozenset(
     | INTERVALS
 )
 CONTAINERS = frozenset({"Array", "Map", "Tuple", "Nested", "QBit", "JSON", "Geometry"})
-SHAPES = {
-    "Point": Type("Tuple", (Type("Float64"), Type("Float64"))),
-    "MultiPoint": Type("Array", (Type("Point"),)),
-    "LineString": Type("Array", (Type("Point"),)),
-    "Ring": Type("Array", (Type("Point"),)),
-    "MultiLineString": Type("Array", (Type("LineString"),)),
-    "Polygon": Type("Array", (Type("Ring"),)),
-    "MultiPolygon": Type("Array", (Type("Polygon"),)),
-}
-"""Each geo type, and the type of its coordinates."""
 MIXED = frozenset({"Variant", "Dynamic"})
 WRAPPERS = frozenset({"Nullable", "LowCardinality", "SimpleAggregateFunction"})
 RENAMED = frozenset({"DateTime32", "Decimal32", "Decimal64", "Decimal128", "Decimal256", "Enum"})

@@ -92,7 +92,7 @@ def _float(type: Type, text: str) -> tuple[str, str]:
         value = f"to{type.name}OrNull({digits})"
         return f"if({matches(digits, _NUMBER)} AND isFinite(toFloat64({value})), {value}, NULL)"
 
-    named = matches("n", r"(?i)^(nan|-?inf(inity)?)$")
+    named = matches("n", r"(?i)^-?(nan|inf(inity)?)$")
     return finite(text), f"if({named}, to{type.name}OrNull(n), {finite('n')})"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
 
-from rollhouse.sql.types import Type
+from rollhouse.sql.types import SHAPES, Type
 
 
 class Harm(Enum):
@@ -19,13 +19,6 @@ class Loss(NamedTuple):
     text: str
 
 
-_POINT = Type("Tuple", (Type("Float64"), Type("Float64")))
-_LINE = Type("Array", (_POINT,))
-_LINES = Type("Array", (_LINE,))
-_SHAPES = {
-    **{"Point": _POINT, "MultiPoint": _LINE, "Ring": _LINE, "LineString": _LINE},
-    **{"Polygon": _LINES, "MultiLineString": _LINES, "MultiPolygon": Type("Array", (_LINES,))},
-}
 _MANTISSAS = {"BFloat16": 8, "Float32": 24, "Float64": 53}
 _AS_INTEGERS = {"Date": "UInt16", "Date32": "Int32", "DateTime": "UInt32", "Time": "Int32", "IPv4": "UInt32"}
 _ONE_TO_ONE = ({"IPv4", "IPv6"}, {"UUID", "UInt128"}, {"IPv6", "UInt128"})
@@ -59,7 +52,7 @@ def _unfolded(type: Type) -> Type:
     bare = type.bare
     if bare.name in ("Map", "Nested"):
         return Type("Array", (Type("Tuple", bare.inner, (), bare.labels),))
-    return _SHAPES.get(bare.name, bare)
+    return SHAPES.get(bare.name, bare)
 
 
 def _between_tuples(a: Type, b: Type) -> Iterator[Loss]:

@@ -139,3 +139,15 @@ class Type:
         if bare.name in ("Array", "Map", "Tuple"):
             return [leaf for part in bare.inner for leaf in part.leaves()]
         return [bare]
+
+
+SHAPES = {
+    "Point": Type("Tuple", (Type("Float64"), Type("Float64"))),
+    "MultiPoint": Type("Array", (Type("Point"),)),
+    "LineString": Type("Array", (Type("Point"),)),
+    "Ring": Type("Array", (Type("Point"),)),
+    "MultiLineString": Type("Array", (Type("LineString"),)),
+    "Polygon": Type("Array", (Type("Ring"),)),
+    "MultiPolygon": Type("Array", (Type("Polygon"),)),
+}
+"""Each geo type, and the type of its coordinates."""
