@@ -11,6 +11,7 @@ TABLES = """
 CREATE TABLE o (id UInt8, shop String, qty UInt64, v UInt8) ENGINE = ReplacingMergeTree(v) ORDER BY id;
 CREATE TABLE d (id UInt8, qty UInt64, v UInt8, gone UInt8) ENGINE = ReplacingMergeTree(v, gone) ORDER BY id;
 CREATE TABLE c (id UInt8, qty Int64, sign Int8) ENGINE = CollapsingMergeTree(sign) ORDER BY id;
+-- rollhouse: ignore unreadable-type
 CREATE TABLE s (shop String, n UInt64, qty UInt64, top SimpleAggregateFunction(max, UInt64),
     ids AggregateFunction(uniqExact, UInt8)) ENGINE = SummingMergeTree ORDER BY shop;
 CREATE TABLE lines (id UInt8, shop String, price UInt64) ENGINE = MergeTree ORDER BY id;
