@@ -203,6 +203,23 @@ def test_repair_keeps_history_and_datasets_refuse_what_it_could_not_settle(deplo
         answer(house)
 
 
+@pytest.mark.embedded
+def test_a_stale_total_for_all_time_does_not_shorten_an_answer(deploy, tmp_path):
+    write_dataset(tmp_path, "d", DATASET)
+    overall = (
+        "CREATE MATERIALIZED VIEW overall ENGINE = SummingMergeTree ORDER BY tuple() AS SELECT sum(n) AS n FROM events"
+    )
+    house, now = deploy(f"{SCHEMA.split(';')[0]} TTL at + INTERVAL 7 DAY; {overall}"), datetime.now(UTC)
+    house.insert("events", [{"at": now, "n": n} for n in (1, 2, 3)])
+    house.sql("DELETE FROM events WHERE n = 1")
+    assert answer(house) == (5, {"events"})
+    house.verify(repair=True)
+    house.insert("events", [{"at": now - timedelta(days=30), "n": 4}])
+    house.sql("OPTIMIZE TABLE events FINAL; DELETE FROM events WHERE n = 2")
+    with pytest.raises(rollhouse.UnanswerableError, match="overall is stale"):
+        answer(house)
+
+
 def test_a_total_for_all_time_stays_stale_if_rows_have_expired(deploy, tmp_path):
     overall = (
         "CREATE MATERIALIZED VIEW overall ENGINE = SummingMergeTree ORDER BY tuple() AS SELECT count() AS n FROM events"

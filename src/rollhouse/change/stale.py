@@ -31,12 +31,15 @@ class Doubt:
     """The time of the events that it concerns. Empty if that was not recorded."""
     has_own_rows: bool = False
     """Rows were inserted into the table with `sql`."""
+    had_every_row: bool = False
+    """No TTL had taken a row from above the table, so it has no history of its own."""
     raised: float = field(default_factory=time.time)
 
     def __or__(self, other: "Doubt") -> "Doubt":
         """The earlier reason stands, unless it is only a verdict."""
         reason = other.reason if self.reason == DIFFERED else self.reason
-        return Doubt(reason, self.span | other.span, self.has_own_rows or other.has_own_rows)
+        has_own_rows = self.has_own_rows or other.has_own_rows
+        return Doubt(reason, self.span | other.span, has_own_rows, self.had_every_row and other.had_every_row)
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> "Doubt":

@@ -82,6 +82,9 @@ class _Script:
         touched = [each.table for each in self._effects if each.action in (Action.EDIT, Action.REMOVE)]
         is_settled = not (touched and stale.wait_for_mutations(writer.engine, touched, _MUTATION_SECONDS))
         found, done = self._doubts.afterwards(pipeline, has_failed=has_failed)
+        for name, doubt in found.items():
+            above = {feed.table.name for feed in stale.stored_feeds(pipeline, name)}
+            found[name] = replace(doubt, had_every_row=bool(above) and above.issubset(self._counted))
         marks = [stale.statement_mark(self.id, {}), *([Mark("change", "begun", None)] if found else [])]
         marks += [Mark("rows removed", str(each.table), time.time()) for each in done if each.action is Action.REMOVE]
         inserted = (each.table for each in done if each.action in _INSERTS)

@@ -45,7 +45,8 @@ class Evidence:
     def _has_early_key(self, table: Table, past: Span) -> bool:
         times = {name for key in table.key for name in columns_of(key) if table.columns[name].type.is_time}
         early = " OR ".join(f"{quote(name)} < toDateTime({max(0, past.end // SECOND - 86400)})" for name in times)
-        return bool(early) and self._exists(table, early)
+        # A stale table with no time cannot show that it has no such events.
+        return bool(early or table.name in self._holdings.outliving) and self._exists(table, early or "1")
 
     def _counts_more(self, candidate: Candidate, past: Span) -> bool:
         """Whether a total for all time counts more events than the dataset's table has after `past`."""

@@ -50,6 +50,8 @@ class Standing:
     had_a_ttl: frozenset[Name] = frozenset()
     stale: frozenset[tuple[Name, str]] = frozenset()
     """Each with the reason."""
+    outliving: frozenset[Name] = frozenset()
+    """Stale tables that may count events whose rows have expired."""
     gaps: frozenset[tuple[Name, tuple[Span, ...]]] = frozenset()
 
 
@@ -99,7 +101,7 @@ class Holdings:
     def __init__(self, engine: Engine, pipeline: Pipeline, standing: Standing, table: Table) -> None:
         self._engine, self._pipeline, self._standing = engine, pipeline, standing
         self.candidates: dict[Name, Candidate] = {}
-        self.tables, self.gaps = pipeline.tables, dict(standing.gaps)
+        self.tables, self.gaps, self.outliving = pipeline.tables, dict(standing.gaps), standing.outliving
         self.refused: dict[Name, str] = {}
         self._seen: set[Name] = set()
         self._refreshed = {each.destination for each in pipeline.definitions.values() if each.kind is Kind.REFRESHABLE}

@@ -75,15 +75,13 @@ class Datasets:
         )
         pipeline = self._writer.pipeline
         # The doubt about a table that cannot be repaired is a gap from the start.
-        doubts = (
-            (name, each)
-            for name, each in stale_tables(journal, pipeline).items()
-            if stored_feeds(pipeline, name) or not each.span
-        )
-        stale = frozenset((name, each.reason) for name, each in doubts)
-        return self._held(
-            dataset, Standing(paused, direct, leftover, had_a_ttl, stale, frozenset(gaps(journal).items()))
-        )
+        doubts = {
+            n: each for n, each in stale_tables(journal, pipeline).items() if stored_feeds(pipeline, n) or not each.span
+        }
+        stale = frozenset((name, each.reason) for name, each in doubts.items())
+        outliving = frozenset(pipeline.below(name for name, each in doubts.items() if not each.had_every_row))
+        unsettled = frozenset(gaps(journal).items())
+        return self._held(dataset, Standing(paused, direct, leftover, had_a_ttl, stale, outliving, unsettled))
 
     def describe(self, name: str, caller: Caller) -> DatasetInfo:
         dataset = self.named(name)
