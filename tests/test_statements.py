@@ -220,6 +220,7 @@ def test_a_stale_total_for_all_time_does_not_shorten_an_answer(deploy, tmp_path)
         answer(house)
 
 
+@pytest.mark.embedded
 def test_a_total_for_all_time_stays_stale_if_rows_have_expired(deploy, tmp_path):
     overall = (
         "CREATE MATERIALIZED VIEW overall ENGINE = SummingMergeTree ORDER BY tuple() AS SELECT count() AS n FROM events"
