@@ -294,3 +294,22 @@ def test_the_newest_of_nullable_values_is_verified(deploy):
         CREATE MATERIALIZED VIEW last ENGINE = AggregatingMergeTree ORDER BY tuple() AS SELECT argMaxState(v, id) AS v FROM ev""")
     house.insert("ev", {"id": 1})
     assert statuses(house) == ["exact"]
+
+
+@pytest.mark.parametrize("can_catch_up", [True, False])
+def test_a_change_loses_no_event_that_waited_for_a_paused_view(deploy, tmp_path, can_catch_up):
+    write_dataset(tmp_path, "d", 'table = "ev"\ntime = "at"\nmeasures.n = "sum(n)"')
+    view = rollup("toDate(at)").replace(
+        "FROM ev", "FROM ev WHERE NOT throwIf(n = 13)" if not can_catch_up else "FROM ev"
+    )
+    house = deploy(WEEK + view)
+    house.insert("ev", [{"at": ago(age), "n": 1} for age in (30, 1)])
+    house.pause("totals")
+    house.insert("ev", [{"at": ago(age), "n": 13} for age in (30, 1)])
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    write_project(tmp_path, WEEK.replace("n UInt64", "n UInt64, more UInt8") + rollup("toDate(at)"))
+    house.apply()
+    gaps = [gap for table in house.status().tables for gap in table.gaps]
+    assert (totals(house), len(gaps), house.status().ok) == (
+        ([14, 14], 0, True) if can_catch_up else ([1, 14], 1, True)
+    )

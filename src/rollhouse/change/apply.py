@@ -1,12 +1,12 @@
 """Making a planned change while events flow. Killed at any point, it goes on where it was."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
-from rollhouse.change import backfill, on_cluster, replaced, shared_tables, stale, tripwire, workshop
+from rollhouse.change import backfill, on_cluster, pause, replaced, shared_tables, stale, tripwire, workshop
 from rollhouse.change.plan import WORKSHOP, Change, filled_name, plan_change
 from rollhouse.engine.faults import is_transient
 from rollhouse.errors import ChangeRefusedError, EngineError
@@ -54,6 +54,8 @@ def apply(
     if change.losses and not allow_drop:
         way = "delete those rows with `rollhouse sql`, if they are wrong" if is_repair else "--allow-drop accepts that"
         raise ChangeRefusedError("\n".join([*change.losses, f"nothing was changed; {way}"]))
+    if _catch_up(writer, change.behind):
+        return apply(writer, wanted, progress, forced=forced, allow_drop=allow_drop, verify=verify, is_repair=is_repair)
     shared_tables.refuse_inexact(writer, change)
     tables = (Ddl(name, fill.table.definition.sql) for name, fill in change.fills.items())
     views = (Ddl(view.name, view.definition.sql) for fill in change.fills.values() for view in fill.views)
@@ -87,6 +89,16 @@ def apply(
     _do_chores(writer, progress)
     replaced.drop_expired(writer.engine, writer.settings.keep_replaced_days)
     return shown
+
+
+def _catch_up(writer: Writer, views: Sequence[Name]) -> bool:
+    """Resume paused views as they are. Tell whether any could; one that cannot leaves a gap in its table."""
+    resumed = False
+    for name in views:
+        with suppress(ChangeRefusedError):
+            pause.switch(writer, name, on=True)
+            resumed = True
+    return resumed
 
 
 def make(

@@ -46,6 +46,8 @@ class Change:
     losses: list[str] = field(default_factory=list)
     must_be_empty: list[Name] = field(default_factory=list)
     """Tables that lose nothing only because they have no rows."""
+    behind: list[Name] = field(default_factory=list)
+    """Paused views that it switches on, and whose waiting events may belong to buckets that are carried over."""
     first: list[Ddl] = field(default_factory=list)
     """Creates what the new views look up, so it has to run before they can."""
     swap: list[Ddl] = field(default_factory=list)
@@ -144,14 +146,21 @@ class _Planner:
         """A recomputed table is no longer stale. What it carries over of its doubt, or of one above, is a gap."""
         journal, new = self._writer.journal, self._new
         recomputed = {name: fill for name, fill in self.change.fills.items() if not fill.is_copy}
-        settled = [name for name in self._doubts if not (name in recomputed and recomputed[name].outlives_rows)]
+        carrying = {name for name, fill in recomputed.items() if fill.kept}
+        paused = (self._old.views[name] for name in sorted(self._paused))
+        behind = [
+            v for v in paused if v.destination in recomputed and carrying.intersection(new.below([v.destination]))
+        ]
+        self.change.behind = [view.name for view in behind]
+        doubts = stale.joined(self._doubts, {view.destination: stale.Doubt("it was paused", Span()) for view in behind})
+        settled = [name for name in doubts if not (name in recomputed and recomputed[name].outlives_rows)]
         before = stale.gaps(journal)
         gone = [name for name in before if name not in new.tables]
         gaps: dict[Name, list[Span]] = {name: [] for name in [*gone, *recomputed]}
         for name, fill in recomputed.items():
             above = [each for each in settled if name in new.below([each])]
             carried = Span(end=fill.recomputed_from * SECOND) if fill.kept else NEVER
-            gaps[name] += [span & carried for span in (*before.get(name, ()), *(self._doubts[n].span for n in above))]
+            gaps[name] += [span & carried for span in (*before.get(name, ()), *(doubts[n].span for n in above))]
             gaps[name] += [
                 span for feed in fill.feeds for span in gaps.get(feed.table.name, before.get(feed.table.name, ()))
             ]
