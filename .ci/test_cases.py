@@ -67,7 +67,7 @@ def folders(*, over_kafka):
 
 def answer(project, query):
     words = shlex.split(query)[1:] if query.startswith("rollhouse ") else ["sql", query, "--format", "TSV"]
-    return cli(project, *words).stdout
+    return cli(project, *words).stdout.replace("\r\n", "\n")  # CSV ends its lines as RFC 4180 says.
 
 
 @folders(over_kafka=False)
