@@ -164,3 +164,13 @@ def test_it_is_right_while_events_arrive(deploy):
     assert {table.status for tables in found for table in tables} == {"exact"}
     assert found[0][1].keys < found[-1][1].keys
     assert_bets_exact(house, sent)
+
+
+def test_a_difference_in_a_wide_copy_is_shown_by_its_columns(deploy):
+    columns = [f"c{n}" for n in range(40)]
+    raw = f"CREATE TABLE ev ({', '.join(f'{name} UInt8' for name in columns)}) ENGINE = MergeTree ORDER BY c0;"
+    house = deploy(raw + view("MergeTree ORDER BY c0", "* FROM ev"))
+    house.insert("ev", [dict.fromkeys(columns, n) for n in range(3)])
+    delete(house, "t", "c0 = 2")
+    [table] = house.verify().tables
+    assert [(each.key, each.stored) for each in table.samples] == [(dict.fromkeys(columns, "2"), None)]
