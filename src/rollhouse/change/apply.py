@@ -47,7 +47,7 @@ def apply(
     """The caller makes sure that no other change runs."""
     shared_tables.undo_interrupted(writer)
     is_any_stale = stale.stale_tables(writer.journal, wanted)
-    for table in stale.wait_for_mutations(writer.engine, wanted.tables, 10) if is_any_stale else ():
+    for table in stale.wait_for_mutations(writer.engine, wanted.tables, stale.MUTATION_SECONDS) if is_any_stale else ():
         raise ChangeRefusedError(f"an ALTER of {table} has yet to finish, so nothing was changed; see system.mutations")
     change = plan_change(writer, wanted, forced, is_repair=is_repair)
     shown = show(writer, change)

@@ -14,8 +14,6 @@ from rollhouse.model.coverage import BEGINNING, SECOND, Horizon, Span
 from rollhouse.reports import Progress, TableVerdict, Verification
 from rollhouse.sql.text import Name
 
-_MUTATION_SECONDS = 10
-
 
 def verify_and_repair(writer: Writer, names: Sequence[Name], progress: Progress, *, repair: bool) -> Verification:
     verdicts = writer.persist(lambda: verify_and_remember(writer, names, progress))
@@ -46,7 +44,7 @@ def verify_and_remember(
     """With `recent`, only the keys from each table's horizon on are compared. That can raise a doubt, and lay none."""
     journal, pipeline = writer.journal, plan.deployed(writer)
     doubts = stale.stale_tables(journal, pipeline)
-    is_settled = not (doubts and stale.wait_for_mutations(writer.engine, pipeline.tables, _MUTATION_SECONDS))
+    is_settled = not (doubts and stale.wait_for_mutations(writer.engine, pipeline.tables, stale.MUTATION_SECONDS))
     results = verify.compare_tables(writer, names, progress, around=recent or {}, operator=">=")
     if verify.may_write(writer):
         with writer.fence(to_repair=True):
@@ -77,10 +75,9 @@ def _give_up_on(writer: Writer, tables: Iterable[Name]) -> bool:
     """Leave only a gap of the doubt about each of `tables` whose rows are stored nowhere. False if there is none."""
     journal, pipeline = writer.journal, plan.deployed(writer)
     with writer.fence(to_repair=True):
-        doubts, gaps = stale.stale_tables(journal, pipeline), stale.gaps(journal)
-        lost = [name for name in tables if name in doubts and not stale.stored_feeds(pipeline, name)]
-        for name, below in [(top, each) for top in lost for each in pipeline.below([top])]:
-            gaps[below] = (*gaps.get(below, ()), doubts[name].span)
+        doubts = stale.stale_tables(journal, pipeline)
+        lost = {name: doubts[name] for name in tables if name in doubts and not stale.stored_feeds(pipeline, name)}
+        gaps = stale.with_gaps(stale.gaps(journal), pipeline, lost)
         journal.commit(
             [*stale.stale_marks(journal, pipeline, dict.fromkeys(lost)), *starmap(stale.gaps_mark, gaps.items())]
         )

@@ -18,6 +18,9 @@ from rollhouse.model.coverage import BEGINNING, END, NEVER, SECOND, Span
 from rollhouse.model.pipeline import Pipeline, holds_keys
 from rollhouse.sql.text import Name, literal
 
+MUTATION_SECONDS = 10
+"""How long verifying or rebuilding a stale table waits for an ALTER to finish."""
+Gaps = dict[Name, tuple[Span, ...]]
 DIFFERED = "it differed from its rows when it was last verified"
 
 running: set[str] = set()
@@ -85,8 +88,17 @@ def statement_mark(id: str, doubts: Mapping[Name, Doubt]) -> Mark:
     return Mark("statement", id, {str(name): vars(doubt) for name, doubt in doubts.items()} or None)
 
 
-def gaps(journal: Journal) -> dict[Name, tuple[Span, ...]]:
+def gaps(journal: Journal) -> Gaps:
     return {Name.parse(name, ""): tuple(Span(*each) for each in spans) for name, spans in journal.all("gaps").items()}
+
+
+def with_gaps(known: Gaps, pipeline: Pipeline, doubts: Mapping[Name, Doubt]) -> Gaps:
+    """`known`, with the time of each doubt added as a gap in its table and in all below it."""
+    found = dict(known)
+    for top, doubt in doubts.items():
+        for name in pipeline.below([top]):
+            found[name] = (*found.get(name, ()), doubt.span)
+    return found
 
 
 def describe_gap(span: Span) -> str:

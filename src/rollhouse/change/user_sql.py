@@ -104,9 +104,8 @@ class _Script:
                 # A file that is loaded again also adds to the buckets whose rows had expired.
                 found |= {name: replace(found[name], span=Span()) for name in found.keys() & stored if files}
         # A table that nothing can be compared with is past repair, and so is what it has passed on.
-        gaps = stale.gaps(journal)
-        for name in (name for name in found if pipeline.views_into(name) and not stale.stored_feeds(pipeline, name)):
-            gaps |= {each: (*gaps.get(each, ()), found[name].span) for each in pipeline.below([name])}
+        lost = {n: each for n, each in found.items() if pipeline.views_into(n) and not stale.stored_feeds(pipeline, n)}
+        gaps = stale.with_gaps(stale.gaps(journal), pipeline, lost)
         doubts |= {**stale.joined(self._known, found), **dict.fromkeys(reset)}
         marks += [stale.gaps_mark(name, spans) for name, spans in (gaps | dict.fromkeys(reset, ())).items()]
         marks += [
