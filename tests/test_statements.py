@@ -344,3 +344,10 @@ def test_a_table_may_have_the_name_of_a_type(deploy):
     house = deploy(SCHEMA.replace("daily ", "json "))
     house.sql("INSERT INTO json (day, n) VALUES (today(), 1)")
     assert stale(house) == "json monthly"
+
+
+def test_rows_that_one_script_inserts_and_removes_leave_the_rollups_stale(deploy, tmp_path):
+    write_dataset(tmp_path, "d", DATASET)
+    house = deploy(SCHEMA)
+    house.sql("INSERT INTO events VALUES ('2026-03-04', 5, ''); DELETE FROM events WHERE n = 5")
+    assert (stale(house), answer(house, grain="day")[0]) == ("daily monthly", 0)

@@ -51,12 +51,15 @@ class Doubts:
         self._is_one_statement = is_one_statement
         self._blocks, self._mutations = last_blocks(self._engine), self._count_mutations()
         self._spans: dict[Effect, Span] = {}
-        is_first = True
+        is_first, inserted = True, set[Name]()
         for each in effects:
             # After rows have been written, a condition may meet others than it does now.
             each = each if is_first else replace(each, where=None)
             is_first &= each.action is Action.REMOVE and each.where is not None
-            self._spans[each] = self._span(each)
+            # A table that is empty now may get rows, which its views see, before it loses them again.
+            self._spans[each] = self._span(each) or (Span() if each.table in inserted else NEVER)
+            if each.action in (Action.INSERT, Action.PART_INSERT):
+                inserted.update(pipeline.below([each.table]))
 
     def of_edits(self) -> dict[Name, Doubt]:
         """What is in doubt once the statements that change stored rows have run."""
