@@ -18,6 +18,7 @@ from benchmarks import (
     unique,
     watched,
 )
+from benchmarks.harness import reporting_steal
 
 MODULES = (
     latency,
@@ -46,4 +47,5 @@ print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_ve
 for name in [name for name in os.environ if name.startswith("ROLLHOUSE_")]:
     del os.environ[name]
 for name in arguments.names or BENCHMARKS:
-    BENCHMARKS[name](arguments.events, arguments.runs)
+    with reporting_steal():
+        BENCHMARKS[name](arguments.events, arguments.runs)

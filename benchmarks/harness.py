@@ -92,6 +92,20 @@ def memory(pid=None, field="VmHWM"):
     return int(found[1]) / 1024 if found else 0
 
 
+@contextmanager
+def reporting_steal():
+    """On a virtual machine, say how much of the time that the cores wanted went to other guests."""
+
+    def ticks():
+        user, nice, system, _, _, irq, soft, steal = map(int, Path("/proc/stat").read_text().split()[1:9])
+        return steal, user + nice + system + irq + soft + steal
+
+    before = ticks()
+    yield
+    stolen, wanted = (now - then for now, then in zip(ticks(), before, strict=True))
+    print(f"  steal time: {stolen / wanted:.0%}", flush=True)
+
+
 def race(title, runs, contenders, *, events=None):
     """Each contender is its expected totals, and a function from an empty folder to its seconds and totals."""
     seconds = {name: [] for name in contenders}

@@ -13,9 +13,10 @@ import logging
 import os
 import re
 import shutil
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +41,7 @@ _MOST_LINKED = 100
 _PART = re.compile(r"(?!tmp|delete_tmp)[^_]+_\d+_\d+_\d+(_\d+)?")
 _SYNC_THREADS = 8
 _SYNCERS = ThreadPoolExecutor(_SYNC_THREADS, "rollhouse-fsync")
+_DELETER = ThreadPoolExecutor(1, "rollhouse-delete")
 
 
 class Part(NamedTuple):
@@ -64,6 +66,7 @@ class EmbeddedStage(Stage):
         """Whether each part that the copies list is still there."""
         self._is_read = False
         """Whether a view names its source twice, and so reads more of it than the rows in hand."""
+        self._deleting: list[Future[None]] = []
         self._embedded, self._failures = engine, engine.disk.failures
 
     def check_writes(self) -> None:
@@ -98,15 +101,21 @@ class EmbeddedStage(Stage):
             self.clear()
 
     def clear(self) -> None:
-        self._linked = set()
-        parts = self.parts()
-        self._filled |= {part.table for part in parts}
+        self._filled |= {part.table for part in self.parts()}
         if copies := [self._copy(table).sql for table in self._filled]:
             self._engine.execute("; ".join(f"DETACH TABLE {copy} SYNC" for copy in copies))
-            for part in parts:
-                shutil.rmtree(part.directory)
+            # Deleting a hundred parts takes as long as a commit, so the next one does not wait for it.
+            discarded = [
+                self._directories[table].rename(self._directories[table].with_name(f"discarded_{uuid.uuid4().hex}"))
+                for table in self._filled
+            ]
             self._engine.execute("; ".join(f"ATTACH TABLE {copy}" for copy in copies))
-        self._filled, self._is_whole = set(), True
+            self._deleting = [_DELETER.submit(shutil.rmtree, each) for each in discarded]
+        self._linked, self._filled, self._is_whole = set(), set(), True
+
+    def close(self) -> None:
+        wait(self._deleting)
+        super().close()
 
     def _is_raw(self, table: Name) -> bool:
         return not self._pipeline.tables[table].is_rollup
