@@ -95,6 +95,10 @@ class Run:
             self.http.base_url = found[1]
         return bool(found)
 
+    @property
+    def clickhouse_url(self):
+        return re.search(r"interface is at ([^\s\"]+)", self.log)[1]
+
     def post(self, table, body, **headers):
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         return self.http.post(f"/v1/tables/{table}/rows", content=body, headers=headers)

@@ -10,22 +10,27 @@ from pathlib import Path
 from rollhouse.errors import RollhouseError, SettingsError
 from rollhouse.ingest.field_matching import Matcher
 from rollhouse.ingest.formats.base import Chunk, Format
-from rollhouse.ingest.sources import http
+from rollhouse.ingest.sources import http, inserts
 from rollhouse.ingest.sources.logged_requests import LoggedRequests
 from rollhouse.model.pipeline import is_internal
 from rollhouse.monitor import samples
 from rollhouse.monitor.graph import Graph
 from rollhouse.monitor.scheduled_verify import verify_on_schedule
 from rollhouse.project.settings import FILE, Settings
+from rollhouse.query.client_sql.statements import ClientSql
 from rollhouse.query.request import Request
 from rollhouse.query.scope import Caller, writable_rows
 from rollhouse.reports import DatasetInfo, Status
 from rollhouse.result import Answer
+from rollhouse.sql.insert import Insert
 from rollhouse.sql.quoting import Name
+from rollhouse.sql.stream import Reading, Stream
 from rollhouse.warehouse import Warehouse
 
 log = logging.getLogger("rollhouse")
 
+_UNPACKED = 16
+"""The rows of an INSERT may take this many times `http.max_body_mb` once they are read."""
 _PASSING_FAILURES = 3
 """Housekeeping has to fail this many times in a row before it is reported."""
 
@@ -116,6 +121,21 @@ class RunningWarehouse(Warehouse):
         """Queue a request. Its `reply` is set after its commit, or without `wait` once it is in the log."""
         assert self._requests and self._logged
         (self._requests if wait else self._logged).submit(request)
+
+    # ClickHouse's clients
+
+    @property
+    def client_sql(self) -> ClientSql:
+        return self._owner.client_sql
+
+    def stream(self, reading: Reading) -> Stream:
+        """Start a query that `client_sql` has allowed."""
+        return self._owner.target.engine.stream(reading)
+
+    def split_insert(self, insert: Insert) -> list[Chunk]:
+        owner, most_bytes = self._owner, _UNPACKED * self.settings.http.max_body_mb << 20
+        table = owner.target.pipeline.table(insert.table)
+        return inserts.split(owner.writer, owner.target.engine.local, owner.allowlist, table, insert, most_bytes)
 
     # Datasets
 

@@ -149,6 +149,14 @@ class Warehouse:
         """Run a query, and return its result in any ClickHouse output format."""
         return self._owner.sql(query, format)
 
+    def export_to(self, file: IO[bytes], query: str, *, format: str = "CSVWithNames") -> None:
+        """Do what `export` does, but write the result to `file` as it is made, so that its size does not matter."""
+
+        def write(data: bytes) -> None:
+            file.write(data)
+
+        self._owner.stream_sql(query, format, write=write)
+
     def status(self) -> Status:
         """Report whether the numbers are fresh and right. For a Kafka source, this asks the broker."""
         return self._owner.status()

@@ -74,6 +74,9 @@ def load(
 def run(
     host: Annotated[str, typer.Option(help="Any but loopback needs ROLLHOUSE_JWT_SECRET.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8640,
+    clickhouse_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="N", help="Also serve ClickHouse's HTTP interface.")
+    ] = None,
     project: Project = HERE,
     as_json: Annotated[bool, typer.Option("--json", help="Write the log as JSON lines.")] = False,
 ) -> None:
@@ -84,6 +87,7 @@ def run(
     Examples:
         rollhouse run
         rollhouse run --host 0.0.0.0 --port 8080 --json
+        rollhouse run --clickhouse-port 8123
     """
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -92,11 +96,11 @@ def run(
     start_logging(as_json=as_json)
     from rollhouse.web.service import serve
 
-    serve(project, host, port, stop)
+    serve(project, host, port, clickhouse_port, stop)
 
 
 def token(
-    scope: Annotated[list[str], typer.Option(help="read, write, unmask or admin. Repeat it for several.")],
+    scope: Annotated[list[str], typer.Option(help="read, write, sql, unmask or admin. Repeat it for several.")],
     days: Annotated[float, typer.Option(min=0, max=36500, metavar="N", help="How long the token is valid.")] = 30,
     tenant: Claim = None,
     owner: Claim = None,

@@ -106,15 +106,15 @@ def sql(
 ) -> None:
     """Run a ClickHouse statement on the warehouse.
 
-    The result is held in memory.
+    The result of a SELECT is printed as it is made, so it can be of any size.
 
     Examples:
         rollhouse sql "SELECT count() FROM events"
         rollhouse sql - --format CSVWithNames < report.sql
     """
     with Warehouse(project) as house:
-        output = house.export(sys.stdin.read() if query == "-" else query, format="JSON" if as_json else format)
-    sys.stdout.buffer.write(output)
+        text = sys.stdin.read() if query == "-" else query
+        house.export_to(sys.stdout.buffer, text, format="JSON" if as_json else format)
     sys.stdout.flush()
 
 

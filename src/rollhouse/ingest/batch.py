@@ -33,17 +33,19 @@ class Layout:
     """Strings may hold any bytes, as they do in Parquet, Arrow and Avro."""
     within: str = ""
     """An SQL condition that the rows have to meet: the scope of the token that sent them."""
+    columns: tuple[str, ...] | None = None
+    """For an INSERT, the columns that it lists, or none for all. They go by their own names, and not by `fields`."""
 
     @property
     def text(self) -> str:
         """The layout as it is stored."""
-        return json.dumps(vars(self))
+        return json.dumps({key: value for key, value in vars(self).items() if (key, value) != ("columns", None)})
 
     @staticmethod
     @lru_cache(64)
     def of(text: str) -> "Layout":
         stored = json.loads(text)
-        return Layout(**stored | {"header": stored["header"] and tuple(stored["header"])})
+        return Layout(**stored | {key: tuple(value) for key, value in stored.items() if isinstance(value, list)})
 
 
 class Event(NamedTuple):

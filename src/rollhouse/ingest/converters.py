@@ -18,6 +18,8 @@ from rollhouse.project.settings import Settings
 from rollhouse.sql.quoting import Name
 from rollhouse.targets.target import Target
 
+_MOST_FOR_INSERTS = 256
+
 
 @dataclass(frozen=True)
 class Converted:
@@ -38,35 +40,42 @@ class Converters:
         self._special_rules = special_rules
         self._target, self._project, self._engine = target, project, target.engine.local
         self._scratch = self._engine.create_scratch()
-        self._known: dict[Name, Converter] = {}
+        self._known: dict[tuple[Name, tuple[str, ...] | None], Converter] = {}
         self._schema_registries: dict[str, SchemaRegistry] = {}
 
     def close(self) -> None:
         with suppress(RollhouseError):
             self._engine.drop_scratch(self._scratch)
 
-    def of(self, table: Name, copy_of: Name | None = None) -> Converter:
-        """Return the table's Converter, which is the same object until the table or its settings change."""
+    def of(self, table: Name, copy_of: Name | None = None, columns: tuple[str, ...] | None = None) -> Converter:
+        """Return the table's Converter, or that for an INSERT's `columns`. It is the same until they change."""
         if self._project.is_reserved(table) and not copy_of:
             raise InputError(f"{table} belongs to Rollhouse and takes no events")
         pipeline, rules = self._target.pipeline, self._rules(copy_of or table)
-        converter = self._known.get(table)
+        rules = rules if columns is None else rules.for_insert(columns)
+        converter = self._known.get((table, columns))
         if converter is None or not converter.is_for(pipeline, rules):
             converter = Converter(self._engine, pipeline, table, rules, self._target.engine.narrow_times)
-            kept = {name: each for name, each in self._known.items() if name in pipeline.tables}
-            self._known = kept | {table: converter}
+            known = [(key, each) for key, each in self._known.items() if key[0] in pipeline.tables]
+            for_inserts = [(key, each) for key, each in known if key[1] is not None][-_MOST_FOR_INSERTS:]
+            self._known = dict(
+                [*(each for each in known if each[0][1] is None), *for_inserts, ((table, columns), converter)]
+            )
         return converter
+
+    def for_batch(self, batch: Batch) -> Converter:
+        return self.of(batch.table, batch.copy_of, batch.layout.columns)
 
     def cached(self, table: Name) -> Converter | None:
         """Return what `of` would, if that is known without asking the engine."""
-        converter, pipeline = self._known.get(table), self._target.cached_pipeline
+        converter, pipeline = self._known.get((table, None)), self._target.cached_pipeline
         if not (converter and pipeline and table in pipeline.tables and not is_internal(table)):
             return None
         return converter if converter.is_for(pipeline, self._rules(table)) else None
 
     def convert(self, batch: Batch, *, check_all: bool = False) -> Converted:
         """Decode the messages of `batch` in their format, and convert the events to rows."""
-        converter = self.of(batch.table, batch.copy_of)
+        converter = self.for_batch(batch)
         context = DecodeContext(self._engine, converter.column_types, lambda: self._schema_registry(batch.source))
         try:
             events = formats.of_layout(batch.layout).decode(batch, context)

@@ -47,17 +47,22 @@ class Matcher:
     A column that has an entry in the `fields` setting is matched by that entry instead of its name.
     """
 
-    def __init__(self, table: Table, settings: SourceSettings) -> None:
+    def __init__(self, table: Table, settings: SourceSettings, listed: Sequence[str] = ()) -> None:
+        """If an INSERT has `listed` some columns, no field fills the others."""
         self._table = table.name
         self._settings = settings
         self._wanted = {column.name: settings.fields.get(column.name, column.name) for column in table.insertable}
-        self.positional = tuple(self._wanted.values())
+        self.positional = tuple(listed or self._wanted.values())
         """The field names of a row that has no header: one for each column, in order."""
         self._columns = list(self._wanted)
         self._dotted = _dotted_names(table, settings)
         self._wanted |= {
             n: n for whole, parts in self._dotted.items() for n in (whole, *parts) if n not in self._wanted
         }
+        if listed:
+            nested = (whole for whole, parts in self._dotted.items() if {whole, *parts} & {*listed})
+            kept = {*listed, *(n for whole in nested for n in (whole, *self._dotted[whole]) if n not in self._columns)}
+            self._wanted = {column: name for column, name in self._wanted.items() if column in kept}
 
     def fits(self, shape: Sequence[str]) -> int:
         """Return the number of columns that events of `shape` fill."""

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from queue import Queue
 
@@ -58,12 +58,12 @@ class Writer:
         self._delay = 0.0
         self._search_deadline = float("inf")
 
-    def matcher(self, table: Name) -> Matcher:
-        """Return what matches fields to the columns of `table`. Raises InputError if it takes no events."""
+    def matcher(self, table: Name, columns: tuple[str, ...] | None = None) -> Matcher:
+        """Return what matches fields to `table`, or to an INSERT's `columns`. Raises InputError if there is none."""
         if table not in self._target.pipeline.tables:
             self._target.refresh()
         self._gate(table)
-        return self._converters.of(table).matcher
+        return self._converters.of(table, columns=columns).matcher
 
     def known_matcher(self, table: Name) -> Matcher | None:
         """Return what `matcher` would, if that is known without asking the engine."""
@@ -134,7 +134,7 @@ class Writer:
                         return commit.receipt
                     if approved not in (None, target.pipeline):
                         continue
-                    if is_current := commit.converted.converter is self._converters.of(batch.table, batch.copy_of):
+                    if is_current := commit.converted.converter is self._converters.for_batch(batch):
                         self._refuse_if_held(batch)
                         if self._stage_rows(commit.converted, runs):
                             return self._commit_staged(commit)
@@ -197,7 +197,7 @@ class Writer:
         repeats = [rows.events.messages[row] for row in sorted(rows.repeated)]
         receipt = Receipt(rows.good(rows.events.messages), rejections, rows.ignored, rows.defaulted, repeats)
         stage = target.batch_stage()
-        dead_letters.add_to_stage(self._engine, stage, batch, rejections)
+        dead_letters.add_to_stage(self._engine, stage, replace(batch, layout=rows.events.layout), rejections)
         marks = [*batch.marks, *batch.replies(receipt)]
         if receipt.messages and not batch.virtual:  # Only rows from Kafka can be replayed.
             marks.append(journal.written_directly.add(batch.table))

@@ -136,8 +136,10 @@ class TargetSettings(Section):
 class HttpSettings(Section):
     """The HTTP server of `rollhouse run`."""
 
+    clickhouse_port: int | None = Field(default=None, ge=0, le=65535)
+    """A port on which to serve ClickHouse's own HTTP interface, usually 8123. None is served if unset."""
     max_body_mb: int = Field(default=32, gt=0)
-    """The largest request body, before and after gzip."""
+    """The largest request body, before and after it is decompressed."""
     max_waiting_mb: int = Field(default=128, gt=0)
     """How much may wait for its commit before requests get 429."""
     max_log_mb: int = Field(default=1024, gt=0)
@@ -155,14 +157,14 @@ class HttpSettings(Section):
 
 
 class QuerySettings(Section):
-    """Limits for the queries of datasets."""
+    """Limits for the queries of datasets, and of ClickHouse's clients."""
 
     max_concurrent: int = Field(default=8, gt=0)
     """How many queries over HTTP may run at once."""
     max_seconds: float = Field(default=30, gt=0, le=86400)
     """A query that takes longer is refused."""
     max_rows: int = Field(default=100_000, gt=0)
-    """A query whose answer has more rows is refused."""
+    """A dataset's query whose answer has more rows is refused."""
     settings: dict[str, str | int | float | bool] = {}
     """ClickHouse settings for these queries, as in `{ max_memory_usage = 2000000000 }`."""
 

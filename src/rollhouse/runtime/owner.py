@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -28,6 +28,7 @@ from rollhouse.monitor.status import StatusReader
 from rollhouse.monitor.trace import trace
 from rollhouse.project.project import Project
 from rollhouse.project.settings import Settings, TargetSettings, read_settings
+from rollhouse.query.client_sql.statements import ClientSql
 from rollhouse.query.datasets import Datasets
 from rollhouse.query.request import read_request
 from rollhouse.query.scope import Caller
@@ -47,6 +48,7 @@ from rollhouse.reports import (
 )
 from rollhouse.result import Answer
 from rollhouse.runtime.deployment import Deployment
+from rollhouse.sql.allowlist import Allowlist
 from rollhouse.sql.quoting import Name
 from rollhouse.targets.target import Target
 from rollhouse.testing import cases
@@ -72,6 +74,8 @@ class Owner:
             self.writer = Writer(target, converters, lambda table: plugin.before_batch(project.settings, table))
             self.sources = Sources(self.writer, target, project, faults, [*SOURCE_KINDS, *plugin.source_kinds])
             self.datasets = Datasets(target, project, plugin)
+            self.allowlist = Allowlist(target.engine.local)
+            self.client_sql = ClientSql(target, project, self.allowlist)
             self.request_log = log_path(folder, chosen)
             self.status_reader = StatusReader(target, project, self.sources, faults, self.datasets, self.request_log)
             self._deployment = Deployment(target, project, self.sources, self.datasets)
@@ -143,6 +147,9 @@ class Owner:
 
     def sql(self, query: str, format: str, settings: Mapping[str, object] = {}) -> bytes:
         return user_sql.run(self.target, self._settings, query, format, settings)
+
+    def stream_sql(self, query: str, format: str, *, write: Callable[[bytes], None]) -> None:
+        user_sql.stream(self.target, self._settings, query, format, write)
 
     def status(self) -> Status:
         return self.status_reader.status()

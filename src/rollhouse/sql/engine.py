@@ -13,6 +13,7 @@ from rollhouse.errors import EngineError
 from rollhouse.sql.logins import Login
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.secrets import hide_secrets
+from rollhouse.sql.stream import Reading, Stream
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -79,12 +80,20 @@ class Engine(ABC):
         """Run a user's SQL with the engine's usual settings. A SET or USE in it ends with it."""
 
     @abstractmethod
+    def stream(self, reading: Reading) -> Stream:
+        """Start a user's query with the engine's usual settings."""
+
+    @abstractmethod
     def execute(self, sql: str) -> None:
         """Run one statement, or several."""
 
     @abstractmethod
     def insert(self, table: str, columns: str, local_query: str) -> None:
         """Insert the rows of a query on `local`, MATERIALIZED columns too. It names its columns as `columns` does."""
+
+    def settings_for_clients(self, at_once: int) -> Mapping[str, int]:
+        """Return settings that keep so many clients' queries from taking what the intake needs."""
+        return {}
 
     def supports(self, table_engine: str) -> bool:
         """Tell whether tables with an engine such as Kafka or Distributed work here."""
@@ -132,7 +141,7 @@ class LocalEngine(Engine):
     def is_read_only(self, sql: str) -> bool: ...
 
     @abstractmethod
-    def file(self, data: bytes) -> AbstractContextManager[str]:
+    def file(self, data: bytes | memoryview) -> AbstractContextManager[str]:
         """Yield a path, as an SQL literal, from which the engine can read `data`."""
 
     @abstractmethod

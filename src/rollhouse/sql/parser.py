@@ -58,12 +58,20 @@ class Parser:
         return list(map(_statements, texts, self._tokens(texts, near)))
 
     def parse(self, text: str) -> Node:
-        text = self._pack_types(text)
+        tree: Node = json.loads(self.tree_as_json(self._pack_types(text)))
+        return tree
+
+    def tree_as_json(self, text: str) -> str:
+        """Return the engine's tree of exactly `text`. It has none for a column of a type like `JSON(a UInt8)`."""
         try:
-            tree: Node = json.loads(self._rows(f"SELECT parseQueryToJSON({literal(text)})")[0][0])
+            return str(self._rows(f"SELECT parseQueryToJSON({literal(text)})")[0][0])
         except EngineError as error:
             raise self._explain(text, str(error)) from None
-        return tree
+
+    def print_and_parse(self, tree: str) -> tuple[str, str]:
+        """Return the text of a tree that is given as JSON, and the tree of that text."""
+        text, again = self._rows(f"SELECT formatQueryFromJSON({literal(tree)}) AS text, parseQueryToJSON(text)")[0]
+        return text, again
 
     def parse_all(self, texts: Sequence[str]) -> Iterator[Node | ParseError]:
         """Yield the tree of each text, or its mistake."""

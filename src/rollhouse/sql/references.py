@@ -9,7 +9,7 @@ from rollhouse.sql.tree import Node, arguments, items, name_parts, string_node, 
 
 Rename = Callable[[Name], Name]
 
-_MEMBERSHIP = re.compile(r"(global)?(not)?(null)?in", re.IGNORECASE)
+MEMBERSHIP = re.compile(r"(global)?(not)?(null)?in", re.IGNORECASE)
 
 
 def redirect(tree: Node, database: str, rename: Rename) -> None:
@@ -31,7 +31,7 @@ def redirect(tree: Node, database: str, rename: Rename) -> None:
             new = tables[old] = rename(old)
             node.update(name=str(new), name_parts=list(new))
             # An older server refuses a table and a column with one alias.
-            may_have_alias = old.table not in aliases or _may_qualify(old.table, nodes)
+            may_have_alias = old.table not in aliases or may_qualify(old.table, nodes)
             if new.table != old.table and node["type"] == "TableIdentifier" and may_have_alias:
                 node.setdefault("alias", old.table)
 
@@ -42,7 +42,7 @@ def redirect(tree: Node, database: str, rename: Rename) -> None:
         elif args and _looks_up(node["name"]) and args[0]["type"] in ("Literal", "Identifier"):
             new = rename(Name.parse(word_of(args[0]).replace("`", ""), database))
             args[0] = string_node(".".join(p if p.isidentifier() else quote(p) for p in new))
-        elif len(args) == 2 and _MEMBERSHIP.fullmatch(node["name"]) and args[1]["type"] == "Identifier":
+        elif len(args) == 2 and MEMBERSHIP.fullmatch(node["name"]) and args[1]["type"] == "Identifier":
             rename_table(args[1])
         elif node["type"] == "FunctionWithKeyValueArguments" and node["name"].lower() == "clickhouse":
             _redirect_dictionary_source(node, database, rename)
@@ -52,7 +52,7 @@ def redirect(tree: Node, database: str, rename: Rename) -> None:
             node.update(name=".".join(parts[1:]), name_parts=parts[1:])
 
 
-def _may_qualify(table: str, nodes: list[Node]) -> bool:
+def may_qualify(table: str, nodes: list[Node]) -> bool:
     """Tell whether the name of `table` may be a part of some column's name, as in `t.x`, `t.*` or `*` over a join."""
     kinds = {node["type"] for node in nodes}
     if {"Asterisk", "TableJoin"} <= kinds or any(kind.startswith("Qualified") for kind in kinds):

@@ -17,6 +17,7 @@ from rollhouse.ingest.sources.request_log import LogFullError
 from rollhouse.running import RunningWarehouse
 from rollhouse.web import datasets, ingest, monitoring, tokens
 from rollhouse.web.guard import Guard, refuse_foreign
+from rollhouse.web.limits import Limits
 from rollhouse.web.shortcut import Shortcut
 
 _ERRORS = HTTPException, RequestValidationError, RollhouseError, ClientDisconnect
@@ -30,12 +31,12 @@ _STATUSES = {
 }
 
 
-def create_app(house: RunningWarehouse) -> FastAPI:
+def create_app(house: RunningWarehouse, limits: Limits) -> FastAPI:
     app = FastAPI(title="Rollhouse", version=version("rollhouse"), openapi_url=None)
-    app.include_router(taking_events := ingest.router(house))
+    app.include_router(taking_events := ingest.router(house, limits))
     [rows] = [each for each in taking_events.routes if isinstance(each, Route) and each.path == ingest.ROWS]
     app.add_middleware(Shortcut, rows, _ERRORS, _answer)
-    app.include_router(datasets.router(house))
+    app.include_router(datasets.router(house, limits))
     app.include_router(monitoring.router(house))
     if origins := house.settings.http.cors_origins:
         app.add_middleware(

@@ -17,6 +17,7 @@ from rollhouse.reports import DatasetInfo
 from rollhouse.running import RunningWarehouse
 from rollhouse.web import metrics
 from rollhouse.web.guard import Guard
+from rollhouse.web.limits import Limits
 
 log = logging.getLogger("rollhouse")
 
@@ -24,11 +25,10 @@ _LARGEST_BODY = 1 << 20
 _BODY = {"content": {"application/json": {"schema": {"type": "object", "required": ["measures"]}}}, "required": True}
 
 
-def router(house: RunningWarehouse) -> APIRouter:
+def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
     routes = APIRouter()
     reader = Depends(Guard("read", house.settings))
     threads = ThreadPoolExecutor(1024, "rollhouse-query")
-    running = 0
 
     def answer(name: str, body: bytes, caller: Caller, format: str) -> Response:
         describe(name, caller)
@@ -77,7 +77,6 @@ def router(house: RunningWarehouse) -> APIRouter:
         format: Literal["json", "csv", "arrow"] | None = None,
     ) -> Response:
         """Ask for `measures`, by `dimensions` and `grain`. `format` or the Accept header chooses JSON, CSV or Arrow."""
-        nonlocal running
         body = bytearray()
         async for block in request.stream():
             body += block
@@ -85,12 +84,7 @@ def router(house: RunningWarehouse) -> APIRouter:
                 raise HTTPException(413, f"a request has at most {_LARGEST_BODY >> 20} MiB")
         accepted = request.headers.get("accept", "").lower()
         negotiated = next((each for each in output.MEDIA_TYPES if each in accepted), "json")
-        if running >= house.settings.queries.max_concurrent:
-            raise HTTPException(429, "too many queries are running; send this again", {"Retry-After": "1"})
-        running += 1
-        try:
+        with limits.query():
             return await asyncio.wrap_future(threads.submit(answer, name, bytes(body), caller, format or negotiated))
-        finally:
-            running -= 1
 
     return routes

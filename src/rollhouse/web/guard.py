@@ -1,6 +1,7 @@
 """Who may call: the holder of a token, or without a secret, a program on this machine."""
 
 from functools import lru_cache
+from typing import Any
 from urllib.parse import urlsplit
 
 import jwt
@@ -11,6 +12,8 @@ from rollhouse.query.declaration import CLAIMS
 from rollhouse.query.scope import Caller
 from rollhouse.web import tokens
 from rollhouse.web.loopback import is_loopback
+
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 class Guard:
@@ -26,23 +29,31 @@ class Guard:
             refuse_foreign(request, self._origins)
             return Caller()
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        challenge = {"WWW-Authenticate": "Bearer"}
         if scheme.lower() != "bearer":
-            raise HTTPException(401, "send a token in the header `Authorization: Bearer ...`", challenge)
-        try:
-            claims = tokens.claims_of(token.strip(), self._secret)
-        except jwt.InvalidTokenError as error:
-            raise HTTPException(401, f"the token is not valid: {error}", challenge) from None
+            raise HTTPException(401, "send a token in the header `Authorization: Bearer ...`", _CHALLENGE)
+        claims = verified(token, self._secret)
         if self._scope and not tokens.allows(claims, self._scope):
             raise HTTPException(403, f"the token lacks the scope {self._scope}")
-        given = {name: claims[name] for name in CLAIMS if claims.get(name) is not None}
-        if odd := [name for name, value in given.items() if type(value) not in (str, int)]:
-            raise HTTPException(401, f"the token's {odd[0]} is not a string", challenge)
-        return Caller(
-            {name: str(value) for name, value in given.items()},
-            needs_claims=not tokens.allows(claims, "admin"),
-            may_unmask=tokens.allows(claims, "unmask"),
-        )
+        return caller_with(claims)
+
+
+def verified(token: str, secret: str) -> dict[str, Any]:
+    """Return the claims of a valid token."""
+    try:
+        return tokens.claims_of(token.strip(), secret)
+    except (jwt.InvalidTokenError, UnicodeError) as error:
+        raise HTTPException(401, f"the token is not valid: {error}", _CHALLENGE) from None
+
+
+def caller_with(claims: dict[str, Any]) -> Caller:
+    given = {name: claims[name] for name in CLAIMS if claims.get(name) is not None}
+    if odd := [name for name, value in given.items() if type(value) not in (str, int)]:
+        raise HTTPException(401, f"the token's {odd[0]} is not a string", _CHALLENGE)
+    return Caller(
+        {name: str(value) for name, value in given.items()},
+        needs_claims=not tokens.allows(claims, "admin"),
+        may_unmask=tokens.allows(claims, "unmask"),
+    )
 
 
 def refuse_foreign(request: Request, origins: list[str]) -> None:

@@ -1,14 +1,7 @@
 """The routes that take events."""
 
 import asyncio
-import gzip
-import hashlib
-import io
 import json
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from email.message import Message
 from functools import lru_cache
 from typing import Annotated
@@ -26,6 +19,7 @@ from rollhouse.query.scope import Caller
 from rollhouse.running import RunningWarehouse
 from rollhouse.sql.quoting import Name
 from rollhouse.web.guard import Guard
+from rollhouse.web.limits import Body, Limits, gunzip
 
 ROWS = "/v1/tables/{table}/rows"
 _LONGEST_KEY = 255
@@ -57,60 +51,18 @@ def _format_of(content_type: str) -> tuple[Format, str | None]:
     return formats.of_content_type(header.get_content_subtype()), header.get_content_charset()
 
 
-class _Room:
-    """The bytes of the requests that are being read, or wait for their commit. For the event loop alone."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._used = 0
-
-    @contextmanager
-    def share(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that grows one request's share to a size. A request that is alone always fits."""
-        held = 0
-
-        def grow_to(size: int) -> None:
-            nonlocal held
-            if self._used > held and self._used - held + size > self._limit:
-                raise HTTPException(429, "the writer is behind; send this again", {"Retry-After": "1"})
-            self._used, held = self._used - held + size, size
-
-        try:
-            yield grow_to
-        finally:
-            self._used -= held
+async def _read(request: Request, body: Body) -> bytes:
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", "gzip", "x-gzip"):
+        raise HTTPException(415, "Content-Encoding must be gzip, or be left out")
+    await body.receive(request)
+    if encoding != "identity" or body.data.startswith(b"\x1f\x8b"):
+        await body.unpack("gzip", gunzip)
+    return body.data
 
 
-def router(house: RunningWarehouse) -> APIRouter:
+def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
     routes = APIRouter()
-    limit = house.settings.http.max_body_mb << 20
-    room = _Room(house.settings.http.max_waiting_mb << 20)
-    too_large = f"the body is larger than {limit >> 20} MiB; send it in parts, or raise http.max_body_mb"
-    unpacking = asyncio.Semaphore(2)
-
-    async def read(request: Request, grow_to: Callable[[int], None]) -> bytes:
-        encoding = request.headers.get("content-encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "x-gzip"):
-            raise HTTPException(415, "Content-Encoding must be gzip, or be left out")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise HTTPException(413, too_large)
-        received = bytearray()
-        async for block in request.stream():
-            received += block
-            if len(received) > limit:
-                raise HTTPException(413, too_large)
-            grow_to(len(received))
-        body = bytes(received)
-        if encoding != "identity" or body.startswith(b"\x1f\x8b"):
-            try:
-                async with unpacking:
-                    body = await run_in_threadpool(gzip.GzipFile(fileobj=io.BytesIO(body)).read, limit + 1)
-            except (OSError, EOFError, zlib.error):
-                raise HTTPException(400, "the body is not valid gzip") from None
-            if len(body) > limit:
-                raise HTTPException(413, too_large)
-            grow_to(len(body))
-        return body
 
     def matcher_of(name: Name) -> Matcher:
         try:
@@ -122,20 +74,15 @@ def router(house: RunningWarehouse) -> APIRouter:
         name: Name, matcher: Matcher, format: Format, body: bytes, encoding: str | None, key: str | None, caller: Caller
     ) -> http.Request:
         chunks = house.split_body(matcher, format, body, encoding)
-        if within := house.writable_rows(name, caller):
-            chunks = [replace(chunk, layout=replace(chunk.layout, within=within)) for chunk in chunks]
-        if key is None:
-            return http.Request(name, chunks)
-        key = json.dumps([str(name), caller.claims, key])
-        return http.Request(name, chunks, key, hashlib.sha256(body).hexdigest())
+        return http.Request.of(name, chunks, house.writable_rows(name, caller), caller.claims, key, body)
 
     async def store(table: Name, request: Request, caller: Caller, *, wait: bool = True) -> Response:
         key = request.headers.get("idempotency-key")
         if key is not None and not 0 < len(key) <= _LONGEST_KEY:
             raise HTTPException(400, f"an Idempotency-Key has 1 to {_LONGEST_KEY} characters")
         format, encoding = _format_of(request.headers.get("content-type", ""))
-        with room.share() as grow_to:
-            body = await read(request, grow_to)
+        with limits.body() as room:
+            body = await _read(request, room)
             rest = format, body, encoding, key, caller
             # For a few events, going to a thread and back costs more than the work.
             is_quick = len(body) < _SMALL_BODY and format.is_text and not caller.claims

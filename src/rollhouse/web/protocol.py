@@ -1,9 +1,15 @@
-"""Uvicorn's quick HTTP protocol, with the limits that it lacks: on a request's head, and on an upload at a stop."""
+"""Uvicorn's quick HTTP protocol, with what it lacks: limits on a request's head and at a stop, and hanging up."""
+
+from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _LARGEST_HEAD = 64 << 10
-_LAST_UPLOAD_SECONDS = 2
+_LAST_SECONDS = 2
+TRANSPORT = "rollhouse.transport"
+"""The key of the connection in a request's scope."""
+IS_EXPENDABLE = "rollhouse.is_expendable"
+"""If an application sets this key in a request's scope, a stop does not wait long for the answer."""
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -18,14 +24,17 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         super().shutdown()
-        self.loop.call_later(_LAST_UPLOAD_SECONDS, self._cut_off_upload)
+        self.loop.call_later(_LAST_SECONDS, self._cut_off)
 
-    def _cut_off_upload(self) -> None:
-        if self.cycle and self.cycle.more_body:
+    def _cut_off(self) -> None:
+        if self.cycle and IS_EXPENDABLE in self.cycle.scope:
+            self.transport.abort()
+        elif self.cycle and self.cycle.more_body:
             self.transport.close()
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        cast(dict[str, object], self.scope)[TRANSPORT] = self.transport
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:

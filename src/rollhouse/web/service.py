@@ -6,20 +6,26 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollhouse.errors import SettingsError, WarehouseError
 from rollhouse.running import RunningWarehouse
 from rollhouse.web import tokens
 from rollhouse.web.loopback import is_loopback
 
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
 log = logging.getLogger("rollhouse")
 
 _DRAIN_SECONDS = 20
+_KEEP_ALIVE_SECONDS = 30
+"""As long as ClickHouse keeps an idle connection, which its clients count on."""
 
 
-def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
+def serve(project: Path, host: str, port: int, clickhouse_port: int | None, stop: threading.Event) -> None:
     """Serve HTTP. Return once `stop` is set and all that was received has been committed."""
     secret = tokens.secret()
     if secret is None and not is_loopback(host):
@@ -29,26 +35,43 @@ def serve(project: Path, host: str, port: int, stop: threading.Event) -> None:
     with RunningWarehouse(project, stop) as house:
         if not house.take_over():
             return
-        with _listen(host, port) as listener, house.running():
-            _answer_requests(house, host, listener, stop)
+        clickhouse_port = house.settings.http.clickhouse_port if clickhouse_port is None else clickhouse_port
+        with ExitStack() as stack:
+            ports = [port] if clickhouse_port is None else [port, clickhouse_port]
+            listeners = [stack.enter_context(_listen(host, each)) for each in ports]
+            with house.running():
+                _answer_requests(house, host, listeners, stop)
 
 
-def _answer_requests(house: RunningWarehouse, host: str, listener: socket.socket, stop: threading.Event) -> None:
-    """The web stack is imported only here, so that the sources are read in the meantime."""
+def _answer_requests(house: RunningWarehouse, host: str, listeners: list[socket.socket], stop: threading.Event) -> None:
+    """A second listener is for ClickHouse's clients. The web stack is imported here, while the sources are read."""
+    port, *others = (each.getsockname()[1] for each in listeners)
+    address = f"http://[{host}]" if ":" in host else f"http://{host}"
     with _taking_short_turns():
         import uvicorn
 
         from rollhouse.web.app import create_app
+        from rollhouse.web.limits import Limits
         from rollhouse.web.protocol import BoundedProtocol
 
-        app = create_app(house)
+        app: ASGIApp = create_app(house, limits := Limits(house))
+        if others:
+            from rollhouse.web.clickhouse.app import beside
+
+            app = beside(app, others[0], house, limits)
+            log.info("ClickHouse's HTTP interface is at %s:%d", address, others[0])
     gc.freeze()
     config = uvicorn.Config(
-        app, http=BoundedProtocol, log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_SECONDS
+        app,
+        http=BoundedProtocol,
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=[[listener]], name="rollhouse-http")
-    log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
+    thread = threading.Thread(target=server.run, args=[listeners], name="rollhouse-http")
+    log.info("listening on %s:%d", address, port)
     thread.start()
     try:
         house.keep_house(thread.is_alive)

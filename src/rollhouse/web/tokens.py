@@ -8,7 +8,7 @@ from typing import Any
 
 from rollhouse.errors import InputError, SettingsError
 
-SCOPES = ("read", "write", "unmask", "admin")
+SCOPES = ("read", "write", "sql", "unmask", "admin")
 
 # `run` says this once, in its own words.
 warnings.filterwarnings("ignore", message="The HMAC key is .* bytes long")
@@ -36,6 +36,7 @@ def claims_of(token: str, key: str) -> dict[str, Any]:
 
 
 def allows(claims: dict[str, Any], scope: str) -> bool:
-    """Tell whether the claims grant `scope`. `admin` includes `read` and `write`, but not `unmask`."""
+    """Tell whether the claims grant `scope`. `admin` includes `read` and `write`, but not `sql` or `unmask`."""
     granted = claims.get("scope")
-    return isinstance(granted, str) and bool({scope, scope if scope == "unmask" else "admin"} & set(granted.split()))
+    enough = {scope} if scope in ("sql", "unmask") else {scope, "admin"}
+    return isinstance(granted, str) and bool(enough & set(granted.split()))

@@ -3,8 +3,8 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from rollhouse.change.statements.staleness import INSERTS, StatementImpact, resolve_effect
@@ -13,8 +13,10 @@ from rollhouse.model.coverage import FormerTtl, Span
 from rollhouse.model.pipeline import Pipeline, stores_seen_keys
 from rollhouse.project.settings import Settings
 from rollhouse.project.unique import seen_view
+from rollhouse.sql import output_clause
 from rollhouse.sql.effects import Action, Effect, read_effects
 from rollhouse.sql.quoting import Name, quote
+from rollhouse.sql.stream import Reading
 from rollhouse.state.records import Mark
 from rollhouse.targets import dictionaries
 from rollhouse.targets.target import Target
@@ -31,14 +33,10 @@ _MUTATION_SECONDS = 2
 def run(target: Target, settings: Settings, query: str, format: str, options: Mapping[str, object]) -> bytes:
     """Run `query` and return its output. Unless it only reads, it runs between two batches."""
     engine, database = target.engine, settings.database
-    is_reading = engine.local.is_read_only(query)
-    if database != "default" and not engine.value(f"EXISTS DATABASE {quote(database)}"):
-        if is_reading:
-            database = "default"
-        else:
-            engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
-    if is_reading:
-        return engine.output_for_user(query, format, database, options)
+    if engine.local.is_read_only(query):
+        return engine.output_for_user(query, format, _existing(target, database), options)
+    if _existing(target, database) != database:
+        engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
     statements = read_effects(engine.parser, query, database)
     with target.between_batches(changes_schema=True, to_repair=True):
         recorder = _Recorder(target, settings, statements)
@@ -54,6 +52,25 @@ def run(target: Target, settings: Settings, query: str, format: str, options: Ma
             target.journal.own_statements.discard(recorder.id)
         dictionaries.reload_loaded(target, target.own_dictionaries())
     return output
+
+
+def stream(target: Target, settings: Settings, query: str, format: str, write: Callable[[bytes], None]) -> None:
+    """Run `query` and pass its output to `write`. That of a single SELECT goes in pieces, as it is made."""
+    engine = target.engine
+    if not (found := engine.local.is_read_only(query) and output_clause.of_select(engine.parser, query)):
+        write(run(target, settings, query, format, {}))
+        return
+    sql, clause = found
+    reading = Reading(sql, clause.format or format, _existing(target, settings.database), clause.settings)
+    with closing(engine.stream(reading)) as output:
+        while data := output.read():
+            write(data)
+
+
+def _existing(target: Target, database: str) -> str:
+    """Return `database`, or `default` if it has not been created yet."""
+    is_there = database == "default" or target.engine.value(f"EXISTS DATABASE {quote(database)}")
+    return database if is_there else "default"
 
 
 class _Recorder:

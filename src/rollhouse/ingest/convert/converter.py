@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rollhouse.errors import EngineError, InputError, WarehouseError
 from rollhouse.ingest.batch import Batch
-from rollhouse.ingest.convert import families, narrow_times
+from rollhouse.ingest.convert import families, narrow_times, typed
 from rollhouse.ingest.convert.batch_reader import BatchReader, Hints, ReadError
 from rollhouse.ingest.convert.event_rules import Rules
 from rollhouse.ingest.convert.plain.reader import PlainReader
@@ -20,7 +20,7 @@ from rollhouse.model.pipeline import Pipeline
 from rollhouse.sql.columns import Column
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.expr import Const
-from rollhouse.sql.quoting import Name
+from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.types import Type
 
 
@@ -34,15 +34,15 @@ class Converter:
         if lacking := sorted(rules.needs - self._stored.columns.keys()):
             raise WarehouseError(f"{table} has no column {lacking[0]}; `rollhouse apply` restores it")
         envelope = {name: Column(name, Type("String"), "DEFAULT", Const("''")) for name in rules.envelope}
-        typed = {
+        with_paths = {
             each.name: replace(each, type=families.with_typed_paths(engine, each.type))
             for each in self._stored.insertable
         }
-        self._table = replace(self._stored, columns={**self._stored.columns, **typed, **envelope})
+        self._table = replace(self._stored, columns={**self._stored.columns, **with_paths, **envelope})
         self.rules = rules
-        self.matcher = Matcher(replace(self._table, name=rules.table), rules.settings)
+        self.matcher = Matcher(replace(self._table, name=rules.table), rules.settings, rules.columns or ())
         self._virtual = _virtual_columns(pipeline, table)
-        self._out_of_range = narrow_times.faults(typed.values(), narrow)
+        self._out_of_range = narrow_times.faults(with_paths.values(), narrow)
         self._virtual_out_of_range = narrow_times.faults((self._stored.columns[n] for n in self._virtual), narrow)
         self._hints = Hints()
         self._conversions: dict[tuple[str, bool], Conversion] = {}
@@ -82,8 +82,10 @@ class Converter:
 
         earlier = list(events.rejections)
         with _new_rows(events, scratch) as rows:
-            if events.lines and (check_all or not self._plain.read(conversion, rows, batch.virtual, check_some)):
-                self._validate_and_read(batch, conversion, rows)
+            if events.lines and not typed.read(conversion, self.matcher, rows):
+                is_slow = check_all or conversion.keeping_null
+                if is_slow or not self._plain.read(conversion, rows, batch.virtual, check_some):
+                    self._validate_and_read(batch, conversion, rows)
             try:
                 if rows.query:
                     self._apply_rules(batch, rows)
@@ -103,11 +105,21 @@ class Converter:
         while events.lines:
             try:
                 reader.read()
+                if nullable := rows.lacking & conversion.keeping_null:
+                    rows.select_from_table(conversion, rows.lacking, {n: self._without(events, n) for n in nullable})
                 return
             except ReadError as failure:
                 if not (unparsable := reader.find_unparsable(failure)):
                     raise failure.error from None
                 events.remove_rejected(unparsable)
+
+    def _without(self, events: Events, column: str) -> str:
+        """Return an SQL condition for the rows that have no field for `column`, not even a null."""
+        shapes = {shape for shape in events.shapes if column not in self.matcher.match(shape).fields}
+        if len(shapes) in (0, len(events.shapes)):
+            return str(int(bool(shapes)))
+        rows = [row for row, _ in events.rows_with(self._engine, shapes)]
+        return f"__row IN (SELECT arrayJoin({literal(rows)}))" if rows else "0"
 
     def _match_fields(self, batch: Batch, rows: Rows) -> Paths:
         """Match each shape of event to the columns, once. Events of a shape that cannot be used are rejected."""

@@ -1,7 +1,7 @@
 """What a table requires of its events besides their types, such as a key for `unique`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rollhouse.project.settings import Settings, SourceSettings
 from rollhouse.sql.quoting import Name, quote
@@ -24,6 +24,11 @@ class Rules:
     """An SQL condition for skipping a Kafka message, because it is for another table that reads the same topic."""
     needs: frozenset[str] = frozenset()
     """Columns without which the table cannot take events."""
+    columns: tuple[str, ...] | None = None
+    """For the rows of an INSERT, the `columns` of their Layout."""
+
+    def for_insert(self, columns: tuple[str, ...]) -> "Rules":
+        return replace(self, settings=self.settings.model_copy(update={"fields": {}}), columns=columns)
 
 
 def rules_for(settings: Settings, table: Name) -> Rules:

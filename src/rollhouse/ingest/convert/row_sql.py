@@ -133,6 +133,12 @@ class Conversion:
     def has_json(self) -> bool:
         return any(families.holds_any_json(column.type) for column in self.columns)
 
+    @cached_property
+    def keeping_null(self) -> set[str]:
+        """The columns that store a NULL which is sent for them although they have a DEFAULT, as an INSERT expects."""
+        columns = () if self.rules.columns is None else self.table.insertable
+        return {column.name for column in columns if column.default and column.type.nullable}
+
     def needs_strings(self, paths: Paths) -> bool:
         """Whether the query reads the column `STRINGS`."""
         mixed = any(families.is_mixed(column.type) and paths.get(column.name) for column in self.columns)
@@ -207,8 +213,11 @@ class Conversion:
             return scalars.read(type, "__text", self._style(effort)).ok
         return f"{self._reader(effort).read(type, '__text')}.2 = {READ}"
 
-    def complete(self, lacking: Collection[str], *, computed: bool = False) -> str:
-        """Return a WITH clause that names each column and fills in `lacking` ones. A DEFAULT may use other columns."""
+    def complete(self, lacking: Collection[str], unsent: Mapping[str, str], *, computed: bool = False) -> str:
+        """Return a WITH clause that names each column and fills in `lacking` ones. A DEFAULT may use other columns.
+
+        A column in `unsent` gets its DEFAULT only in the rows that meet its condition there, and else NULL.
+        """
         named = [
             f"CAST({column.default.sql}, {literal(column.type.sql)}) AS {quote(column.name)}"
             for column in self.table.columns.values()
@@ -217,7 +226,9 @@ class Conversion:
         for n, column in self.numbered_insertable:
             type, value = literal(column.type.sql), f"__v{n}"
             if column.name in lacking and (column.default or families.is_scalar(column.type)):
-                value = f"if(__s{n} = {MISSING}, CAST({column.default_or_zero.sql}, {type}), CAST({value}, {type}))"
+                filling = f"CAST({column.default_or_zero.sql}, {type})"
+                filling = f"if({unsent[column.name]}, {filling}, NULL)" if column.name in unsent else filling
+                value = f"if(__s{n} = {MISSING}, {filling}, CAST({value}, {type}))"
             named.append(f"CAST({value}, {type}) AS {quote(column.name)}")
         named += [f"{VIRTUAL[name][1].format(f'__k{n}')} AS {quote(name)}" for n, name in enumerate(self.virtual)]
         return f"WITH {', '.join(named)}"
@@ -326,7 +337,7 @@ class Conversion:
         text = f"coalesce({', '.join(found)})" if len(found) > 1 else found[0]
         # A quoted empty cell is an empty string only where NULL could have been written.
         is_optional_text = scalars.is_text(column.type) and not column.type.nullable
-        return f"nullIf({text}, '')" if self.delimiter and is_optional_text else text
+        return f"nullIf({text}, '')" if self.delimiter and is_optional_text and self.rules.columns is None else text
 
     def _as_json(self, name: str, cell: str) -> str:
         if self.delimiter:

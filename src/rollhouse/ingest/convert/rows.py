@@ -1,7 +1,7 @@
 """A batch after conversion: typed rows in a table in the engine's memory."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -51,11 +51,11 @@ class Rows:
         """Have `close` drop the table that `table` now names."""
         self.resources.callback(engine.execute, f"DROP TABLE IF EXISTS {self.table}")
 
-    def select_from_table(self, conversion: Conversion, lacking: set[str]) -> None:
-        """Set the queries, once `table` has the rows."""
+    def select_from_table(self, conversion: Conversion, lacking: set[str], unsent: Mapping[str, str] = {}) -> None:
+        """Set the queries, once `table` has the rows. The last two arguments are those of `Conversion.complete`."""
         self.columns, self.lacking = conversion.filled, lacking
-        self.query = f"{conversion.complete(lacking)} SELECT {self.columns} FROM {self.table}"
-        self.named = conversion.complete(lacking, computed=True)
+        self.query = f"{conversion.complete(lacking, unsent)} SELECT {self.columns} FROM {self.table}"
+        self.named = conversion.complete(lacking, unsent, computed=True)
 
     def insertion(self, span: Sequence[int]) -> tuple[str, str]:
         """Return the columns and the query that insert `span`, which is a run of consecutive good rows."""

@@ -1,7 +1,8 @@
 """The interface of a format. To add one, subclass `Format` in a file of its own and list it in `registry`."""
 
+import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -14,6 +15,8 @@ from rollhouse.ingest.formats.events import Events
 from rollhouse.ingest.formats.lines import Lines
 from rollhouse.ingest.formats.schema_registry import SchemaRegistry
 from rollhouse.model.pipeline import Table
+from rollhouse.sql.allowlist import Allowlist
+from rollhouse.sql.columns import Column
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.types import Type
 
@@ -32,6 +35,46 @@ class Input:
     has_header: bool = True
     path: Path | None = None
     """A file with exactly the bytes of `stream`, if there is one."""
+
+
+@dataclass(frozen=True)
+class Inserted:
+    """The data of an INSERT, with what a format needs to split it. Nothing about it is guessed."""
+
+    data: bytes
+    format: str
+    """The name that the statement gives it, in lower case."""
+    columns: Sequence[Column]
+    """Those that the statement lists, or else all that a row without names has."""
+    listed: tuple[str, ...]
+    settings: Mapping[str, object]
+    parameters: Mapping[str, str]
+    matcher: Matcher
+    engine: LocalEngine
+    allowlist: Allowlist
+    most_bytes: int
+    """How large packed or binary rows may turn out to be."""
+
+    @property
+    def header_rows(self) -> int:
+        return 2 if self.format.endswith("withnamesandtypes") else int(self.format.endswith("withnames"))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def too_large(self) -> InputError:
+        return InputError(f"unpacked, the rows take more than {self.most_bytes >> 20} MiB; send them in parts")
+
+    def check_header(self, names: Sequence[str]) -> None:
+        if fault := self.matcher.match(names).fault:
+            raise InputError(": ".join(fault))
+
+
+def with_headers(*names: str) -> tuple[str, ...]:
+    """Return the names of formats, and of their variants that start with a header."""
+    return tuple(name + suffix for name in names for suffix in ("", "withnames", "withnamesandtypes"))
 
 
 @dataclass(frozen=True)
@@ -85,6 +128,8 @@ class Format:
     """What `kafka_format` may call it, in lower case."""
     kafka_settings: tuple[str, ...] = ()
     """The settings of a Kafka table that have an effect on it."""
+    insert_names: tuple[str, ...] = ()
+    """What the FORMAT of an INSERT may call it, in lower case."""
     magic: bytes = b""
     """The bytes that every such file starts with. They win over the file's name."""
     is_text = True
@@ -93,6 +138,11 @@ class Format:
     def split(self, input: Input) -> Iterator[Chunk]:
         """Cut `input` into messages. Raise InputError if it cannot be read at all."""
         raise InputError(f"{self.name} cannot be read from a file or a request")
+
+    def split_insert(self, inserted: Inserted) -> Iterator[Chunk]:
+        """Cut the data of an INSERT into messages, all of one layout. Raise InputError if it cannot be read whole."""
+        for chunk in self.split(Input(io.BytesIO(inserted.data), inserted.matcher, inserted.engine)):
+            yield replace(chunk, layout=replace(chunk.layout, columns=inserted.listed))
 
     def decode(self, batch: Batch, context: DecodeContext) -> Events:
         """Return the events of `batch`. A message that is broken must be rejected, for an error holds up the batch."""

@@ -9,7 +9,7 @@ from itertools import chain
 from rollhouse.errors import InputError
 from rollhouse.ingest.batch import MAX_EVENT_BYTES, Batch, Event, Layout, Rejection, excerpt
 from rollhouse.ingest.field_matching import NO_MATCH, Shape
-from rollhouse.ingest.formats.base import Chunk, DecodeContext, Input
+from rollhouse.ingest.formats.base import Chunk, DecodeContext, Input, Inserted, with_headers
 from rollhouse.ingest.formats.events import IN_ORDER, NOT_UTF8, TOO_LARGE, EngineInput, Events
 from rollhouse.ingest.formats.lines import BOM, Lines
 from rollhouse.ingest.formats.text import TextFormat, with_last
@@ -21,7 +21,7 @@ _DELIMITERS = ",;\t|"
 _OTHER_ESCAPE = re.compile(rb"\\[^\\tnr0bf'N]")
 _SETTINGS = (
     f"{IN_ORDER}, input_format_csv_detect_header = 0, input_format_tsv_detect_header = 0, "
-    "input_format_tsv_empty_as_default = 1, format_csv_allow_single_quotes = 0"
+    "format_csv_allow_single_quotes = 0"
 )
 """These make every cell arrive as the text that was sent."""
 
@@ -37,6 +37,22 @@ class _Delimited(TextFormat):
                 raise InputError(f"line {line} is longer than {4 * MAX_EVENT_BYTES >> 20} MiB")
             yield Chunk(layout, records, line)
             line += data.count(b"\n") - rest.count(b"\n")
+
+    def split_insert(self, inserted: Inserted) -> Iterator[Chunk]:
+        delimiter = str(inserted.settings.get("format_csv_delimiter", ",")) if self.name == Csv.name else "\t"
+        if len(delimiter.encode()) != 1:
+            raise InputError("format_csv_delimiter must be one ASCII character")
+        data, skipped = inserted.data.removeprefix(BOM), inserted.header_rows
+        first = tuple(_cells(data[:100_000].partition(b"\n")[0].removesuffix(b"\r"), delimiter))
+        if skipped and data:
+            inserted.check_header(first)
+            layout = Layout(self.name, delimiter, first, columns=inserted.listed)
+        else:
+            layout = Layout(self.name, delimiter, columns=inserted.names)
+            # As in ClickHouse, a line of the columns' names is a header, unless it could be a row.
+            skipped = first == inserted.names and any(each.type.bare.name != "String" for each in inserted.columns)
+        rest = b"".join(data.split(b"\n", skipped)[skipped:])
+        yield Chunk(layout, _split_records(rest, layout, len(layout.header or inserted.names))[0], skipped + 1)
 
     def decode(self, batch: Batch, context: DecodeContext) -> Events:
         return DelimitedEvents.of(batch)
@@ -65,6 +81,7 @@ class Csv(_Delimited):
     file_names = ("csv", "csvwithnames")
     content_types = kafka_names = ("csv",)
     kafka_settings = ("format_csv_delimiter",)
+    insert_names = with_headers("csv")
 
     def kafka_layout(self, settings: Mapping[str, str]) -> Layout:
         delimiter = settings.get("format_csv_delimiter", ",")
@@ -80,6 +97,7 @@ class Tsv(_Delimited):
     file_names = ("tsv", "tab", "tsvwithnames", "tabseparated", "tabseparatedwithnames")
     content_types = ("tab-separated-values",)
     kafka_names = ("tsv", "tabseparated")
+    insert_names = with_headers(*kafka_names)
 
 
 class DelimitedEvents(Events):
@@ -93,11 +111,11 @@ class DelimitedEvents(Events):
         """The engine matches each line with the pattern of a record. Only the other lines are looked at in Python."""
         layout, header = self.layout, self.layout.header or positional
         delimiter, pattern = _patterns(layout)[0], _record_pattern(layout, len(header))
-        empty = rf'^[\s"{delimiter}]*$'
-        # Files that were joined repeat their header.
-        again = (
-            f"OR startsWith(trimLeft(line, '\"\ufeff'), {literal(header[0])})" if layout.header and header[0] else ""
-        )
+        # A file has empty rows, and repeats its header where files were joined. In an INSERT, both can be data.
+        is_file = layout.columns is None
+        empty = rf'^[\s"{delimiter}]*$' if is_file else r"^\r?$" if header[1:] else r"^\b\B"
+        is_header = f"startsWith(trimLeft(line, '\"\ufeff'), {literal(header[0])})"
+        again = f"OR {is_header}" if is_file and layout.header and header[0] else ""
         with engine.file(self._data_to_validate()) as path:
             unmatched = engine.value(
                 f"SELECT groupArray(_row_number) FROM file({path}, LineAsString) WHERE NOT isValidUTF8(line) "
@@ -118,6 +136,7 @@ class DelimitedEvents(Events):
             ", ".join(f"{name} Nullable(String)" for name in names),
             dict(zip(header, names, strict=True)),
             f"{_SETTINGS}, format_csv_delimiter = {literal(self.delimiter)}, "
+            f"input_format_tsv_empty_as_default = {self.layout.columns is None:d}, "
             f"input_format_csv_allow_whitespace_or_tab_as_delimiter = {self.delimiter.isspace():d}",
         )
 
@@ -132,7 +151,8 @@ class DelimitedEvents(Events):
             event = Event(self.messages[row], record, number)
             number += record.count(b"\n") + 1
             cells = _cells(record, self.delimiter)
-            if blank.match(record) or tuple(cell.strip() for cell in cells) == header:
+            is_header = self.layout.columns is None and tuple(cell.strip() for cell in cells) == header
+            if is_header or blank.match(record):
                 continue
             if len(record) > MAX_EVENT_BYTES:
                 self.rejections.append(Rejection(event, TOO_LARGE))

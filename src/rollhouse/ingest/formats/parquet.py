@@ -18,7 +18,7 @@ from rollhouse.ingest.formats.base import Chunk, Format, Input
 
 class Parquet(Format):
     name = "Parquet"
-    file_names = ("parquet",)
+    file_names = insert_names = ("parquet",)
     magic = b"PAR1"
     is_text = False
 

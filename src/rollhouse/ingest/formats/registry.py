@@ -1,12 +1,12 @@
-"""The list of formats, and finding one by name, file, content type or Kafka table."""
+"""The list of formats, and finding one by name, file, content type, Kafka table or INSERT."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from rollhouse.errors import InputError, WarehouseError
+from rollhouse.errors import EngineError, InputError, WarehouseError
 from rollhouse.ingest.batch import Layout
-from rollhouse.ingest.formats import avro, delimited, json_each_row, parquet
+from rollhouse.ingest.formats import arrow_ipc, avro, delimited, json_compact, json_each_row, native, parquet, values
 from rollhouse.ingest.formats.base import Chunk, Format, Input
 from rollhouse.ingest.formats.text import TextFormat
 
@@ -17,6 +17,10 @@ FORMATS: list[Format] = [
     delimited.Tsv(),
     avro.AvroConfluent(),
     parquet.Parquet(),
+    arrow_ipc.ArrowIpc(),
+    native.Native(),
+    json_compact.JsonCompactEachRow(),
+    values.Values(),
 ]
 
 
@@ -67,6 +71,14 @@ def of_kafka_table(kafka_format: str) -> Format:
         return found
     known = ", ".join(each.name for each in FORMATS if each.kafka_names)
     raise ValueError(f"Rollhouse cannot read kafka_format {kafka_format!r}; it reads {known}")
+
+
+def of_insert(name: str) -> Format:
+    """Return the format that the FORMAT of an INSERT names, or raise EngineError."""
+    if found := next((each for each in FORMATS if name.lower() in each.insert_names), None):
+        return found
+    known = ", ".join(each.name for each in FORMATS if each.insert_names)
+    raise EngineError(f"Rollhouse takes no INSERT in {name[:100]}; it takes {known} and RowBinary", "UNKNOWN_FORMAT")
 
 
 def _with_file_name(name: str) -> Format | None:

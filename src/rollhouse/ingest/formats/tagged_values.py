@@ -10,7 +10,7 @@ from collections.abc import Collection
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.quoting import literal
 
-_AS_JSON = (
+AS_JSON = (
     "max_threads = 1, date_time_output_format = 'iso', output_format_json_escape_forward_slashes = 0, "
     "output_format_json_quote_64bit_integers = 0, output_format_json_quote_decimals = 0"
 )
@@ -62,7 +62,7 @@ def tag(meaning: str) -> str:
 
 def as_json_lines(engine: LocalEngine, source: str) -> list[bytes]:
     """Return a line for each row of the table expression `source`."""
-    return untagged_lines(engine, engine.output(f"SELECT * FROM {source} SETTINGS {_AS_JSON}", "JSONEachRow"))
+    return untagged_lines(engine, engine.output(f"SELECT * FROM {source} SETTINGS {AS_JSON}", "JSONEachRow"))
 
 
 def untagged_lines(engine: LocalEngine, data: bytes) -> list[bytes]:

@@ -1,12 +1,14 @@
 """Events that are sent over HTTP. Requests that arrive together share one commit."""
 
 import io
+import json
 import threading
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from itertools import accumulate, pairwise
 
 from rollhouse.errors import InputError, WarehouseError
@@ -41,6 +43,17 @@ class Request:
     key: str | None = None
     digest: str = ""
     reply: Future[dict[str, int]] = field(default_factory=Future)
+
+    @classmethod
+    def of(
+        cls, table: Name, chunks: list[Chunk], within: str, claims: Mapping[str, str], key: str | None, body: bytes
+    ) -> "Request":
+        """Make a request whose rows have to meet the condition `within`. Its `key` counts for one table and sender."""
+        if within:
+            chunks = [replace(chunk, layout=replace(chunk.layout, within=within)) for chunk in chunks]
+        if key is None:
+            return cls(table, chunks)
+        return cls(table, chunks, json.dumps([str(table), claims, key]), sha256(body).hexdigest())
 
     @property
     def layout(self) -> Layout:

@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,10 +17,13 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from rollhouse.errors import EngineUnavailableError, WarehouseError
-from rollhouse.sql.engine import SCRATCH_PREFIX, SETTINGS, USER_SETTINGS, LocalEngine, engine_error
+from rollhouse.sql.engine import SCRATCH_PREFIX, SETTINGS, USER_SETTINGS, LocalEngine
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.quoting import Name, literal, quote
+from rollhouse.sql.stream import Reading, Stream
+from rollhouse.targets.embedded import session
 from rollhouse.targets.embedded.disk import RESERVE, Disk
+from rollhouse.targets.embedded.stream import EmbeddedStream, Sessions
 
 # These caches know a file by its path and its time in seconds, and batches reuse both.
 _UNCACHED = {"schema_inference_use_cache_for_file": 0, "use_cache_for_count_from_files": 0}
@@ -61,6 +65,7 @@ class Embedded(LocalEngine):
         self.parser = Parser(self.rows)
         self.disk = Disk(directory, self.rows)
         self._idle: defaultdict[str, list[Any]] = defaultdict(list)
+        self._sessions = Sessions(self._connect)
         try:
             self._start(fsync)
         except BaseException:
@@ -71,6 +76,7 @@ class Embedded(LocalEngine):
         for connections in self._idle.values():
             while connections:
                 connections.pop().close()
+        self._sessions.close()
         self._slot.release()
 
     def execute(self, sql: str) -> None:
@@ -88,17 +94,35 @@ class Embedded(LocalEngine):
             connection = idle.pop()
         except IndexError:
             connection = self._connect()
-            _run(connection, _set({**_SETTINGS, **settings}))
+            session.output(connection, session.set_statement({**_SETTINGS, **settings}))
         try:
-            return _run(connection, sql, format, parameters)
+            return session.output(connection, sql, format, parameters)
         finally:
             idle.append(connection)
 
     def output_for_user(self, sql: str, format: str, database: str, settings: Mapping[str, object] = {}) -> bytes:
         self.disk.make_sure_of_room(sql)
         with closing(self._connect()) as connection:
-            _run(connection, f"USE {quote(database)}; {_set({**USER_SETTINGS, **settings})}")
-            return _run(connection, sql, format)
+            session.output(connection, f"USE {quote(database)}; {session.set_statement({**USER_SETTINGS, **settings})}")
+            return session.output(connection, sql, format)
+
+    def stream(self, reading: Reading) -> Stream:
+        return EmbeddedStream(self, self._sessions, reading)
+
+    def settings_for_clients(self, at_once: int) -> Mapping[str, int]:
+        """Together they get half of the engine's memory, and spill to disk before that."""
+        each = self._memory // 2 // at_once
+        return {
+            "max_memory_usage": each,
+            "max_bytes_before_external_group_by": each // 3,
+            "max_bytes_before_external_sort": each // 3,
+            "min_free_disk_space_for_temporary_data": 4 * RESERVE,
+            "os_threads_nice_value_query": 10,
+        }
+
+    @cached_property
+    def _memory(self) -> int:
+        return int(self.value("SELECT value FROM system.server_settings WHERE name = 'max_server_memory_usage'"))
 
     def supports(self, table_engine: str) -> bool:
         return table_engine not in ("Kafka", "Distributed")
@@ -116,7 +140,7 @@ class Embedded(LocalEngine):
         return {Name(database, table): Path(path) for database, table, path in found}
 
     @contextmanager
-    def file(self, data: bytes) -> Iterator[str]:
+    def file(self, data: bytes | memoryview) -> Iterator[str]:
         # chDB's streaming insert hides errors at commit, so all input goes through `file()`.
         with (
             os.fdopen(os.memfd_create("batch"), "wb") if sys.platform == "linux" else tempfile.TemporaryFile()
@@ -124,7 +148,7 @@ class Embedded(LocalEngine):
             stream.write(data)
             stream.flush()
             stream.seek(0)
-            yield literal(f"/{'proc/self' if sys.platform == 'linux' else 'dev'}/fd/{stream.fileno()}")
+            yield session.path_of(stream.fileno())
 
     @contextmanager
     def arrow(self, table: pa.Table) -> Iterator[str]:
@@ -188,16 +212,3 @@ def _import_chdb(timezone: str) -> Any:
             del os.environ[name]
         os.environ.update(before)
     return _chdb
-
-
-def _run(connection: Any, sql: str, format: str = "Null", parameters: Mapping[str, str] = {}) -> bytes:
-    try:
-        return bytes(connection.query(sql, format, params=dict(parameters)).bytes())
-    except (RuntimeError, UnicodeDecodeError) as error:
-        # A message that quotes bytes which are not UTF-8 arrives as a failure to decode it.
-        text = error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else str(error)
-    raise engine_error(text)
-
-
-def _set(settings: Mapping[str, object]) -> str:
-    return "SET " + ", ".join(f"{name} = {literal(value)}" for name, value in settings.items())

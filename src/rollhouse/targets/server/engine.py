@@ -18,8 +18,9 @@ from rollhouse.retry import retry
 from rollhouse.sql.engine import NARROW_YEARS, SETTINGS, USER_SETTINGS, Engine, engine_error
 from rollhouse.sql.faults import UNANSWERED, is_transient
 from rollhouse.sql.logins import Login
-from rollhouse.sql.quoting import literal
+from rollhouse.sql.quoting import literal, quote
 from rollhouse.sql.secrets import HIDDEN, hide_secrets
+from rollhouse.sql.stream import Reading, Stream
 from rollhouse.targets.embedded.engine import Embedded
 
 OLDEST = (25, 3)
@@ -103,6 +104,19 @@ class Server(Engine):
             is_rehearsal = format == "Null" and statement.upper().startswith("CREATE")
             output += self._send(text, chosen, is_repeatable=is_reading or is_rehearsal)
         return output
+
+    def stream(self, reading: Reading) -> Stream:
+        from rollhouse.targets.server.stream import ServerStream
+
+        transport, headers = self._transport()
+        chosen = self._user_defaults | self._allowed(reading.settings) | transport | {"database": reading.database}
+        chosen |= {"client_protocol_version": reading.revision} if reading.revision else {}
+        sql, bound = f"{reading.sql}\nFORMAT {quote(reading.format)}", _bound(reading.parameters)
+
+        def request(id: str) -> Any:
+            return self._client.raw_stream(sql, bound, chosen | {"query_id": id}, transport_settings=headers)
+
+        return ServerStream(self, lambda id: self._attempt(request, id))
 
     def execute(self, sql: str, *, query_id: str | None = None, settings: Mapping[str, object] = {}) -> None:
         """Run statements. A `query_id` says that a repeat does no harm, and keeps two from running at once."""
@@ -228,11 +242,8 @@ class Server(Engine):
         is_repeatable: bool | None = None,
     ) -> bytes:
         is_repeatable = bool(query_id or _REPEATABLE.match(sql)) if is_repeatable is None else is_repeatable
-        headers = {"Accept-Encoding": "gzip"} if self._compresses else {}
-        # Before 25.11 an error would come wrapped in the result's format.
-        transport = {"http_write_exception_in_output_format": 0, "enable_http_compression": int(bool(headers))}
-        settings = settings | self._allowed(transport)
-        bound = {name: _Escaped(value) for name, value in parameters.items()}
+        transport, headers = self._transport()
+        settings, bound = settings | transport, _bound(parameters)
         unanswered = self.unanswered
 
         def request(id: str) -> bytes:
@@ -248,6 +259,13 @@ class Server(Engine):
 
         kinds = (*_NOT_RUN, UNANSWERED) if is_repeatable else _NOT_RUN
         return retry(attempt, self.retry_seconds, lambda error: isinstance(error, EngineError) and error.kind in kinds)
+
+    def _transport(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the settings and the headers that say how an answer is to be sent."""
+        headers = {"Accept-Encoding": "gzip"} if self._compresses else {}
+        # Before 25.11 an error would come wrapped in the result's format.
+        settings = {"http_write_exception_in_output_format": 0, "enable_http_compression": int(bool(headers))}
+        return self._allowed(settings), headers
 
     def _attempt(self, request: Callable[[str], _T], query_id: str) -> _T:
         from clickhouse_connect.driver.exceptions import ClickHouseError
@@ -278,6 +296,10 @@ class _Escaped:
 
     def __str__(self) -> str:
         return self.text
+
+
+def _bound(parameters: Mapping[str, str]) -> dict[str, _Escaped]:
+    return {name: _Escaped(value) for name, value in parameters.items()}
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -1,0 +1,1 @@
+"""ClickHouse's own HTTP interface, for its clients."""
