@@ -5,7 +5,7 @@ BIN := .venv/bin
 CHDB_25.5 := 3.6.0
 CHDB_25.8 := 4.0.2
 
-.PHONY: demo test test-server test-kafka lint docs bench soak
+.PHONY: demo test test-server test-kafka clients test-clients lint docs bench soak
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -38,6 +38,30 @@ test-server: .venv/installed $(CLICKHOUSE:%=.venv/clickhouse-%/installed)
 test-kafka: .venv/kafka/fetched
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --kafka -n 2 --dist loadgroup
+
+CLIENTS := .venv/clients
+
+$(CLIENTS)/go: $(wildcard tests/clients/go/*) | .venv/installed
+	cd tests/clients/go && test -z "$$(gofmt -l .)" && go build -o $(CURDIR)/$@ . && go vet .
+
+$(CLIENTS)/jdbc/fetched: tests/clients/jdbc/pom.xml | .venv/installed
+	rm -rf $(@D)
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DoutputDirectory=$(CURDIR)/$(@D)
+	touch $@
+
+$(CLIENTS)/jdbc/Client.class: tests/clients/jdbc/Client.java $(CLIENTS)/jdbc/fetched
+	javac -Xlint:all -Werror -d $(@D) $<
+
+$(CLIENTS)/node/client.js: $(wildcard tests/clients/node/*) | .venv/installed
+	mkdir -p $(@D) && cp tests/clients/node/package.json $(@D)
+	cd $(@D) && npm install --silent --no-audit --no-fund --no-update-notifier --no-package-lock
+	cp tests/clients/node/client.js $@
+
+clients: $(CLIENTS)/go $(CLIENTS)/jdbc/Client.class $(CLIENTS)/node/client.js
+
+test-clients: clients
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --clients -n 2 tests/clients
 
 lint: .venv/installed
 	$(BIN)/ruff check .

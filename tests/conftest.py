@@ -28,12 +28,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--kafka", action="store_true", help="Run each test that needs a broker on Apache Kafka, and no other."
     )
+    parser.addoption("--clients", action="store_true", help="Also run the tests that need `make clients`.")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "both: also run on a server by default")
     config.addinivalue_line("markers", "embedded: about the embedded engine alone")
     config.addinivalue_line("markers", "apache_kafka: runs only with --kafka")
+    config.addinivalue_line("markers", "clients: runs only with --clients")
     config.addinivalue_line("markers", "server: belongs to --server, although its fixtures do not show it")
 
 
@@ -47,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "broker" in item.fixturenames or item.get_closest_marker("apache_kafka")]
     else:
         items[:] = [item for item in items if not item.get_closest_marker("apache_kafka")]
+    if not config.getoption("clients"):
+        items[:] = [item for item in items if not item.get_closest_marker("clients")]
     if config.getoption("server"):
         items[:] = filter(is_for_a_server, items)
 

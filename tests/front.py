@@ -20,6 +20,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
+from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -140,6 +141,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"faults": self.struck, "statements": statements}).encode())
         if url.path == "/direct":
             return self.reply(*self.answer(body, {}))
+        if self.headers.get_content_type() == "multipart/form-data":
+            form, body = message_from_bytes(f"Content-Type: {self.headers['Content-Type']}\n\n".encode() + body), b""
+            for field in form.get_payload():
+                options[field.get_param("name", header="Content-Disposition")] = field.get_payload(decode=True).decode()
         password = base64.b64decode(self.headers.get("Authorization", "Basic ")[6:]).decode().partition(":")[2]
         if password != self.state.get("password", ""):
             return self.reply(*error("AUTHENTICATION_FAILED"))

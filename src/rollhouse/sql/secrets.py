@@ -7,7 +7,7 @@ import re
 
 HIDDEN = "[HIDDEN]"
 
-_NAMED = re.compile(r"((?:password|secret|token)\w*\\?'?\s*=?\s*\\?')(?:[^'\\]|\\[^']|'')+", re.IGNORECASE)
+_NAMED = re.compile(r"((?:password|secret|token(?!izer))\w*\\?'?\s*=?\s*\\?')(?:[^'\\]|\\[^']|'')+", re.IGNORECASE)
 _IN_URL = re.compile(r"(://[^/:@\s]*:)[^/@\s]+@")
 _TOKEN = re.compile(r"'(?:[^'\\]|\\.)*'?|`(?:[^`\\]|\\.)*`|[(),]", re.DOTALL)
 # Table engines and functions that take a secret by position, by how many of their first arguments are safe to show.

@@ -1,5 +1,6 @@
 """Deciding what a client's statement asks for, and turning a query into one that is safe to run."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,10 +18,14 @@ from rollhouse.sql.insert import Insert
 from rollhouse.sql.output_clause import SELECT
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.quoting import Name, literal
+from rollhouse.sql.secrets import hide_secrets
 from rollhouse.sql.stream import Reading
 from rollhouse.sql.tree import Node, items, value_of, walk
 from rollhouse.targets.target import Target
 
+log = logging.getLogger("rollhouse")
+
+_MOST_TOLD = 100
 _FIXED = {
     "allow_introspection_functions": 0,
     "enable_analyzer": 1,  # The older one looks for a table behind more kinds of names.
@@ -65,6 +70,7 @@ class ClientSql:
         self._target, self._project, self._engine = target, project, target.engine
         self._allowlist = allowlist
         self._trees = Trees(self._engine.parser, self._allowlist)
+        self._told: set[str] = set()
         self._known: tuple[Pipeline, Catalog] | None = None
 
     def insert(self, text: bytes, options: Options) -> Insert:
@@ -148,7 +154,7 @@ class ClientSql:
                 return f"DESCRIBE TABLE {name.sql}"
             return f"DESCRIBE ({self._trees.print(tree)})"
         if not name:
-            raise EngineError(f"{question.verb} takes one name", "SYNTAX_ERROR")
+            raise refusal(f"{question.verb} with more than a name")
         if question.verb == "SHOW CREATE" and question.kind == "DATABASE":
             self._catalog.check_database(name.table)
         elif question.verb == "SHOW CREATE" and name not in self._catalog.objects:
@@ -166,6 +172,7 @@ class ClientSql:
             name = Name(tree.get("database") or database, tree.get("table", ""))
             if name in self._catalog.objects if name.table else name.database in self._catalog.databases | {"default"}:
                 return
+            self._tell_of(text)
             what = f"the project has no {name if name.table else f'database {name.database}'}"
         elif tree.get("type") in ("SetQuery", "UseQuery"):
             raise refusal("SET or USE, which would need a session,")
@@ -174,6 +181,13 @@ class ClientSql:
         else:
             what = "this interface only reads and inserts"
         raise EngineError(f"{what}; declare the change in schema/ and run `rollhouse apply`", "READONLY")
+
+    def _tell_of(self, create: str) -> None:
+        """Log what a shipper wants to create, once, so that it can be copied into the project."""
+        if create not in self._told and len(self._told) < _MOST_TOLD:
+            self._told.add(create)
+            line = self._engine.local.value(f"SELECT formatQuerySingleLine({literal(create)})")
+            log.warning("a client needs what the project lacks; add it to schema/: %s", hide_secrets(line))
 
     def _database(self, options: Options) -> str:
         """Drivers send `default` when they are told no database, so it stands for the project's."""
