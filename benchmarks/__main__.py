@@ -5,6 +5,7 @@ import platform
 from benchmarks import (
     backfill,
     check,
+    clickhouse,
     cold,
     datasets,
     drain,
@@ -32,6 +33,7 @@ MODULES = (
     trickle,
     neighbours,
     check,
+    clickhouse,
     datasets,
     scale,
     backfill,

@@ -18,6 +18,7 @@ SCHEMA = """
     CREATE TABLE kinds (id UInt8, e Enum8('a' = 1), t DateTime64(3, 'Asia/Tokyo'), m Map(String, Array(Decimal(4, 1))),
                         p Tuple(x Int8, y Nullable(String)), b Bool) ENGINE = MergeTree ORDER BY id;
     CREATE TABLE words (word String DEFAULT 'none') ENGINE = MergeTree ORDER BY word;
+    CREATE VIEW `v-1` AS SELECT 1;
     CREATE VIEW above AS SELECT number FROM numbers(5) WHERE number > {least:UInt8};
     CREATE TABLE countries (id UInt64, name String) ENGINE = MergeTree ORDER BY id;
     CREATE DICTIONARY names (id UInt64, name String) PRIMARY KEY id SOURCE(CLICKHOUSE(TABLE countries)) LAYOUT(FLAT()) LIFETIME(0)"""
@@ -81,5 +82,6 @@ def interface(tmp_path_factory):
         found.house.sql("""
             CREATE TABLE private (x String COMMENT 'classified') ENGINE = MergeTree ORDER BY x; INSERT INTO private VALUES ('classified');
             CREATE DICTIONARY private_names (x String, y String DEFAULT 'classified') PRIMARY KEY x SOURCE(NULL()) LAYOUT(COMPLEX_KEY_HASHED()) LIFETIME(0);
+            CREATE VIEW `v-9` AS SELECT 'classified';
             CREATE FUNCTION private_function AS x -> 'classified'; INSERT INTO countries VALUES (1, 'DE')""")
         yield found

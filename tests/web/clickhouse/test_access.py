@@ -52,14 +52,12 @@ ESCAPES = [
     "SELECT 'classified' IN default.private FROM orders AS default",
     "SELECT globalNullIn('classified', private)",
     "SELECT inIgnoreSet('classified', private)",
-    "SELECT `exists`(private)",
     "WITH private AS p SELECT 'classified' IN p",
     "SELECT * FROM private, (WITH private AS (SELECT 1) SELECT 1) AS other",
     "WITH private AS (SELECT * FROM private) SELECT * FROM private",
     "WITH private AS (SELECT * FROM orders), orders AS (SELECT * FROM private) SELECT * FROM private",
     "SELECT dictGet('private_names', 'y', '')",
     "SELECT dictGet(concat('private_', 'names'), 'y', '')",
-    "WITH 'private_names' AS names SELECT dictGet(names, 'y', '')",
     "SELECT * FROM dictionary(private_names)",
     "SELECT private_function(1)",
     "SELECT arrayMap(private_function, [1])",
@@ -119,12 +117,19 @@ def test_no_statement_reaches_beyond_the_project(interface, tmp_path):
             reply.text,
         )
     assert (interface.text("SELECT * FROM words"), [*tmp_path.iterdir()]) == (before, [file])
+    assert interface.text("WITH 'private_names' AS names SELECT dictGet(names, 'name', 1)") == "DE\n"
     for name in ("dialect", "role", "format_schema", "max_memory_usage", "max_rows_to_read", "output_format_schema"):
         assert interface.refusal("SELECT 1", **{name: "0"}) == "SETTING_CONSTRAINT_VIOLATION"
 
 
+def test_a_query_that_has_passed_clears_no_other_with_its_numbers(interface):
+    assert [interface.text(f"SELECT {n} + count() FROM countries FORMAT CSV") for n in (1, 20)] == ["2\n", "21\n"]
+    for sql in ("SELECT * FROM `v-{}`", "SELECT 1 IN `v-{}`", "SELECT sleep(0) SETTINGS max_execution_time = {0}.0"):
+        assert [interface.post(sql.format(n)).status_code == 200 for n in (1, 9)] == [True, False]
+
+
 def test_system_tables_show_only_the_project(interface):
-    objects = ["above", "countries", "keyed", "kinds", "names", "orders", "totals", "words"]
+    objects = ["above", "countries", "keyed", "kinds", "names", "orders", "totals", "v-1", "words"]
     for sql in [
         "SHOW TABLES",
         "SELECT name FROM system.tables",

@@ -17,7 +17,8 @@ shared = pytest.mark.xdist_group("interface")
 ENDLESS = "SELECT count() FROM system.numbers WHERE sleep(0.01) = 0"
 QUERIES = [
     "SELECT number % 2 AS n, count(), uniqIf(number, n) FROM numbers(5) GROUP BY n WITH TOTALS ORDER BY n",
-    "WITH total AS (SELECT sum(id) AS total FROM countries), [1, 2] AS few SELECT total, total IN few AS a, 1 IN total AS b FROM total",
+    "WITH total AS (SELECT sum(id) AS total FROM countries), [1, 2] AS few SELECT total, total IN few AS a, 1 IN few AS b FROM total",
+    "WITH chosen AS (SELECT 1) SELECT name FROM countries WHERE id IN chosen",
     "WITH countries AS (SELECT * FROM countries WHERE id IN (SELECT 1)) SELECT c.*, dictGet('names', 'name', id) FROM countries AS c",
     "WITH RECURSIVE t AS (SELECT 1 AS n UNION ALL SELECT n + 1 FROM t WHERE n < 3) SELECT n, sum(n) OVER (ORDER BY n) FROM t",
     "SELECT * APPLY toString FROM above(least = 2) AS a LEFT JOIN values('number UInt64, x Decimal(3, 1)', (3, 1.5)) AS v USING number ORDER BY 1 SETTINGS join_use_nulls = 1",
@@ -59,6 +60,7 @@ def test_an_answer_is_the_engines_own(interface):
     for sql in QUERIES:
         expected = interface.house.export(sql, format="JSONCompactEachRowWithNamesAndTypes")
         assert interface.post(sql, default_format="JSONCompactEachRowWithNamesAndTypes").content == expected, sql
+    assert interface.refusal("WITH id AS (SELECT 2) SELECT 1 IN id FROM countries") == "AMBIGUOUS_IDENTIFIER"
     for format in ("Parquet", "ArrowStream", "CSVWithNames", "Native"):
         sql = "SELECT number, toString(number) FROM numbers(150000)"
         assert interface.post(f"{sql} FORMAT {format}").content == interface.house.export(sql, format=format), format

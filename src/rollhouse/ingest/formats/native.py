@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import chain
 from typing import overload
 
 from rollhouse.errors import EngineError, InputError
@@ -54,7 +54,9 @@ class Native(Format):
 
     def decode(self, batch: Batch, context: DecodeContext) -> "NativeEvents":
         lines = NativeLines(context.engine, batch.layout.header or (), batch.messages)
-        messages = [*chain.from_iterable(map(repeat, range(len(lines.counts)), lines.counts))]
+        messages: list[int] = []
+        for number, count in enumerate(lines.counts):
+            messages += [number] * count
         return NativeEvents(replace(batch.layout, format=Layout.format, header=None), lines, messages)
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from rollhouse.errors import EngineError
 from rollhouse.query.client_sql import settings
+from rollhouse.query.client_sql.shapes import Shapes
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.statement import Statement
 
@@ -38,6 +39,7 @@ _BARRIER = f"LIMIT {1 << 40} SETTINGS asterisk_include_alias_columns = 1"
 class Catalog:
     def __init__(self, objects: Mapping[Name, Statement]) -> None:
         self.objects = objects
+        self.shapes = Shapes()
 
     @cached_property
     def databases(self) -> set[str]:

@@ -58,7 +58,7 @@ class Confinement:
             elif node["type"] == "Function":
                 self.functions.add(name := node["name"])
                 if MEMBERSHIP.fullmatch(name):
-                    self._membership(arguments(node), withs)
+                    self._membership(arguments(node), withs, nodes)
                 elif LOOKUP.fullmatch(name):
                     self._lookup(node)
                 elif name in special:
@@ -118,12 +118,14 @@ class Confinement:
             return
         raise refusal("`values` with more than names and types in its structure")
 
-    def _membership(self, args: list[Node], withs: set[str]) -> None:
+    def _membership(self, args: list[Node], withs: set[str], nodes: list[Node]) -> None:
         """A name after IN is a table, unless it is an alias or a column. Inside a call it cannot be a table."""
         if len(args) < 2 or args[1]["type"] != "Identifier":
             return
         node, parts = args[1], name_parts(args[1])
         if len(parts) == 1 and parts[0] in withs:
+            if parts[0] in self._value_names(nodes):
+                raise EngineError(f"{parts[0][:100]} names both a value and a WITH; rename one", "AMBIGUOUS_IDENTIFIER")
             node["name"] = _WITH_PREFIX + parts[0]
             node.pop("name_parts", None)
         elif len(parts) <= 2 and (name := name_of(node, self._database)) in self._catalog.objects:
@@ -131,6 +133,14 @@ class Confinement:
         else:
             again = {key: value for key, value in node.items() if key != "alias"}
             args[1], self.is_rewritten = _call("CAST", node, _call("toTypeName", again)), True
+
+    def _value_names(self, nodes: list[Node]) -> set[str]:
+        """Return the aliases of expressions, and the columns of the project's tables that the query reads."""
+        tables = (name_of(node, self._database) for node in nodes if node["type"] == "TableIdentifier")
+        return {
+            *(node["alias"] for node in nodes if "alias" in node and node["type"] != "TableIdentifier"),
+            *(name for each in filter(None, map(self._catalog.objects.get, tables)) for name in each.column_names),
+        }
 
     def _lookup(self, call: Node) -> None:
         args = arguments(call)

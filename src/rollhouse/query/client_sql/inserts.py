@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from itertools import islice
+from typing import NamedTuple
 
 from rollhouse.errors import EngineError
 from rollhouse.query.client_sql.confinement import fill_identifiers
@@ -19,14 +20,34 @@ _END = re.compile(rb"(\bFORMAT\s+[`\"]?\w+[`\"]?|\bVALUES\b)[ \t]*\r?\n?", re.IG
 _MOST_TRIES = 8
 
 
-def is_insert(text: bytes) -> bool:
-    return bool(_START.match(text, 0, LONGEST_STATEMENT))
+class SentText(NamedTuple):
+    """A statement and its data, in two parts that are not joined, since the second may be large."""
+
+    in_url: bytes
+    in_body: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.in_url) + len(self.in_body)
+
+    @property
+    def start(self) -> bytes:
+        """As much as a statement may have."""
+        return self.in_url + self.in_body[:LONGEST_STATEMENT]
+
+    @property
+    def is_insert(self) -> bool:
+        return bool(_START.match(self.start))
+
+    def after(self, position: int) -> bytes:
+        return self.in_url[position:] + self.in_body[max(0, position - len(self.in_url)) :]
 
 
-def read_insert(trees: Trees, text: bytes, database: str, parameters: Mapping[str, str]) -> Insert:
-    """`text` may end with binary data. A pattern proposes where the statement ends, and the parser decides."""
+def read_insert(trees: Trees, sent: SentText, database: str, parameters: Mapping[str, str]) -> Insert:
+    """The data may be binary. A pattern proposes where the statement ends, and the parser decides."""
+    text = sent.start
     failure = EngineError("an INSERT needs VALUES, or FORMAT and the name of one", "SYNTAX_ERROR")
-    for end in islice(_END.finditer(text, 0, LONGEST_STATEMENT), _MOST_TRIES):
+    for end in islice(_END.finditer(text), _MOST_TRIES):
         try:
             tree = trees.parse(text[: end.end(1)].decode(errors="surrogateescape"))
         except EngineError as error:
@@ -34,8 +55,8 @@ def read_insert(trees: Trees, text: bytes, database: str, parameters: Mapping[st
         else:
             if "format" in tree:
                 fill_identifiers(tree, parameters)
-                return _insert(tree, database, parameters, text[end.end() :])
-    if re.search(rb"(?i)\bSELECT\b", text[:LONGEST_STATEMENT]):
+                return _insert(tree, database, parameters, sent.after(end.end()))
+    if re.search(rb"(?i)\bSELECT\b", text):
         raise refusal("INSERT ... SELECT, which `rollhouse sql` can run,")
     raise failure
 

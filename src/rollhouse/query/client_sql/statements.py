@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from rollhouse.errors import EngineError
 from rollhouse.model.pipeline import Pipeline, is_internal
@@ -63,6 +64,13 @@ class Query:
     """Whether it is one that a client sends before it inserts: about the server's version, or a table's columns."""
 
 
+class _Allowed(NamedTuple):
+    sql: str
+    clause: output_clause.OutputClause
+    is_select: bool = True
+    is_for_writers: bool = False
+
+
 class ClientSql:
     """Safe to share between threads. Its methods raise EngineError for what they refuse."""
 
@@ -73,7 +81,7 @@ class ClientSql:
         self._told: set[str] = set()
         self._known: tuple[Pipeline, Catalog] | None = None
 
-    def insert(self, text: bytes, options: Options) -> Insert:
+    def insert(self, text: inserts.SentText, options: Options) -> Insert:
         """Read an INSERT. Its settings include those of `options`."""
         insert = inserts.read_insert(self._trees, text, self._database(options), options.parameters)
         if insert.table not in self._catalog.objects:
@@ -85,32 +93,17 @@ class ClientSql:
 
     def query(self, text: str, options: Options) -> Query | None:
         """Return what to run, or None for a CREATE ... IF NOT EXISTS of something that exists."""
-        database = self._database(options)
-        tree = self._trees.parse_if_possible(text)
-        if question := None if tree else introspection.question_in(self._trees, text):
-            tree = self._trees.parse(question.select)
-        if tree.get("type") not in (SELECT, "ExplainQuery", "ShowTablesQuery", "ShowColumnsQuery"):
-            self._refuse_unless_idle(text, database)
+        database, limits = self._database(options), self._limits()
+        if not (allowed := self._allowed(text, database, options, limits)):
             return None
-        clause, limits = output_clause.take_from(tree), self._limits()
-        in_select = _about_the_output(tree)
-        confinement = Confinement(self._trees, self._allowlist, self._catalog, database, options.parameters, limits)
-        if question:
-            sql = self._answering(question, tree, confinement, database, options)
-            is_for_writers = question.verb != "SHOW CREATE" and sql.startswith(("DESCRIBE TABLE", "SELECT"))
-        else:
-            sql = self._confined(tree, confinement, database, options) or self._as_sent(text, clause) or ""
-            sql, is_for_writers = sql or self._trees.print(tree), _is_greeting(tree, confinement)
-        format = self._format(clause.format or options.format)
-        chosen = settings.for_query({**_within_time(options.settings, limits), **clause.settings, **in_select}, limits)
+        format, content_type = self._format(allowed.clause.format or options.format)
+        chosen = settings.for_query({**_within_time(options.settings, limits), **allowed.clause.settings}, limits)
         if options.revision > _NEWEST_REVISION and format == "Native":
             raise EngineError(f"client_protocol_version can be at most {_NEWEST_REVISION}", "NOT_IMPLEMENTED")
-        is_select = not sql.startswith("DESCRIBE") and tree["type"] != "ExplainQuery"
-        reading = Reading(
-            sql, format, database, limits | chosen | _FIXED, options.parameters, options.revision, is_select
-        )
+        every = limits | chosen | _FIXED
+        reading = Reading(allowed.sql, format, database, every, options.parameters, options.revision, allowed.is_select)
         zone = str(chosen.get("session_timezone") or self._engine.timezone)
-        return Query(reading, self._formats[format.lower()][1], zone, is_for_writers)
+        return Query(reading, content_type, zone, allowed.is_for_writers)
 
     def error_code(self, kind: str) -> int | None:
         """Return ClickHouse's number for an error's name."""
@@ -124,23 +117,39 @@ class ClientSql:
     def version(self) -> str:
         return str(self._engine.local.value("SELECT version()"))
 
-    def _confined(self, tree: Node, confinement: Confinement, database: str, options: Options) -> str | None:
-        """Confine `tree`. Return its new text, or None if it stays as it was sent."""
-        if tree["type"].startswith("Show"):
-            fill_identifiers(tree, options.parameters)
-            confinement.confine(tree := introspection.listing(self._trees, tree, database))
-            return self._trees.print(tree)
+    def _allowed(self, text: str, database: str, options: Options, limits: Mapping[str, object]) -> _Allowed | None:
+        catalog = self._catalog
+        if (clause := catalog.shapes.clause_of(text, database)) and (sql := output_clause.cut_from(text, clause)):
+            return _Allowed(sql, clause)
+        tree = self._trees.parse_if_possible(text)
+        if question := None if tree else introspection.question_in(self._trees, text):
+            tree = self._trees.parse(question.select)
+        if tree.get("type") not in (SELECT, "ExplainQuery", "ShowTablesQuery", "ShowColumnsQuery"):
+            self._refuse_unless_idle(text, database)
+            return None
+        sent = output_clause.take_from(tree)
+        clause = sent._replace(settings=sent.settings | _about_the_output(tree))
+        confinement = Confinement(self._trees, self._allowlist, catalog, database, options.parameters, limits)
+        if question:
+            sql = self._answering(question, tree, confinement, database, options)
+            is_for_writers = question.verb == "EXISTS" or sql.startswith("DESCRIBE TABLE")
+            return _Allowed(sql, clause, question.verb != "DESCRIBE", is_for_writers)
         if tree["type"] == "ExplainQuery":
             if tree["kind"] not in _EXPLAINING or "out_file" in tree or tree.get("query", {}).get("type") != SELECT:
                 raise refusal("that form of EXPLAIN")
             confinement.confine(tree["query"])
-            return self._trees.print(tree)
+            return _Allowed(self._trees.print(tree), clause, is_select=False)
+        if tree["type"] != SELECT:
+            fill_identifiers(tree, options.parameters)
+            confinement.confine(tree := introspection.listing(self._trees, tree, database))
+            return _Allowed(self._trees.print(tree), clause)
         confinement.confine(tree)
-        return self._trees.print(tree) if confinement.is_rewritten else None
-
-    def _as_sent(self, text: str, clause: output_clause.OutputClause) -> str | None:
-        """Printing is spared only if the parser that has read the text also runs it."""
-        return output_clause.cut_from(text, clause) if self._engine is self._engine.local else None
+        # Printing is spared only if the parser that has read the text also runs it.
+        is_as_sent = self._engine is self._engine.local and not confinement.is_rewritten
+        sql, is_greeting = output_clause.cut_from(text, sent) if is_as_sent else None, _is_greeting(tree, confinement)
+        if sql and not is_greeting:
+            catalog.shapes.add(text, database, tree, confinement.tables, clause)
+        return _Allowed(sql or self._trees.print(tree), clause, is_for_writers=is_greeting)
 
     def _answering(
         self, question: introspection.Question, tree: Node, confinement: Confinement, database: str, options: Options
@@ -197,10 +206,10 @@ class ClientSql:
         catalog.check_database(database)
         return database
 
-    def _format(self, name: str) -> str:
+    def _format(self, name: str) -> tuple[str, str]:
         if name.lower() not in self._formats:
             raise EngineError(f"there is no output format {name[:100]}", "UNKNOWN_FORMAT")
-        return self._formats[name.lower()][0]
+        return self._formats[name.lower()]
 
     def _limits(self) -> dict[str, object]:
         queries = self._project.settings.queries

@@ -70,8 +70,9 @@ class Answer:
             timer = loop.call_later(self._seconds_left + _GRACE_SECONDS, scope[TRANSPORT].abort)
             try:
                 while not self._has_ended:
+                    following = self._run(lambda: self._next(PIECE // 2))
                     await send({"type": "http.response.body", "body": data, "more_body": True})
-                    data = await self._run(lambda: self._next(PIECE))
+                    data = await following
                 await send({"type": "http.response.body", "body": data})
             except RollhouseError as error:
                 # No client can take the result for whole, for the last chunk never comes.
@@ -91,7 +92,7 @@ class Answer:
             pass
         self._is_abandoned = True
 
-    async def _run(self, step: Callable[[], bytes]) -> bytes:
+    def _run(self, step: Callable[[], bytes]) -> asyncio.Future[bytes]:
         def alone() -> bytes:
             with self._step:
                 try:
@@ -101,7 +102,7 @@ class Answer:
                         self._resources.close()
                     raise
 
-        return await asyncio.get_running_loop().run_in_executor(self._threads, alone)
+        return asyncio.get_running_loop().run_in_executor(self._threads, alone)
 
     def _close_soon(self) -> None:
         """Stopping a query can take a moment. It keeps its place until then."""

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rollhouse.errors import EngineError, RollhouseError
 from rollhouse.ingest.sources import http
 from rollhouse.query.client_sql.confinement import DISPLAY_NAME
-from rollhouse.query.client_sql.inserts import LONGEST_STATEMENT, is_insert
+from rollhouse.query.client_sql.inserts import LONGEST_STATEMENT, SentText
 from rollhouse.query.client_sql.settings import is_on
 from rollhouse.running import RunningWarehouse
 from rollhouse.web import tokens
@@ -79,35 +79,35 @@ class _Interface:
         rights = call.rights(self._secret, self._origins)
         with self._limits.body() as body:
             body.free = LONGEST_STATEMENT
-            if is_insert(text := await call.text(body)):
-                body.grow_to(len(text))
+            if (text := await call.text(body)).is_insert:
+                body.grow_to(text.size)
                 return await self._insert(call, rights, text, headers)
-        if len(text) > LONGEST_STATEMENT:
+        if text.size > LONGEST_STATEMENT:
             raise HTTPException(413, f"a query has at most {LONGEST_STATEMENT >> 10} KiB")
         answer = Answer(self._house, self._limits, self._threads, call, headers)
-        await answer.send(text.decode(errors="surrogateescape"), rights, send)
+        await answer.send(text.start.decode(errors="surrogateescape"), rights, send)
         return None
 
-    async def _insert(self, call: Call, rights: Rights, text: bytes, headers: dict[str, str]) -> Response:
+    async def _insert(self, call: Call, rights: Rights, text: SentText, headers: dict[str, str]) -> Response:
         started = time.monotonic()
         if not rights.may_write:
             raise HTTPException(403, "the token lacks the scope write")
         if call.request.method != "POST" or call.is_on("readonly"):
             raise EngineError("an INSERT needs POST, and readonly = 0", "READONLY")
-        async with self._limits.unpacking if len(text) > LONGEST_STATEMENT else nullcontext():
+        async with self._limits.unpacking if text.size > LONGEST_STATEMENT else nullcontext():
             request, wait = await run_in_threadpool(self._request, call, rights, text)
         counts = {}
         if request.chunks:
             self._house.submit(request, wait=wait)
             counts = await asyncio.wrap_future(request.reply)
         written = counts.get("accepted", 0) - counts.get("duplicates", 0)
-        sizes = {"read_rows": counts.get("accepted", 0) + counts.get("rejected", 0), "read_bytes": len(text)}
+        sizes = {"read_rows": counts.get("accepted", 0) + counts.get("rejected", 0), "read_bytes": text.size}
         headers = headers | summary(sizes | {"written_rows": written, "result_rows": written}, started)
         return Response(
             headers=headers | ({"Rollhouse-Rejected": str(counts.get("rejected", 0))} if wait else {}), media_type=_TEXT
         )
 
-    def _request(self, call: Call, rights: Rights, text: bytes) -> tuple[http.Request, bool]:
+    def _request(self, call: Call, rights: Rights, text: SentText) -> tuple[http.Request, bool]:
         """Return an INSERT as a request, and whether its answer waits for the commit."""
         house, caller = self._house, rights.caller
         insert = house.client_sql.insert(text, call.options)

@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl
 from fastapi import HTTPException, Request
 
 from rollhouse.errors import EngineError
+from rollhouse.query.client_sql.inserts import SentText
 from rollhouse.query.client_sql.settings import is_on
 from rollhouse.query.client_sql.statements import Options
 from rollhouse.query.scope import Caller
@@ -64,8 +65,7 @@ class Call:
             raise HTTPException(403, why_not_read)
         return Rights(caller, tokens.allows(claims, "write"), why_not_read)
 
-    async def text(self, body: Body) -> bytes:
-        """Return the statement and its data. The URL may have their start, and the body the rest."""
+    async def text(self, body: Body) -> SentText:
         headers = self.request.headers
         await body.receive(self.request)
         if body.data and (encoding := headers.get("content-encoding", "identity").lower()) != "identity":
@@ -79,7 +79,7 @@ class Call:
             self.arguments |= _form_fields(headers["content-type"], data, body.free * 4)
             data = b""
         start = self.arguments.get("query", "").encode(errors="surrogateescape")
-        return b"%b\n%b" % (start.rstrip(), data) if start and data else start or data
+        return SentText(start.rstrip() + b"\n" if start and data else start, data)
 
     @property
     def options(self) -> Options:
