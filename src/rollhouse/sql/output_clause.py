@@ -28,7 +28,8 @@ def cut_from(text: str, clause: OutputClause) -> str | None:
     """
     text = text.rstrip("; \t\r\n")
     end = re.search(rf"(?i:\bFORMAT)\s+{re.escape(clause.format)}\Z", text) if clause.format else None
-    if clause.settings or ";" in text or (clause.format and not end):
+    is_implicit = not re.match(r"(?i)[\s(]*(SELECT|WITH)\b", text)  # `1 + 1` is a SELECT, but takes no output clause.
+    if clause.settings or ";" in text or is_implicit or (clause.format and not end):
         return None
     return text[: end.start()] if end else text
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rollhouse.errors import EngineError
 from rollhouse.sql.expr import COMBINED, Aggregate, Call, Const, Expr, Opaque, Ref
 from rollhouse.sql.quoting import literal
-from rollhouse.sql.tree import PACKED_TYPE, Node, arguments, items, name_parts, value_of, walk
+from rollhouse.sql.tree import PACKED_TYPE, Node, arguments, from_json, items, name_parts, value_of, walk
 
 _BEFORE_A_NAME = (b"table", b"view", b"dictionary", b"exists", b"into", b"to", b".")
 _PACKED = re.compile(rf"{PACKED_TYPE}\(\s*(\\?)'(\w+)\\?'\s*\)")
@@ -58,8 +58,7 @@ class Parser:
         return list(map(_statements, texts, self._tokens(texts, near)))
 
     def parse(self, text: str) -> Node:
-        tree: Node = json.loads(self.tree_as_json(self._pack_types(text)))
-        return tree
+        return from_json(self.tree_as_json(self._pack_types(text)))
 
     def tree_as_json(self, text: str) -> str:
         """Return the engine's tree of exactly `text`. It has none for a column of a type like `JSON(a UInt8)`."""
@@ -82,7 +81,7 @@ class Parser:
             except EngineError:
                 yield from map(self._tree_or_mistake, group)
             else:
-                yield from (json.loads(tree) for (tree,) in trees)
+                yield from (from_json(tree) for (tree,) in trees)
 
     def is_ordered(self, query: str) -> bool:
         """Tell whether `query` sorts its result with ORDER BY."""

@@ -12,6 +12,11 @@ def _escape(text: str) -> str:
     return _SPECIAL.sub(lambda m: "\\" + m[0] if m[0] in "\\'`" else f"\\x{ord(m[0]) & 0xFF:02x}", text)
 
 
+def escape_bytes(text: str) -> str:
+    """Write the bytes in `text` that are not UTF-8 as escapes, which strings and parameters can have."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def quote(name: str) -> str:
     return f"`{_escape(name)}`"
 

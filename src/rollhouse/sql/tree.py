@@ -1,12 +1,25 @@
 """Helpers for reading the engine's JSON syntax tree."""
 
+import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 Node = dict[str, Any]
 
 PACKED_TYPE = "RollhousePacked"
 """A made-up type that carries a JSON or Dynamic type as hex, since the engine has no tree for their arguments."""
+
+
+def from_json(text: str) -> Node:
+    """Read a tree. The engine writes a whole float, such as -0.0 or 1e20, as it would an integer."""
+
+    def with_float(node: Node) -> Node:
+        is_whole = node.get("field_type") == "Float64" and type(node.get("value")) is int
+        return node | {"value": float(node["value"])} if is_whole else node
+
+    if '"Float64"' not in text:
+        return cast(Node, json.loads(text))
+    return cast(Node, json.loads(text, object_hook=with_float, parse_int=lambda n: -0.0 if n == "-0" else int(n)))
 
 
 def items(node: Node | None) -> list[Node]:

@@ -18,6 +18,7 @@ SCHEMA = """
     CREATE TABLE kinds (id UInt8, e Enum8('a' = 1), t DateTime64(3, 'Asia/Tokyo'), m Map(String, Array(Decimal(4, 1))),
                         p Tuple(x Int8, y Nullable(String)), b Bool) ENGINE = MergeTree ORDER BY id;
     CREATE TABLE words (word String DEFAULT 'none') ENGINE = MergeTree ORDER BY word;
+    CREATE TABLE days (day Date) ENGINE = MergeTree ORDER BY day;
     CREATE VIEW `v-1` AS SELECT 1;
     CREATE VIEW above AS SELECT number FROM numbers(5) WHERE number > {least:UInt8};
     CREATE TABLE countries (id UInt64, name String) ENGINE = MergeTree ORDER BY id;

@@ -21,6 +21,8 @@ ESCAPES = [
     "SELECT * FROM format(Values, 'x String', '(file(''FILE''))')",
     "SELECT b FROM values('a Int8, b String ALIAS file(''FILE'')', 1)",
     "SELECT b FROM values(concat('a Int8, b String ALIAS ', 'file(''FILE'')'), 1)",
+    "WITH 'a Int8, b String ALIAS file(''FILE'')' AS tuple SELECT b FROM values(tuple, 1)",
+    "SELECT * FROM values({tuple:String}, 1)",
     "SELECT * FROM numbers(length(file('FILE')))",
     "SELECT * FROM view(SELECT file('FILE'))",
     "SELECT arrayMap(file, ['FILE'])",
@@ -52,6 +54,9 @@ ESCAPES = [
     "SELECT 'classified' IN default.private FROM orders AS default",
     "SELECT globalNullIn('classified', private)",
     "SELECT inIgnoreSet('classified', private)",
+    "WITH private AS words SELECT 'classified' IN words",
+    "WITH private AS default SELECT 'classified' IN default.words",
+    "WITH private AS rollhouse_with_c SELECT 'classified' IN c, (WITH c AS (SELECT 1) SELECT 1)",
     "WITH private AS p SELECT 'classified' IN p",
     "SELECT * FROM private, (WITH private AS (SELECT 1) SELECT 1) AS other",
     "WITH private AS (SELECT * FROM private) SELECT * FROM private",
@@ -118,6 +123,8 @@ def test_no_statement_reaches_beyond_the_project(interface, tmp_path):
         )
     assert (interface.text("SELECT * FROM words"), [*tmp_path.iterdir()]) == (before, [file])
     assert interface.text("WITH 'private_names' AS names SELECT dictGet(names, 'name', 1)") == "DE\n"
+    for table in ("countries", "(SELECT * FROM countries)", "view(SELECT * FROM countries)", "default.countries"):
+        assert "classified" not in interface.post(f"WITH private AS countries SELECT * FROM {table}").text
     for name in ("dialect", "role", "format_schema", "max_memory_usage", "max_rows_to_read", "output_format_schema"):
         assert interface.refusal("SELECT 1", **{name: "0"}) == "SETTING_CONSTRAINT_VIOLATION"
 
@@ -129,7 +136,7 @@ def test_a_query_that_has_passed_clears_no_other_with_its_numbers(interface):
 
 
 def test_system_tables_show_only_the_project(interface):
-    objects = ["above", "countries", "keyed", "kinds", "names", "orders", "totals", "v-1", "words"]
+    objects = ["above", "countries", "days", "keyed", "kinds", "names", "orders", "totals", "v-1", "words"]
     for sql in [
         "SHOW TABLES",
         "SELECT name FROM system.tables",
@@ -178,6 +185,7 @@ def test_reading_needs_the_scope_sql_and_no_claim(interface):
             "SHOW TABLES",
             "SHOW CREATE orders",
             "SELECT sleep(0)",
+            "SELECT name FROM system.settings GROUP BY CUBE(name, type)",
             "SELECT dictGet(names, 'name', 1)",
             "DESCRIBE (SELECT 1 FROM orders)",
         ):

@@ -119,6 +119,7 @@ def test_a_body_that_cannot_be_read_as_a_whole_stores_nothing(interface):
             b"INSERT INTO orders (id) FORMAT CSV\n" + csv,
             {"format_csv_null_representation": "1"},
         ),
+        ("INCORRECT_DATA", b"INSERT INTO orders FORMAT CSVWithNamesAndTypes\nid\n" + csv, {}),
         ("READONLY", b"INSERT INTO orders (id) FORMAT CSV\n" + csv, {"readonly": "1"}),
         ("BAD_ARGUMENTS", pack_blocks(b"INSERT INTO orders (id) FORMAT CSV\n" + csv)[:-1] + b"0", {"decompress": "1"}),
         (
@@ -164,6 +165,12 @@ def test_an_insert_means_what_it_does_in_clickhouse(interface):
         interface, "orders (id, note)", "Values", ",".join(f"({first + n}, generateUUIDv4())" for n in range(10, 20))
     )
     assert len(set(stored(interface, first + 10, "note"))) == 10
+    insert(interface, "orders", "CSV", f'note,amount,id\n,1,{first + 20}\n\\N,2,{first + 21}\n"",3,{first + 22}')
+    assert stored(interface, first + 20, "note, amount") == [("none", 1), (None, 2), ("", 3)]
+    tokyo = "toDateTime64('2024-01-01 05:00:00', 0, 'Asia/Tokyo')"
+    insert(interface, "days", "Values", f"({tokyo})")
+    insert(interface, "days", "Native", interface.house.export(f"SELECT {tokyo} AS day", format="Native"))
+    assert interface.text("SELECT day FROM days") == "2024-01-01\n" * 2
     assert insert(interface, "words", "TSVWithNames", "word\nword\n\n \n") == (3, 0)
     assert interface.house.sql("SELECT word FROM words ORDER BY word").rows == [("",), (" ",), ("word",)]
     assert insert(interface, "keyed (id)", "RowBinary", struct.pack("<3Q", 1, 2, 1)) == (

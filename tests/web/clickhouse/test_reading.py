@@ -20,10 +20,12 @@ QUERIES = [
     "WITH total AS (SELECT sum(id) AS total FROM countries), [1, 2] AS few SELECT total, total IN few AS a, 1 IN few AS b FROM total",
     "WITH chosen AS (SELECT 1) SELECT name FROM countries WHERE id IN chosen",
     "WITH countries AS (SELECT * FROM countries WHERE id IN (SELECT 1)) SELECT c.*, dictGet('names', 'name', id) FROM countries AS c",
-    "WITH RECURSIVE t AS (SELECT 1 AS n UNION ALL SELECT n + 1 FROM t WHERE n < 3) SELECT n, sum(n) OVER (ORDER BY n) FROM t",
+    "WITH RECURSIVE t AS (SELECT 1 AS n UNION ALL SELECT n + 1 FROM t WHERE n < 3) SELECT n, sum(n) OVER (ORDER BY n) FROM t ORDER BY n",
     "SELECT * APPLY toString FROM above(least = 2) AS a LEFT JOIN values('number UInt64, x Decimal(3, 1)', (3, 1.5)) AS v USING number ORDER BY 1 SETTINGS join_use_nulls = 1",
     "SELECT arrayMap(x -> -x, [1]), arrayMap(negate, [1]), CASE 1 WHEN 1 THEN 'a;' END, exists(SELECT 1), '{}'::JSON(a Int8), 1.10::Decimal(3, 2), COUNT(DISTINCT 1); -- done",
     "SELECT toDate('2026-01-01') + INTERVAL number DAY AS d, extract(YEAR FROM d), grouping(d) FROM numbers(2) GROUP BY ROLLUP(d) ORDER BY d WITH FILL LIMIT 2",
+    "WITH c AS (SELECT 1) SELECT 1 / -0.0, 1e20, 2., hex('\\xff') AS a FROM c",
+    "1 + 1",
     "(SELECT 1 AS a) EXCEPT (SELECT 2)",
     "DESCRIBE TABLE kinds",
     "SHOW COLUMNS FROM orders LIKE '%o%'",
@@ -61,6 +63,7 @@ def test_an_answer_is_the_engines_own(interface):
         expected = interface.house.export(sql, format="JSONCompactEachRowWithNamesAndTypes")
         assert interface.post(sql, default_format="JSONCompactEachRowWithNamesAndTypes").content == expected, sql
     assert interface.refusal("WITH id AS (SELECT 2) SELECT 1 IN id FROM countries") == "AMBIGUOUS_IDENTIFIER"
+    assert interface.text(b"SELECT hex('\xff')") == "FF\n"
     for format in ("Parquet", "ArrowStream", "CSVWithNames", "Native"):
         sql = "SELECT number, toString(number) FROM numbers(150000)"
         assert interface.post(f"{sql} FORMAT {format}").content == interface.house.export(sql, format=format), format
@@ -112,6 +115,8 @@ def test_native_blocks_for_a_protocol_version(interface):
         max_block_size="2",
     ).content
     assert blocks == head + b"\x02" + column + b"\0\0\0\0\1\0\0\0" + head + b"\x01" + column + b"\2\0\0\0"
+    limited = "SELECT * FROM numbers(100) SETTINGS max_result_rows = 10 FORMAT Native"
+    assert interface.refusal(limited, client_protocol_version="54460") == "TOO_MANY_ROWS_OR_BYTES"
 
 
 @shared

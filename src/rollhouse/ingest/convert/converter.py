@@ -114,11 +114,14 @@ class Converter:
                 events.remove_rejected(unparsable)
 
     def _without(self, events: Events, column: str) -> str:
-        """Return an SQL condition for the rows that have no field for `column`, not even a null."""
-        shapes = {shape for shape in events.shapes if column not in self.matcher.match(shape).fields}
-        if len(shapes) in (0, len(events.shapes)):
-            return str(int(bool(shapes)))
-        rows = [row for row, _ in events.rows_with(self._engine, shapes)]
+        """Return an SQL condition for the rows that give `column` nothing, not even a null."""
+        paths = {shape: self.matcher.match(shape).fields.get(column) for shape in events.shapes}
+        if not any(paths.values()):
+            return "1"
+        lacking = [shape for shape, path in paths.items() if not path]
+        rows = [row for row, _ in events.rows_with(self._engine, lacking)] if lacking else []
+        for field in {path[0] for path in paths.values() if path}:
+            rows += events.rows_left_empty(self._engine, field)
         return f"__row IN (SELECT arrayJoin({literal(rows)}))" if rows else "0"
 
     def _match_fields(self, batch: Batch, rows: Rows) -> Paths:

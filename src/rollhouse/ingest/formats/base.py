@@ -63,13 +63,19 @@ class Inserted:
     def names(self) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns)
 
+    def wants_local_time(self, name: str) -> bool:
+        """Tell whether a time for this column keeps the day and the hour of its own zone, as it does in ClickHouse."""
+        return any(each.name == name and each.type.bare.name in ("String", "Date", "Date32") for each in self.columns)
+
     @property
     def too_large(self) -> InputError:
         return InputError(f"unpacked, the rows take more than {self.most_bytes >> 20} MiB; send them in parts")
 
-    def check_header(self, names: Sequence[str]) -> None:
+    def check_header(self, names: Sequence[str], types: Sequence[str] = ()) -> None:
         if fault := self.matcher.match(names).fault:
             raise InputError(": ".join(fault))
+        if not all(("type", each.partition("(")[0].lower()) in self.engine.parser.spellings for each in types):
+            raise InputError("the second row does not name types")
 
 
 def with_headers(*names: str) -> tuple[str, ...]:

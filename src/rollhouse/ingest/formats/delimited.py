@@ -43,14 +43,15 @@ class _Delimited(TextFormat):
         if len(delimiter.encode()) != 1:
             raise InputError("format_csv_delimiter must be one ASCII character")
         data, skipped = inserted.data.removeprefix(BOM), inserted.header_rows
-        first = tuple(_cells(data[:100_000].partition(b"\n")[0].removesuffix(b"\r"), delimiter))
-        if skipped and data:
-            inserted.check_header(first)
-            layout = Layout(self.name, delimiter, first, columns=inserted.listed)
-        else:
-            layout = Layout(self.name, delimiter, columns=inserted.names)
-            # As in ClickHouse, a line of the columns' names is a header, unless it could be a row.
-            skipped = first == inserted.names and any(each.type.bare.name != "String" for each in inserted.columns)
+        lines = data[:200_000].split(b"\n", 2)[: max(1, skipped)]
+        first, *types = (tuple(_cells(line.removesuffix(b"\r"), delimiter)) for line in lines)
+        # As in ClickHouse, a line of the columns' names is a header in any format, unless it could be a row.
+        has_only_text = all(each.type.bare.name == "String" for each in inserted.columns)
+        if skipped := skipped or int(bool(first) and set(first) <= set(inserted.names) and not has_only_text):
+            inserted.check_header(first, *types)
+        layout = Layout(
+            self.name, delimiter, first if skipped else None, columns=inserted.listed if skipped else inserted.names
+        )
         rest = b"".join(data.split(b"\n", skipped)[skipped:])
         yield Chunk(layout, _split_records(rest, layout, len(layout.header or inserted.names))[0], skipped + 1)
 
@@ -139,6 +140,16 @@ class DelimitedEvents(Events):
             f"input_format_tsv_empty_as_default = {self.layout.columns is None:d}, "
             f"input_format_csv_allow_whitespace_or_tab_as_delimiter = {self.delimiter.isspace():d}",
         )
+
+    def rows_left_empty(self, engine: LocalEngine, field: str) -> list[int]:
+        input = self.engine_input([field])
+        settings = f"{input.settings}, format_csv_null_representation = '\\0 never'"
+        if self.layout.format != Csv.name:
+            return []
+        with engine.file(input.data) as path:
+            source = f"file({path}, CSV, {literal(input.structure)})"
+            cells = f"SELECT rowNumberInAllBlocks() AS n, {input.columns[field]} AS cell FROM {source}"
+            return list(engine.value(f"SELECT groupArrayIf(n, isNull(cell)) FROM ({cells}) SETTINGS {settings}"))
 
     def empty_line(self) -> bytes:
         [header] = self.shapes

@@ -82,6 +82,10 @@ class Events(ABC):
         """Yield each row that has one of `shapes`, with its shape. Events with several shapes must override this."""
         return ((row, shape) for shape in shapes for row in range(len(self.lines)))
 
+    def rows_left_empty(self, engine: LocalEngine, field: str) -> list[int]:
+        """Return the rows that have a place for `field`, but neither a value nor a NULL in it."""
+        return []
+
     def event(self, row: int) -> Event:
         """Return the event in `row` as it was sent."""
         key = self.messages[row], self.lines[row]

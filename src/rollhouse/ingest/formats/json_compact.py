@@ -15,16 +15,16 @@ DEFAULT = b"DEFAULT"
 
 class JsonCompactEachRow(Format):
     name = "JSONCompactEachRow"
-    insert_names = with_headers("jsoncompacteachrow", "jsoncompactstringseachrow")
+    insert_names = with_headers("jsoncompacteachrow")
 
     def split_insert(self, inserted: Inserted) -> Iterator[Chunk]:
         rows, names = bracketed.rows(inserted.data, b"[]"), inserted.names
         if rows and inserted.header_rows:
             try:
-                names = tuple(map(str, json.loads(rows[0])))
+                names, *types = (tuple(map(str, json.loads(row))) for row in rows[: inserted.header_rows])
             except ValueError:
-                raise InputError("the first row is not a JSON array of names") from None
-            inserted.check_header(names)
+                raise InputError("the header is not JSON") from None
+            inserted.check_header(names, *types)
         yield chunk_of(rows[inserted.header_rows :], names, inserted)
 
     def decode(self, batch: Batch, context: DecodeContext) -> JsonEvents:

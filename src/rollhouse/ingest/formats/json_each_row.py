@@ -30,7 +30,7 @@ class JsonEachRow(TextFormat):
     file_names = ("json", "jsonl", "ndjson", "jsoneachrow", "jsonlines")
     content_types = ("*json*",)
     kafka_names = ("jsoneachrow", "jsonlines", "ndjson")
-    insert_names = (*kafka_names, "jsonl", "jsonstringseachrow")
+    insert_names = (*kafka_names, "jsonl")
 
     def recognizes(self, head: bytes) -> bool:
         return bool(re.match(rb"\s*(\{|\[\s*[{\]])", head))

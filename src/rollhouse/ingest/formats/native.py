@@ -154,6 +154,11 @@ def _chunks(inserted: Inserted) -> Iterator[Chunk]:
             raise inserted.too_large
         layout, known = Layout(binary=True, columns=inserted.listed), {each.name: each for each in inserted.columns}
         if has_odd or not all(name in known and fills_as_it_is(type, known[name]) for name, type in types.items()):
+            local = [quote(name) for name, type in types.items() if type.is_time and inserted.wants_local_time(name)]
+            if local:
+                source = (
+                    f"(SELECT * REPLACE ({', '.join(f'toString({each}) AS {each}' for each in local)}) FROM {source})"
+                )
             yield Chunk(layout, tagged_values.as_json_lines(engine, source), 1, unit="row")
             return
     if count:

@@ -38,7 +38,7 @@ class Values(Format):
 
     def split_insert(self, inserted: Inserted) -> Iterator[Chunk]:
         expressions = _Expressions()
-        is_text = [column.type.bare.name == "String" for column in inserted.columns]
+        is_text = [*map(inserted.wants_local_time, inserted.names)]
         rows = []
         for row in bracketed.rows(inserted.data, b"()"):
             cells = _without_last_comma(bracketed.cells(row))

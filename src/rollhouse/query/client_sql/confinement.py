@@ -19,7 +19,7 @@ DISPLAY_NAME = "rollhouse"
 _WITH_PREFIX = f"{OWN_PREFIX}with_"
 """No object has it, so the engine finds no table where the name of a WITH clause is out of scope."""
 _GENERATORS = ("numbers", "numbers_mt", "zeros", "generate_series", "generateseries", "sqlstandardvalues")
-_FILTERS = "additional_table_filters"
+FILTERS = "additional_table_filters"
 _PLAIN_COLUMNS = {"ExpressionList", "ColumnDeclaration", "DataType", "TupleDataType", "EnumDataType", "Literal"}
 
 
@@ -68,6 +68,8 @@ class Confinement:
 
     def _rename_withs(self, nodes: list[Node]) -> set[str]:
         """One that is named like an object of the project stays, for both meanings of that name are allowed."""
+        if any(node.get("alias", "").startswith(_WITH_PREFIX) for node in nodes):
+            raise refusal(f"an alias that starts with {_WITH_PREFIX}")
         names = set()
         for node in nodes:
             if node["type"] == "WithElement" and Name(self._database, node["name"]) not in self._catalog.objects:
@@ -114,7 +116,7 @@ class Confinement:
             columns = self._trees.parse(f"CREATE TABLE t ({text}\n) ENGINE = Null")["columns_list"]
             if all(node["type"] in _PLAIN_COLUMNS for node in walk(columns) if node is not columns):
                 return
-        elif first["type"] == "Literal" or first.get("name") == "tuple":
+        elif first["type"] == "Literal" or (first["type"], first.get("name")) == ("Function", "tuple"):
             return
         raise refusal("`values` with more than names and types in its structure")
 
@@ -123,12 +125,13 @@ class Confinement:
         if len(args) < 2 or args[1]["type"] != "Identifier":
             return
         node, parts = args[1], name_parts(args[1])
+        is_alias = not _aliases(nodes).isdisjoint([parts[0], node["name"]])  # It may stand for any other table.
         if len(parts) == 1 and parts[0] in withs:
             if parts[0] in self._value_names(nodes):
                 raise EngineError(f"{parts[0][:100]} names both a value and a WITH; rename one", "AMBIGUOUS_IDENTIFIER")
             node["name"] = _WITH_PREFIX + parts[0]
             node.pop("name_parts", None)
-        elif len(parts) <= 2 and (name := name_of(node, self._database)) in self._catalog.objects:
+        elif not is_alias and len(parts) <= 2 and (name := name_of(node, self._database)) in self._catalog.objects:
             self.tables.append(name)
         else:
             again = {key: value for key, value in node.items() if key != "alias"}
@@ -138,7 +141,7 @@ class Confinement:
         """Return the aliases of expressions, and the columns of the project's tables that the query reads."""
         tables = (name_of(node, self._database) for node in nodes if node["type"] == "TableIdentifier")
         return {
-            *(node["alias"] for node in nodes if "alias" in node and node["type"] != "TableIdentifier"),
+            *_aliases(nodes),
             *(name for each in filter(None, map(self._catalog.objects.get, tables)) for name in each.column_names),
         }
 
@@ -170,7 +173,7 @@ class Confinement:
             raise refusal("a SETTINGS clause with DEFAULT or a parameter")
         kept = []
         for change in clause.get("changes", []):
-            if change["name"] == _FILTERS and change["value"]["field_type"] == "Map":
+            if change["name"] == FILTERS and change["value"]["field_type"] == "Map":
                 for table, condition in (each["value"] for each in change["value"]["value"]):
                     condition["value"] = self._filter(table["value"], condition["value"])
                 kept.append(change)
@@ -216,6 +219,10 @@ def fill_identifiers(tree: Node, parameters: Mapping[str, str]) -> bool:
             parts, is_filled = [part or next(given) for part in name_parts(node)], True
             node.update(name=".".join(parts), name_parts=parts)
     return is_filled
+
+
+def _aliases(nodes: list[Node]) -> set[str]:
+    return {node["alias"] for node in nodes if "alias" in node and node["type"] != "TableIdentifier"}
 
 
 def _call(name: str, *args: Node) -> Node:

@@ -32,8 +32,8 @@ LIMITS = (
 _WITHOUT_EFFECT = re.compile(
     r"log_\w+|priority|workload|max_threads|use_(query|uncompressed)_cache|query_cache_\w+|network_\w+|http_\w+"
     r"|enable_http_compression|send_(progress_in_http_headers|logs_level|profile_events|timeout)|receive_timeout"
-    r"|add_http_cors_header|cancel_http_readonly_queries_on_client_close|readonly|(allow_experimental|enable)_analyzer"
-    r"|(allow_experimental|enable)_\w+_(type|index)|async_insert\w*|wait_for_async_insert\w*|insert_deduplicat\w+"
+    r"|add_http_cors_header|cancel_http_readonly_queries_on_client_close|readonly|enable_analyzer"
+    r"|allow_experimental_\w+|enable_\w+_(type|index)|async_insert\w*|wait_for_async_insert\w*|insert_deduplicat\w+"
     r"|deduplicate_\w+|insert_(distributed_one_random_shard|distributed_sync|null_as_default)|max_insert_block_size"
     r"|distributed_foreground_insert|max_partitions_per_insert_block|mutations_sync|alter_sync"
     r"|input_format_(skip_unknown_fields|import_nested_json|null_as_default|defaults_for_omitted_fields)"
@@ -44,7 +44,15 @@ _WITHOUT_EFFECT = re.compile(
 """They have no effect on a query. Those about inserts and about HTTP are read where these are handled."""
 ACCEPTED = f"^({_APPLIED.pattern}|{'|'.join(LIMITS)}|{_WITHOUT_EFFECT.pattern})$"
 """A pattern for the name of any setting that is not refused."""
-_CHANGING_INPUT = re.compile(r"format_(csv|tsv)_(null_representation|allow_\w+)|bool_\w+|session_timezone")
+_AS_READ = {
+    **dict.fromkeys(("format_csv_null_representation", "format_tsv_null_representation"), ("\\n",)),
+    **dict.fromkeys(("input_format_null_as_default", "input_format_defaults_for_omitted_fields"), ("1", "true")),
+    "format_csv_allow_double_quotes": ("1", "true"),
+    "format_csv_allow_single_quotes": ("0", "false"),
+    "bool_true_representation": ("true",),
+    "bool_false_representation": ("false",),
+}
+"""The values, in lower case, that describe how Rollhouse reads the text of an INSERT."""
 
 
 def is_accepted(name: str) -> bool:
@@ -55,6 +63,8 @@ def for_query(given: Mapping[str, object], limits: Mapping[str, object]) -> dict
     """Return the settings that apply. Raises EngineError if one is not harmless, or would change one of `limits`."""
     applied = {}
     for name, value in given.items():
+        if name.endswith("_overflow_mode") and value == "throw" and not is_accepted(name):
+            continue
         if not is_accepted(name):
             raise _refusal(name, "cannot be changed over Rollhouse's ClickHouse interface")
         if not _WITHOUT_EFFECT.fullmatch(name):
@@ -66,10 +76,11 @@ def for_query(given: Mapping[str, object], limits: Mapping[str, object]) -> dict
     return applied
 
 
-def check_for_insert(given: Mapping[str, object], defaults: Mapping[str, str]) -> None:
+def check_for_insert(given: Mapping[str, object], timezone: str) -> None:
     """Refuse unknown settings, and those with which a client expects its text to be read in another way."""
     for name, value in given.items():
-        if not is_accepted(name) or (_CHANGING_INPUT.fullmatch(name) and str(value) != defaults.get(name)):
+        is_other = name in _AS_READ and str(value).lower() not in _AS_READ[name]
+        if not is_accepted(name) or is_other or (name == "session_timezone" and value not in ("", timezone)):
             raise _refusal(name, "cannot be changed for an INSERT over Rollhouse's ClickHouse interface")
 
 

@@ -11,7 +11,7 @@ from rollhouse.model.pipeline import Pipeline, is_internal
 from rollhouse.project.project import Project
 from rollhouse.query.client_sql import inserts, introspection, settings
 from rollhouse.query.client_sql.catalog import SETTINGS, Catalog, unknown_table
-from rollhouse.query.client_sql.confinement import Confinement, fill_identifiers, name_of
+from rollhouse.query.client_sql.confinement import FILTERS, Confinement, fill_identifiers, name_of
 from rollhouse.query.client_sql.trees import Trees
 from rollhouse.sql import output_clause
 from rollhouse.sql.allowlist import Allowlist, refusal
@@ -39,7 +39,6 @@ _GREETING_FUNCTIONS = {
     *("version", "revision", "timezone", "timeZone", "serverTimezone", "serverTimeZone", "displayName"),
     *("currentUser", "currentDatabase", "getSetting", "toUInt8"),
 }
-_OF_THE_OUTPUT = ("session_timezone", "output_format_", "describe_", "print_pretty_")
 _NEWEST_REVISION = 54479
 """Later versions of Native lay out strings in another way."""
 
@@ -87,8 +86,7 @@ class ClientSql:
         if insert.table not in self._catalog.objects:
             raise unknown_table(insert.table)
         chosen = {**options.settings, **insert.settings}
-        defaults = {"format_csv_null_representation": "\\N", "format_tsv_null_representation": "\\N"}
-        settings.check_for_insert(chosen, defaults | {"session_timezone": self._engine.timezone})
+        settings.check_for_insert(chosen, self._engine.timezone)
         return replace(insert, settings=chosen)
 
     def query(self, text: str, options: Options) -> Query | None:
@@ -128,7 +126,7 @@ class ClientSql:
             self._refuse_unless_idle(text, database)
             return None
         sent = output_clause.take_from(tree)
-        clause = sent._replace(settings=sent.settings | _about_the_output(tree))
+        clause = sent._replace(settings=sent.settings | _last_settings(tree))
         confinement = Confinement(self._trees, self._allowlist, catalog, database, options.parameters, limits)
         if question:
             sql = self._answering(question, tree, confinement, database, options)
@@ -248,19 +246,24 @@ def _within_time(given: Mapping[str, str], limits: Mapping[str, object]) -> dict
     return {key: value for key, value in given.items() if key != name or not settings.is_above(value, limits[name])}
 
 
-def _about_the_output(tree: Node) -> dict[str, object]:
-    """Return those settings at the end of a SELECT that also apply to how its result is sent."""
+def _last_settings(tree: Node) -> dict[str, object]:
+    """Return the settings at the end of a SELECT, which apply to all of it. Those that would act twice are left out."""
     last = items(tree.get("list_of_selects"))[-1:]
     changes = (change for select in last for change in select.get("settings", {}).get("changes", []))
-    return {each["name"]: value_of(each["value"]) for each in changes if each["name"].startswith(_OF_THE_OUTPUT)}
+    return {
+        each["name"]: value_of(each["value"]) for each in changes if each["name"] not in ("limit", "offset", FILTERS)
+    }
 
 
 def _is_greeting(tree: Node, confinement: Confinement) -> bool:
     """Tell whether a query is one of those, cheap by their form, with which drivers learn about the server."""
+    [select, *others] = items(tree["list_of_selects"])
     return (
-        tree["type"] == SELECT
+        not others
+        and select.keys() <= {"type", "select", "tables", "limit_length"}
+        and len(items(select.get("tables"))) == len(confinement.tables)
         and confinement.tables in ([], [SETTINGS], [Name("system", "one")])
         and confinement.functions <= _GREETING_FUNCTIONS
         and sum(node["type"] == "SelectQuery" for node in walk(tree)) == 1 + (confinement.tables == [SETTINGS])
-        and not any(node["type"] == "ArrayJoin" or node.get("with_fill") or "func_name" in node for node in walk(tree))
+        and not any("func_name" in node for node in walk(tree))
     )

@@ -8,7 +8,8 @@ from typing import TypeVar
 from rollhouse.errors import EngineError
 from rollhouse.sql.allowlist import Allowlist, refusal
 from rollhouse.sql.parser import ParseError, Parser
-from rollhouse.sql.tree import Node, walk
+from rollhouse.sql.quoting import escape_bytes
+from rollhouse.sql.tree import Node, from_json, walk
 
 _T = TypeVar("_T")
 _REMEMBERED, _LONGEST_REMEMBERED = 512, 32 << 10
@@ -32,12 +33,11 @@ class Trees:
     def parse_if_possible(self, text: str) -> Node:
         """The result is empty if `text` is valid, but of a kind that the engine gives no tree for."""
         try:
-            tree: Node = json.loads(self._json_of(text))
+            return from_json(self._json_of(text))
         except ParseError as error:
             raise EngineError(str(error), "SYNTAX_ERROR") from None
         except RecursionError:
             raise EngineError("the statement is nested too deeply", "TOO_DEEP_AST") from None
-        return tree
 
     def print(self, tree: Node) -> str:
         """Return the text of `tree`. It is parsed again, so that a fault of the printer lets no new name in."""
@@ -56,7 +56,7 @@ class Trees:
         added = _names(json.loads(again)) - _names(json.loads(tree))
         if not all(kind == "Function" and self._allowlist.is_harmless(name) for kind, name in added):
             raise refusal("a statement that the engine prints with another meaning")
-        return text
+        return escape_bytes(text)
 
 
 def _names(tree: Node) -> set[tuple[str, str]]:

@@ -11,7 +11,7 @@ from rollhouse.sql.quoting import literal
 def query(connection: Any, sql: str, format: str = "Null", parameters: Mapping[str, str] = {}) -> Any:
     """Return chDB's result, or raise EngineError."""
     try:
-        return connection.query(sql, format, params=dict(parameters))
+        return connection.query(sql.encode(errors="surrogateescape"), format, params=dict(parameters))
     except (RuntimeError, UnicodeDecodeError) as error:
         # A message that quotes bytes which are not UTF-8 arrives as a failure to decode it.
         text = error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else str(error)

@@ -15,6 +15,7 @@ from rollhouse.query.client_sql.inserts import SentText
 from rollhouse.query.client_sql.settings import is_on
 from rollhouse.query.client_sql.statements import Options
 from rollhouse.query.scope import Caller
+from rollhouse.sql.quoting import escape_bytes
 from rollhouse.web import tokens
 from rollhouse.web.clickhouse import compression
 from rollhouse.web.guard import caller_with, refuse_foreign, verified
@@ -91,7 +92,7 @@ class Call:
             arguments.get("database") or headers.get("x-clickhouse-database"),
             arguments.get("default_format") or headers.get("x-clickhouse-format") or Options.format,
             {name: value for name, value in arguments.items() if name not in _NOT_SETTINGS and name not in parameters},
-            {name.removeprefix("param_"): _as_text(value) for name, value in parameters.items()},
+            {name.removeprefix("param_"): escape_bytes(value) for name, value in parameters.items()},
             int(revision),
         )
 
@@ -117,8 +118,3 @@ def _form_fields(content_type: str, data: bytes, most: int) -> dict[str, str]:
         if isinstance(value := part.get_payload(decode=True), bytes):
             fields[str(part.get_param("name", "", "content-disposition"))] = value.decode(errors="surrogateescape")
     return fields
-
-
-def _as_text(parameter: str) -> str:
-    """Write the bytes that are not UTF-8 as escapes, which is how the engine can take them."""
-    return parameter.encode(errors="surrogateescape").decode(errors="backslashreplace")
