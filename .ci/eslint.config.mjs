@@ -27,4 +27,5 @@ export default [
       "prefer-const": "error",
     },
   },
+  { files: ["tests/clients/**"], languageOptions: { globals: globals.node } },
 ];
