@@ -35,7 +35,12 @@ test-server: .venv/installed $(CLICKHOUSE:%=.venv/clickhouse-%/installed)
 	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DoutputDirectory=$(CURDIR)/.venv/kafka
 	touch $@
 
-test-kafka: .venv/kafka/fetched
+.venv/debezium/fetched: tests/apache_kafka/connect/pom.xml | .venv/installed
+	rm -rf $(@D)
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DoutputDirectory=$(CURDIR)/$(@D)
+	touch $@
+
+test-kafka: .venv/kafka/fetched .venv/debezium/fetched
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --kafka -n 2 --dist loadgroup
 
