@@ -76,9 +76,37 @@ FOLDINGS = [
     "a = sum(a * b) / sum(b), b = <max|sum>(b)",
 ]
 WINDOW = " SETTINGS non_replicated_deduplication_window = 9"
+CURRENT = "FROM orders FINAL GROUP BY shop"
+SIGNED = view("shop, toInt64(1) AS n FROM orders FINAL", name="up")
+ANEW, REPLACING = "x UInt64, v UInt8, gone UInt8", "ReplacingMergeTree(v, gone) ORDER BY shop"
 
 # The rule, and SQL in which `<wrong|right>` marks the difference.
 CASES = [
+    ("cannot-follow", ORDERS + into("n Int64", "count() AS n", rest="FROM <sales|orders> FINAL GROUP BY shop")),
+    ("cannot-follow", ORDERS + into("n Int64", "count() AS n", "<|Summing>MergeTree ORDER BY shop", CURRENT)),
+    ("cannot-follow", ORDERS + into("n Int64", "count() AS n", rest=CURRENT + "< HAVING n != 1|>")),
+    ("cannot-follow", ORDERS + into("n Int64", "count() AS n", rest=CURRENT + "< LIMIT 5|>")),
+    ("cannot-follow", ORDERS + into("n Int64", "count() AS n", rest="FROM orders FINAL <JOIN sales USING (shop) |>GROUP BY shop")),
+    ("cannot-follow", ORDERS + into(ANEW, "max(qty) AS x", "ReplacingMergeTree(v<|, gone>) ORDER BY shop", CURRENT + " HAVING x != 1")),
+    ("cannot-follow", ORDERS + into(ANEW, "max(qty) AS x<, 1 AS v|>", REPLACING, CURRENT)),
+    ("cannot-follow", ORDERS + into(ANEW, "max(qty) AS x", REPLACING + "< PARTITION BY x|>", CURRENT)),
+    ("cannot-follow", ORDERS + into(ANEW, "max(qty) AS x", REPLACING, CURRENT + "<, id|>")),
+    ("cannot-follow", ORDERS + into(ANEW, "id AS x", REPLACING.replace("shop", "<shop|(shop, x)>"), "FROM orders FINAL")),
+    ("cannot-take-back", ORDERS + into("n <UInt64|Int64>", "count() AS n", rest=CURRENT)),
+    ("cannot-take-back", ORDERS + "/* rollhouse: ignore cannot-take-back */" + by_shop("<count()|toInt64(count())> AS n", rest=CURRENT)),
+    ("cannot-take-back", ORDERS + into("x Int64", "<max(qty)|2 * sum(id) - countIf(qty = 1)> AS x", rest=CURRENT)),
+    ("cannot-take-back", ORDERS + into("x Float64", "<avg|sum>(qty) AS x", rest=CURRENT)),
+    *(("cannot-take-back", ORDERS + by_shop(f"<{each}|avg>State(qty) AS x", AGGREGATING, CURRENT)) for each in ("min", "uniq", "quantile", "sumDistinct")),
+    ("cannot-take-back", ORDERS + SIGNED + by_shop("<uniqState(length(shop))|sumState(n)> AS x", AGGREGATING, "FROM up GROUP BY shop")),
+    ("cannot-take-back", ORDERS + SIGNED + into("n <UInt64|Int64>", "sum(n) AS n", rest="FROM up GROUP BY shop")),
+    ("reads-partial-rows", ORDERS + SIGNED + into("x Int64", "sum(<n * n|n>) AS x", rest="FROM up GROUP BY shop")),
+    ("forgets-versions", ORDERS.replace("BY id", "BY id< TTL toDateTime(v) + 9|>") + SIGNED),
+    ("forgets-versions", ORDERS.replace("BY id", "BY id SETTINGS allow_experimental_replacing_merge_with_cleanup = <1|0>") + SIGNED),
+    ("not-repeatable", ORDERS + TOWNS + into("n Int64", f"countIf(<{TOWN}|shop> = 'a') AS n", rest=CURRENT)),
+    ("not-repeatable", ORDERS + into("n Int64", "count() AS n", rest="FROM orders FINAL WHERE v != <toUInt32(now())|5> GROUP BY shop")),
+    ("leaves-a-residue", ORDERS + into("n Int64, x <Float64|Int128>", "count() AS n, sum(qty) AS x", rest=CURRENT)),
+    ("leaves-a-residue", ORDERS + into("n Int64, x <Nullable(Int64)|Int64>", "count() AS n, sum(nullIf(id, 1)) AS x", rest=CURRENT)),
+    ("leaves-a-residue", ORDERS + into("n Int64", "count<If(qty = 1)|()> AS n", rest=CURRENT)),
     ("key-misses-group", view("shop, kind, count() AS n FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY <shop|(shop, cityHash64(kind))>")),
     ("key-misses-group", view("toStartOfHour(at) AS h, toDate(at) AS d, count() AS n FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY <d|h>")),
     ("key-misses-group", view("<toMonday|toDate>(at) AS w, toStartOfMonth(at) AS m, count() AS n FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY w")),

@@ -1,7 +1,8 @@
 """Pause and resume a source or a view.
 
 A paused view is dropped, and the journal keeps its SQL. The rows that it would have seen wait in a buffer table. To
-resume, it is run over the buffer and created again, in one commit.
+resume, it is run over the buffer and created again, in one commit. A view with FINAL has no buffer, for its source
+keeps all that it needs: `repair.resume` rebuilds its destination.
 """
 
 from contextlib import closing
@@ -25,11 +26,16 @@ def drop_buffer(view: Name) -> list[Ddl]:
     return [Ddl(name, f"DROP TABLE IF EXISTS {name.sql} SYNC") for name in (_buffering_view(view), _buffer(view))]
 
 
+def deployed_name(target: Target, name: Name) -> Name:
+    """Return `name`, or for a view without TO that of the view which fills its table."""
+    feeder = Name(name.database, FEEDER_PREFIX + name.table)
+    return feeder if feeder in target.deployed().views else name
+
+
 def switch(target: Target, settings: Settings, name: Name, *, on: bool) -> None:
     """Resume or pause a view or a source. If it is in that state already, nothing happens."""
     pipeline, paused = target.pipeline.without_internal(), target.paused_views()
-    feeder = Name(name.database, FEEDER_PREFIX + name.table)
-    name = feeder if feeder in {*pipeline.views, *paused} else name
+    name = deployed_name(target, name)
     if name in paused:
         if on:
             _resume_view(target, paused[name])
@@ -61,7 +67,7 @@ def _pause_view(target: Target, view: View) -> None:
         Ddl(feeder, f"CREATE MATERIALIZED VIEW {feeder.sql} TO {buffer.sql} AS SELECT {names} FROM {source.name.sql}"),
         Ddl(view.name, f"DROP TABLE {view.name.sql} SYNC"),
     ]
-    target.commit([target.journal.paused_views.set(view.name, view.definition.sql)], ddl)
+    target.commit([target.journal.paused_views.set(view.name, view.definition.sql)], ddl[-1:] if view.is_final else ddl)
 
 
 def _resume_view(target: Target, definition: Statement) -> None:

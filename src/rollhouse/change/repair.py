@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from rollhouse.change import pause
 from rollhouse.change.apply import applier
 from rollhouse.change.plan import planner
 from rollhouse.errors import ChangeRefusedError
@@ -39,6 +40,16 @@ def verify_and_repair(
             "repaired. To rebuild it from the rows that are left, TRUNCATE it and repair again"
         )
     return Verification(tables=tuple(verdicts.values()), repaired=tuple(sorted(step.name for step in steps)))
+
+
+def resume(target: Target, settings: Settings, name: Name) -> None:
+    """Resume a source or a view. One with FINAL catches up as a repair would. The caller holds the change lock."""
+    view = target.deployed().views.get(pause.deployed_name(target, name))
+    if view and view.is_final and view.name in target.paused_views():
+        forced = {view.destination: f"{view.name} was paused"}
+        applier.apply(target, settings, target.managed(), lambda *_: None, forced=forced, is_repair=True)
+    else:
+        pause.switch(target, settings, name, on=True)
 
 
 def _turn_into_gaps(target: Target, tables: Iterable[Name]) -> bool:

@@ -5,9 +5,10 @@ from itertools import combinations, islice
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.model.aggregates import aggregate, combines, is_additive, merges_by, traits, traits_of
-from rollhouse.model.pipeline import Merge, Pipeline, View
+from rollhouse.model.pipeline import Merge, Pipeline, Table, View
 from rollhouse.model.regrouping import reads_partial_results
 from rollhouse.model.row_versions import SelectStep, UnmergedRows, apply_select
+from rollhouse.model.signed import signed_columns
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.columns import Column
 from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, show, subexpressions, substitute
@@ -24,6 +25,7 @@ def reads_partial_rows(link: Link) -> Faults:
     """
     above = [view for view in link.pipeline.views_into(link.source.name) if view.select.group_by is not None]
     partial = {name: expr for view in above for name, expr in view.select.outputs.items() if aggregates_of(expr)}
+    partial = {name: aggregate("sum", Ref(name)) for name in signed_columns(link.pipeline, link.source.name)} | partial
     if link.source.is_replacing or not partial:
         return
     select = link.view.select
@@ -67,7 +69,7 @@ def counts_replaced_rows(link: Link) -> Faults:
             ERROR,
             f"{show(expr)} takes in every row inserted into {source.name.table}, "
             "also those that are later replaced or cancelled",
-            f"weigh it by {min(sign)}" if sign else f"read {source.name.table} FINAL in a refreshable or plain view",
+            f"weigh it by {min(sign)}" if sign else _with_final(source),
         )
 
 
@@ -92,7 +94,7 @@ def keeps_replaced_values(link: Link) -> Faults:
             WARNING,
             f"{misreading.what} sees every version that is inserted into {source.name.table}, "
             f"so {link.name} keeps values that were replaced or deleted since",
-            f"read {source.name.table} FINAL in a refreshable or plain view",
+            _with_final(source),
         )
 
 
@@ -108,7 +110,7 @@ def counts_duplicates(link: Link) -> Faults:
                 WARNING,
                 f"{sibling.name.table} removes repeated events, "
                 f"but {link.name} is fed beside it and counts each repeat",
-                f"set `unique` on the source, or total {sibling.name.table} FINAL in a refreshable view",
+                f"set `unique` on the source, or read FROM {sibling.name.table} FINAL",
             )
             return
 
@@ -155,6 +157,10 @@ def counted_twice(link: Link) -> Faults:
                     "drop one of the two views",
                 )
                 return
+
+
+def _with_final(source: Table) -> str:
+    return f"FROM {source.name.table} FINAL" + ("" if source.is_replacing else ", in a refreshable or plain view")
 
 
 def _counted_results(link: Link) -> Iterator[Expr]:

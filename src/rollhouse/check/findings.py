@@ -8,7 +8,18 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from rollhouse.check import chains, lookups, merging, per_insert, scopes, tables, types, without_final, zones
+from rollhouse.check import (
+    chains,
+    final_views,
+    lookups,
+    merging,
+    per_insert,
+    scopes,
+    tables,
+    types,
+    without_final,
+    zones,
+)
 from rollhouse.check.rule import WARNING, Fault, Faults, Link
 from rollhouse.model.aggregates import TypeOf
 from rollhouse.model.pipeline import Pipeline, Table
@@ -54,6 +65,25 @@ _FOR_VIEWS: list[Callable[[Link], Faults]] = [
     types.sum_overflows,
     types.null_into_required,
     tables.deduplication_differs,
+    final_views.cannot_take_back,
+    final_views.leaves_a_residue,
+]
+_FOR_FINAL_VIEWS: list[Callable[[Link], Faults]] = [
+    final_views.cannot_follow,
+    final_views.cannot_take_back,
+    final_views.forgets_versions,
+    final_views.not_repeatable,
+    final_views.leaves_a_residue,
+    merging.key_misses_group,
+    merging.dimension_summed,
+    merging.unfilled_column,
+    merging.arbitrary_value,
+    per_insert.alias_shadows_column,
+    chains.counted_twice,
+    types.narrowing_type,
+    zones.day_in_another_zone,
+    types.sum_overflows,
+    types.null_into_required,
 ]
 _FOR_TABLES: list[Callable[[Table], Faults]] = [
     tables.version_in_key,
@@ -83,7 +113,14 @@ def _name(rule: Callable[..., Any]) -> str:
 
 
 SCOPED = _name(scopes.key_misses_scope)
-_EVERY: list[Callable[..., Any]] = [*_FOR_VIEWS, *_FOR_TABLES, *_FOR_TYPED_TABLES, *_FOR_ALL, scopes.key_misses_scope]
+_NEVER_SILENT = (_name(final_views.cannot_follow), _name(final_views.cannot_take_back))
+_EVERY: list[Callable[..., Any]] = [
+    *dict.fromkeys([*_FOR_VIEWS, *_FOR_FINAL_VIEWS]),
+    *_FOR_TABLES,
+    *_FOR_TYPED_TABLES,
+    *_FOR_ALL,
+    scopes.key_misses_scope,
+]
 RULES = {_name(rule): [each for each in _EVERY if _name(each) == _name(rule)] for rule in _EVERY}
 """Each rule's name and its functions. A mistake that several kinds of object can have has a function for each."""
 PROVED = "counterexample"
@@ -111,11 +148,15 @@ def of_scopes(schema: Schema, scoped: Iterable[scopes.Scope]) -> list[Finding]:
 def finding(schema: Schema, name: Name, rule: str, fault: Fault) -> Finding | None:
     """Place a fault at the statement that creates `name`. Return None if a comment there silences the rule."""
     place = schema.places[name]
-    if rule in place.silenced:
+    if rule in place.silenced and can_be_silenced(rule):
         return None
     return Finding(
         rule=rule, severity=fault.severity, file=place.file, line=place.line, message=fault.message, fix=fault.fix
     )
+
+
+def can_be_silenced(rule: str) -> bool:
+    return rule not in _NEVER_SILENT
 
 
 def _faults(schema: Schema, name: Name) -> Iterator[tuple[str, Fault]]:
@@ -129,4 +170,5 @@ def _faults(schema: Schema, name: Name) -> Iterator[tuple[str, Fault]]:
         yield from ((_name(rule), fault) for rule in _FOR_TYPED_TABLES for fault in rule(table, type_of))
     if (view := pipeline.views.get(name)) and (source := pipeline.tables.get(view.source)):
         link = Link(pipeline, view, source, pipeline.tables[view.destination], partial(schema.type_of, source))
-        yield from ((_name(rule), fault) for rule in _FOR_VIEWS for fault in rule(link))
+        rules = _FOR_FINAL_VIEWS if view.is_final else _FOR_VIEWS
+        yield from ((_name(rule), fault) for rule in rules for fault in rule(link))

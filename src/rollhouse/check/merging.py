@@ -11,6 +11,7 @@ from rollhouse.model.aggregates import (
     traits_of,
 )
 from rollhouse.model.pipeline import Merge
+from rollhouse.model.signed import count_column
 from rollhouse.sql.columns import Column
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, is_volatile, show, subexpressions
 from rollhouse.sql.select import Feature
@@ -195,7 +196,7 @@ def empty_aggregate_default(link: Link) -> Faults:
 def zero_rows_vanish(link: Link) -> Faults:
     """Find a Summing table whose only sums are signed, so a key that reaches zero is deleted."""
     sums = [(column, expr) for column, merge, expr in link.outputs() if merge is Merge.SUM]
-    if not sums or Merge.FUNCTION in link.table.merges.values():
+    if not sums or count_column(link.pipeline, link.table.name) or Merge.FUNCTION in link.table.merges.values():
         return
     if all(column.type.bare.name.startswith(("Int", "Float", "Decimal")) and columns_of(expr) for column, expr in sums):
         yield Fault(
@@ -212,7 +213,8 @@ def unfilled_column(link: Link) -> Faults:
     deciding = {name for expr in [*table.key, *table.definition.engine_arguments[:1]] for name in columns_of(expr)}
     is_shared = len(link.pipeline.views_into(table.name)) > 1
     for column in table.stored:
-        if column.name in link.view.select.outputs or column.default:
+        is_ours = link.view.is_final and Ref(column.name) in (table.version, table.deleted)
+        if column.name in link.view.select.outputs or column.default or is_ours:
             continue
         if column.name in expiring and not column.type.nullable:
             yield Fault(

@@ -123,6 +123,8 @@ def null_into_required(link: Link) -> Faults:
     # A comparison with NULL lets no row through.
     filtered = {name for each in tests if _REJECTS_NULL.fullmatch(each.name) for name in columns_of(each)}
     for column, _, expr in link.outputs():
+        if link.view.is_final and link.adds_up(column):
+            continue
         maybe = {
             name for name in columns_of(expr) if name in link.source.columns and link.source.columns[name].type.nullable
         }

@@ -194,6 +194,7 @@ class Search:
                 stage.insert_within(memory, self._table, columns, query)
             else:
                 stage.insert(self._table, columns, query, is_local=True)
+            stage.follow_changes()
         except EngineError as error:
             if not may_come_from_rows(error):
                 raise

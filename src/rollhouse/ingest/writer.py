@@ -184,6 +184,7 @@ class Writer:
                 rows.repeated = unique.repeated(self._engine, self._target.pipeline, table, rows)
             for run in filter(None, [rows.good()] if runs is None else runs):
                 stage.insert(table, *rows.insertion(run), is_local=True)
+            stage.follow_changes()
         except EngineError as error:
             if runs is not None or not poison_events.may_come_from_rows(error):
                 raise

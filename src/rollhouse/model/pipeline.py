@@ -164,6 +164,11 @@ class Table:
         return next(iter(self.definition.engine_arguments), None) if self.is_replacing else None
 
     @cached_property
+    def deleted(self) -> Expr | None:
+        """The column of a Replacing table that marks a key as deleted."""
+        return next(iter(self.definition.engine_arguments[1:]), None) if self.is_replacing else None
+
+    @cached_property
     def merges(self) -> Mapping[str, Merge]:
         """What a merge does to each stored column."""
         in_key = frozenset[str]().union(*map(columns_of, self.key))
@@ -193,6 +198,11 @@ class View:
     source: Name
     destination: Name
     select: Select
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it reads its source with FINAL. The engine does not run it: the stage keeps it equal to its query."""
+        return self.select.is_final
 
     @property
     def lookups(self) -> frozenset[Name]:
@@ -268,6 +278,10 @@ class Pipeline:
 
     def views_into(self, table: Name) -> list[View]:
         return self._edges[1].get(table, [])
+
+    def final_views_below(self, tables: Iterable[Name]) -> list[View]:
+        """Return the views with FINAL that an insert into `tables` reaches."""
+        return [view for name in self.below(tables) for view in self.views_from(name) if view.is_final]
 
     def below(self, tables: Iterable[Name]) -> list[Name]:
         """Return `tables`, and every table that an insert into them can reach through views."""

@@ -53,7 +53,7 @@ class Graph:
                 feeders = [other for other in pipeline.definitions.values() if other.destination == name]
                 kind = "Kafka" if name in topics else each.engine.removesuffix("MergeTree") or each.engine
                 columns = {column.name: column.type.sql for column in each.columns}
-                sql = hide_secrets(";\n\n".join(parser.pretty([statement.sql for statement in (each, *feeders)])))
+                sql = hide_secrets(";\n\n".join(parser.pretty([one.as_declared().sql for one in (each, *feeders)])))
                 nodes.append(
                     Node(name.short(database), kind if each.kind is Kind.TABLE else each.kind.value, columns, sql)
                 )

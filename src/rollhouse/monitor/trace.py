@@ -89,6 +89,8 @@ def _why_no_rows(engine: Engine, view: View, database: str) -> str:
     """Explain why a view wrote nothing. If one condition of its WHERE is the cause, name it with its values."""
     if not _count(engine, view.source):
         return f"nothing reached {view.source.short(database)}"
+    if view.is_final and not engine.value(f"SELECT count() FROM {view.source.sql} FINAL"):
+        return "it is a deletion, which takes back what the key's current row has added"
     lookups = ", ".join(sorted(name.short(database) for name in view.lookups))
     empty = f"; {lookups} is empty in this copy" if lookups else ""
     for condition in sorted(conjuncts(view.select.where), key=show):

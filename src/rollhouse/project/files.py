@@ -77,9 +77,16 @@ def read_files(engine: Engine, project: Path, settings: Settings, generated: Seq
             problems.append(place.problem(str(error)))
     if problems:
         raise SchemaError(sorted(problems, key=lambda problem: (problem.file, problem.line)))
+    _guard_final_views(found)
     for name in (name for name, source in found.subscriptions.items() if source.is_for_engine):
         _keep_broken_messages(found, name, settings)
     return found
+
+
+def _guard_final_views(found: SchemaFiles) -> None:
+    plain = {name: each for name, each in found.statements.items() if each.kind is Kind.PLAIN_VIEW}
+    views = {name: each for name, each in found.statements.items() if each.kind is Kind.VIEW}
+    found.statements |= {name: each.as_deployed(plain.get) for name, each in views.items()}
 
 
 def _is_for_engine(engine: Engine, settings: Settings, statement: Statement) -> bool:

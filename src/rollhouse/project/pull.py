@@ -35,7 +35,7 @@ def pull(engine: Engine, pipeline: Pipeline, project: Project, databases: Sequen
     files: dict[str, str] = {}
     for name, each in statements.items():
         file = "schema/" + "/".join(re.sub(r"[^\w-]", "_", part) for part in name).lower() + ".sql"
-        files[file] = files.get(file, "") + f"{each.sql};\n"
+        files[file] = files.get(file, "") + f"{each.as_declared().sql};\n"
     files[FILE] = _settings(engine, pipeline, folder, databases[0], statements, is_ours)
     for file, text in files.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)

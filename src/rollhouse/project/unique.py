@@ -50,7 +50,12 @@ def _are_unique(pipeline: Pipeline, table: Name, keys: set[Expr], for_good: bool
         return (is_lasting or not for_good) and all(
             Ref(name) in keys for name in columns_of(seen.select.outputs["__key"])
         )
-    if len(views) != 1 or views[0].select.group_by is not None or views[0].select.features - {Feature.ARRAY_JOIN}:
+    if (
+        len(views) != 1
+        or views[0].is_final
+        or views[0].select.group_by is not None
+        or views[0].select.features - {Feature.ARRAY_JOIN}
+    ):
         return False
     outputs = views[0].select.outputs
     above = {outputs[key.name] for key in keys if isinstance(key, Ref) and key.name in outputs}

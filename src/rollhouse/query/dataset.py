@@ -9,13 +9,14 @@ from pathlib import Path
 
 from rollhouse.errors import EngineError, InputError
 from rollhouse.model.pipeline import Pipeline, Table, is_internal
+from rollhouse.model.signed import count_column, state_of
 from rollhouse.model.totals import conjuncts, rewrite
 from rollhouse.model.unmerged import read_without_final
 from rollhouse.project.catalog import read_type
 from rollhouse.query.declaration import Declaration, Mask, mistake
 from rollhouse.query.plugin import Protection
 from rollhouse.sql.engine import Engine
-from rollhouse.sql.expr import Call, Const, Expr, Opaque, aggregates_of, show, subexpressions, substitute
+from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of, show, subexpressions, substitute
 from rollhouse.sql.faults import is_transient
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.quoting import Name
@@ -112,7 +113,7 @@ def bind(
         path.stem,
         table,
         time,
-        conjuncts(field("where", declared.where).expr if declared.where else None),
+        conjuncts(field("where", declared.where).expr if declared.where else None) | _has_rows(pipeline, table),
         scope,
         {name: field(f"dimensions.{name}", each.sql, mask=each.mask) for name, each in declared.dimensions.items()},
         {name: field(f"measures.{name}", sql, is_measure=True) for name, sql in declared.measures.items()},
@@ -131,6 +132,14 @@ def declared_scope(engine: Engine, pipeline: Pipeline, name: Name, declared: Dec
     return found
 
 
+def _has_rows(pipeline: Pipeline, table: Table) -> set[Expr]:
+    """Return the condition, if one is needed, that leaves out a rollup's groups whose rows have all been taken back."""
+    if not (table.is_rollup and (name := count_column(pipeline, table.name))):
+        return set()
+    count = Call("finalizeAggregation", (Ref(name),)) if state_of(table.columns[name]) else Ref(name)
+    return {Call("notEquals", (count, Const("0")))}
+
+
 def _through_view(pipeline: Pipeline, dataset: Dataset) -> Dataset:
     """Restate a dataset over a simple plain view as one over the view's table, whose rollups and TTL then apply."""
     if dataset.table.name in pipeline.tables:
@@ -140,7 +149,8 @@ def _through_view(pipeline: Pipeline, dataset: Dataset) -> Dataset:
     fields = [*dataset.scope.values(), *dataset.dimensions.values(), *dataset.measures.values()]
     exprs = [*(each.expr for each in fields), *dataset.where, *select.outputs.values()]
     has_subquery = any(isinstance(part, Opaque) for expr in exprs for part in subexpressions(expr))
-    if not (table and table.keeps_every_row) or select.features or select.group_by is not None or has_subquery:
+    is_current = table and (table.keeps_every_row or (table.is_replacing and select.is_final))
+    if not (table and is_current) or select.features or select.group_by is not None or has_subquery:
         return dataset
 
     def moved(field: Field) -> Field:

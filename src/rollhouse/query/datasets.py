@@ -153,7 +153,7 @@ class Datasets:
         route = Router(
             target.engine, target.journal, candidates, resolve_request(target.engine, dataset, request, caller), until
         ).route()
-        found = route, *sql_for_route(route, most + 1)
+        found = route, *sql_for_route(self._target.engine, route, most + 1)
         if len(self._routes) >= _MOST_ROUTES:
             self._routes = {}
         if not route.gaps and len(key[-1]) < 10_000:  # Whether a gap is empty depends on the rows.

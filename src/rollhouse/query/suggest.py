@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rollhouse.errors import InputError, UnknownNameError
@@ -30,6 +30,13 @@ from rollhouse.sql.types import Type
 
 _UNITS = {"h": "HOUR", "d": "DAY", "w": "WEEK", "mo": "MONTH", "y": "YEAR"}
 _DAYS = {"HOUR": 1 / 24, "DAY": 1, "WEEK": 7, "MONTH": 30, "YEAR": 365}
+_MARKS = [("_version", "UInt8"), ("_deleted", "UInt8")]
+_WHY = {
+    "Summing": "Every measure is made of sums and counts, so a Summing table can add them up. "
+    "The count keeps a key whose sums are zero.",
+    "Aggregating": "Not every measure adds up, so an Aggregating table keeps states that can be merged.",
+    "Replacing": "Not every measure can be taken back when a row changes, so each changed group is computed anew.",
+}
 _PARTITIONS = {"minute": "toYYYYMM", "hour": "toYYYYMM", "day": "toYear", "week": "toYear"}
 
 
@@ -69,6 +76,7 @@ class _DdlWriter:
     def __init__(self, engine: Engine, pipeline: Pipeline, database: str, dataset: Dataset) -> None:
         self._engine, self._database, self._dataset, self._table = engine, database, dataset, dataset.table
         self._pipeline = pipeline
+        self._is_final = self._table.is_replacing and not keeps_rows(pipeline, self._table)
         self._objects = {name.table for name in pipeline.definitions if name.database == self._table.name.database}
 
     def projection(self, dimension: str) -> str:
@@ -92,10 +100,10 @@ class _DdlWriter:
 
     def rollups(self, wanted: Wanted) -> Iterator[str]:
         dataset = self._dataset
-        if not keeps_rows(self._pipeline, self._table):
+        if not (keeps_rows(self._pipeline, self._table) or (self._is_final and not self._table.ttl_rules)):
             raise InputError(
-                f"no rollup can equal {self._table.name}: a view would count rows that it later replaces, "
-                "or would not run at all; declare the dataset over a MergeTree or Null table"
+                f"no rollup can equal {self._table.name}: a view would count rows that are later merged or expire, "
+                "or would not run; declare the dataset over a MergeTree or Null table, or a Replacing one with no TTL"
             )
         grains = self._grains(wanted.grains)
         measures = self._pick("measure", wanted.measures or list(dataset.measures), dataset.measures)
@@ -109,16 +117,23 @@ class _DdlWriter:
         taken = {*self._table.columns, *GRAINS}
         scope = {claim: each.expr for claim, each in dataset.scope.items()}
         keys = list(self._keys({**scope, **dimensions}, taken))
+        engine = self._engine_for(totals)
         values = [self._value(total, name, taken) for total, name in totals.items()]
-        is_summing = all(total.is_additive and not self._type(total.call()).nullable for total in totals)
         built: dict[str, str] = {}
         for grain, keep in grains or [("", "")]:
-            finer = next((each for each in reversed(built) if each != "week"), "")
+            finer = next((each for each in reversed(built) if each != "week" and engine != "Replacing"), "")
             name = _fresh("_by_".join([re.sub(r"\W", "_", dataset.name), *filter(None, [grain])]), self._objects)
             name = name if grain else _fresh(f"{name}_totals", self._objects)
-            yield self._table_sql(name, grain, keep, keys, values, is_summing)
+            yield self._table_sql(name, grain, keep, keys, values, engine)
             yield self._view_sql(name, grain, finer, built.get(finer), keys, values)
             built[grain] = name
+
+    def _engine_for(self, totals: Collection[Total]) -> str:
+        sums = [total.is_additive and not self._type(total.call()).nullable for total in totals]
+        if all(sums):
+            return "Summing"
+        is_signed = all(is_sum or total.function == "avg" for is_sum, total in zip(sums, totals, strict=True))
+        return "Replacing" if self._is_final and not is_signed else "Aggregating"
 
     def _grains(self, typed: Sequence[str]) -> list[tuple[str, str]]:
         time, found = self._dataset.time, {}
@@ -153,19 +168,26 @@ class _DdlWriter:
     def _value(self, total: Total, measure: str, taken: set[str]) -> _Column:
         name, type = _fresh(measure, taken, total.function), self._type(total.call()).plain
         if total.is_additive:
+            if self._is_final and type.is_unsigned:
+                type = Type(type.name, (Type(type.bare.name[1:]),)) if type.nullable else Type(type.name[1:])
             return _Column(name, f"SimpleAggregateFunction(sum, {type.sql})", total.call(), Call("sum", (Ref(name),)))
         again = Call(total.call("MergeState").name, (Ref(name),), total.parameters)
         state = re.sub(r"^AggregateFunction\(\d+, ", "AggregateFunction(", self._type(total.call("State")).sql)
         return _Column(name, state, total.call("State"), again, not total.traits.is_small)
 
     def _table_sql(
-        self, name: str, grain: str, keep: str, keys: list[_Column], values: list[_Column], is_summing: bool
+        self, name: str, grain: str, keep: str, keys: list[_Column], values: list[_Column], engine: str
     ) -> str:
         time = self._dataset.time
         columns = [(grain, self._type(self._bucket(grain, time.expr)).sql)] if grain and time else []
         columns += [(each.name, each.type) for each in keys]
         for each in values:
-            columns.append((each.name, each.type.partition(", ")[2][:-1] if is_summing else each.type))
+            is_plain = engine != "Aggregating" and each.type.startswith("Simple")
+            columns.append((each.name, each.type.partition(", ")[2][:-1] if is_plain else each.type))
+        marks = _MARKS if engine == "Replacing" else []
+        if marks and not (grain or keys):
+            raise InputError("these measures are computed anew for each changed group, so name a dimension or a grain")
+        columns += marks
         width = max(len(_name(column)) for column, _ in columns)
         scoped = len({each.expr for each in self._dataset.scope.values()})
         order = [*(each.name for each in keys[:scoped]), *filter(None, [grain]), *(each.name for each in keys[scoped:])]
@@ -173,10 +195,7 @@ class _DdlWriter:
         has_large_states = any(each.has_large_state for each in values)
         settings += ["index_granularity = 256"] * has_large_states
         why = [
-            "Every measure is made of sums and counts, so a Summing table can add them up."
-            if is_summing
-            else "Not every measure adds up, so an Aggregating table keeps states that can be merged.",
-            "The count keeps a key whose sums are zero." * is_summing,
+            _WHY[engine],
             "Small granules keep a short range from reading many large states." * has_large_states,
             "The scope comes first in the key, for each request filters on it." * bool(scoped),
             f"Buckets are kept for {keep.lower()}{'s' * (not keep.startswith('1 '))}." * bool(keep),
@@ -185,7 +204,7 @@ class _DdlWriter:
             _comment(" ".join(filter(None, why))),
             f"CREATE TABLE {self._sql(name)}\n(",
             ",\n".join(f"    {_name(column):{width}} {type}" for column, type in columns),
-            f")\nENGINE = {'Summing' if is_summing else 'Aggregating'}MergeTree",
+            f")\nENGINE = {engine}MergeTree" + (f"({', '.join(name for name, _ in marks)})" if marks else ""),
             f"PARTITION BY {_PARTITIONS[grain]}({grain})" if grain in _PARTITIONS else "",
             f"ORDER BY ({', '.join(map(_name, order))})" if order else "ORDER BY tuple()",
             f"TTL {grain} + INTERVAL 1 {grain.upper()} + INTERVAL {keep}" if keep else "",
@@ -209,7 +228,7 @@ class _DdlWriter:
             ",\n".join(
                 f"    {show(expr)}" + f" AS {_name(column)}" * (expr != Ref(column)) for column, expr in outputs.items()
             ),
-            f"FROM {self._sql(source or self._table.name.table)}",
+            f"FROM {self._sql(source or self._table.name.table)}{' FINAL' * (self._is_final and not source)}",
             f"WHERE {show(all_of(where))}" if where else "",
             f"GROUP BY {', '.join(map(_name, groups))}" if groups else "",
         ]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rollhouse.change.apply import applier, kafka_engine
+from rollhouse.change.apply import applier, kafka_engine, other_writers
 from rollhouse.change.plan import planner
 from rollhouse.check import findings
 from rollhouse.errors import Problem, SchemaError
@@ -26,6 +26,8 @@ class Deployment:
         target, settings = self._target, self._project.settings
         target.settle()
         schema = self._project.read_schema()
+        if offline_for and offline_for.cluster:
+            other_writers.refuse_final_views(target, settings, schema.pipeline, is_cluster=True)
         change = planner.plan_change(target, settings, schema.pipeline)
         plan = applier.show(target, settings, change, offline_dialect(target, offline_for))
         return self._with_notes(kafka_engine.with_steps(target, settings, schema, plan), schema)
@@ -64,4 +66,5 @@ class Deployment:
 
 def _explain(finding: Finding) -> str:
     fix = f"; fix: {finding.fix}" if finding.fix else ""
-    return f"{finding.message}{fix}; if it is meant, write `-- rollhouse: ignore {finding.rule}`"
+    if_meant = f"; if it is meant, write `-- rollhouse: ignore {finding.rule}`"
+    return f"{finding.message}{fix}{if_meant * findings.can_be_silenced(finding.rule)}"

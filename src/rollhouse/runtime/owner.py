@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rollhouse.change import pause, replaced_tables, replay
-from rollhouse.change.repair import verify_and_repair
+from rollhouse.change.repair import resume, verify_and_repair
 from rollhouse.change.statements import user_sql
 from rollhouse.errors import InputError
 from rollhouse.event_sourcing.plugin import EventSourcing
@@ -133,8 +134,9 @@ class Owner:
             return replay.replay(self.writer, target, settings, schema, name, log, progress, allow_drop=allow_drop)
 
     def switch(self, name: str, on: bool) -> None:
+        turn = resume if on else partial(pause.switch, on=False)
         with self.target.change_lock:
-            self.target.retrying(lambda: pause.switch(self.target, self._settings, self._name(name), on=on))
+            self.target.retrying(lambda: turn(self.target, self._settings, self._name(name)))
             self.sources.follow()
 
     def load(self, table: str, load: Load, *, progress: Progress) -> LoadReport:

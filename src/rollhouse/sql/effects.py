@@ -28,6 +28,9 @@ class Action(Enum):
     """An ALTER that changes no value, such as ADD INDEX."""
 
 
+INSERTS = (Action.INSERT, Action.PARTIAL_INSERT)
+
+
 @dataclass(frozen=True)
 class Effect:
     """One thing that a statement may do to one table."""
@@ -76,6 +79,16 @@ def read_effects(parser: Parser, sql: str, database: str) -> list[list[Effect]]:
                 effects.append(replace(each, action=Action.PARTIAL_INSERT) if may_skip_views else each)
         found.append(effects)
     return found
+
+
+def with_insert_into(parser: Parser, sql: str, table: Name) -> str:
+    """Return an INSERT with `table` in the place of its own. Its inline data stays as it is."""
+    data, tokens = sql.encode(), parser.tokens(sql[:_MAX_QUERY_SIZE])
+    words = [data[start:end].upper() for start, end, _ in tokens]
+    first = next(n + 2 for n in range(len(words)) if words[n : n + 2] == [b"INSERT", b"INTO"])
+    first += words[first] == b"TABLE"
+    last = first + 2 * (words[first + 1] == b".")
+    return (data[: tokens[first][0]] + table.sql.encode() + data[tokens[last][1] :]).decode()
 
 
 def _statements(parser: Parser, sql: str) -> Iterator[list[Node]]:

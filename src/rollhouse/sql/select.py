@@ -56,11 +56,13 @@ class Select:
     """Columns that a filter or another result refers to, but that an alias of the same name hides."""
     other_reads: tuple[tuple[Name, bool], ...] = ()
     """Each table in a join or subquery, and whether it is read in a way that drops duplicates: FINAL, ANY, GROUP BY."""
+    is_final: bool = False
+    """Whether it reads the source with FINAL."""
 
     @property
     def copies_rows(self) -> bool:
         """Whether each source row gives exactly one result row."""
-        return self.where is None and self.group_by is None and not self.features
+        return self.where is None and self.group_by is None and not self.features and not self.is_final
 
 
 Columns = Callable[[Name], Mapping[str, bool]]
@@ -88,7 +90,9 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
     table = first.get("table_expression", {})
     inner, starred = _read_from(parser, table, columns, shared)
     features |= inner.features
-    scope = Scope(parser, query | {"with": shared}, table, inner.outputs, joined)
+    # An enclosing query's alias does not hide a column.
+    visible = [node for node in shared if node.get("alias") not in inner.outputs or node in items(query.get("with"))]
+    scope = Scope(parser, query | {"with": visible}, table, inner.outputs, joined)
     outputs = _outputs(scope, items(query["select"]), starred, names)
     filters = [scope.resolve(query[clause]) for clause in ("prewhere", "where") if clause in query]
     # A Kafka message that could not be parsed is not an event, so `_error = ''` does not count as a filter.
@@ -143,6 +147,7 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
             *inner.other_reads,
             *_other_reads([joined, {k: v for k, v in query.items() if k not in ("tables", "with")}], shared),
         ),
+        inner.is_final,
     )
 
 
@@ -165,7 +170,8 @@ def _read_from(parser: Parser, table: Node, columns: Columns, shared: list[Node]
         return inner, list(inner.outputs)
     source = Name(*parts) if len(parts) == 2 else None
     known = columns(source) if source else {}
-    whole = Select(source, {name: Ref(name) for name in known}, None, None, frozenset(), frozenset())
+    outputs = {name: Ref(name) for name in known}
+    whole = Select(source, outputs, None, None, frozenset(), frozenset(), is_final=bool(table.get("final")))
     return whole, [name for name, starred in known.items() if starred]
 
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
-from rollhouse.sql import logins
+from rollhouse.sql import final_views, logins
 from rollhouse.sql.alter import Outline
 from rollhouse.sql.columns import Column, TtlRule
 from rollhouse.sql.expr import Call, Expr
@@ -32,6 +32,7 @@ class Kind(Enum):
     OTHER = "statement"
 
 
+_INPUT = Name("rollhouse_input", "rollhouse_rows")
 # Where an ALTER's additions go in a CREATE TABLE.
 _ADDITIONS = {
     "ADD_PROJECTION": ("projection_decl", "projections"),
@@ -246,13 +247,13 @@ class Statement:
         return Outline.of(self._parser, self._tree)
 
     def select(self, columns: Columns) -> Select:
-        return read_select(self._parser, self._tree["select"], columns, self.column_names)
+        return read_select(self._parser, self.as_declared()._tree["select"], columns, self.column_names)
 
     @cached_property
     def query(self) -> Union:
         """A view's query, or the query that loads a dictionary from this warehouse. Otherwise empty."""
         if "select" in self._tree:
-            return read_query(self._parser, self._tree["select"])
+            return read_query(self._parser, self.as_declared()._tree["select"])
         source = self._tree.get("dictionary", {}).get("source", {})
         pairs = {pair["first"].lower(): pair["second"] for pair in items(source.get("elements"))}
         if source.get("name", "").lower() != "clickhouse" or "host" in pairs:
@@ -272,8 +273,35 @@ class Statement:
     def select_sql(self, stand_ins: Mapping[Name, Name]) -> str:
         """Return a view's SELECT, with each object in `stand_ins` replaced by its stand-in."""
         query = self._copy()["select"]
+        final_views.unguard(query, with_final=not stand_ins)
         redirect(query, self.name.database, lambda name: stand_ins.get(name, name))
         return self._parser.format(query)
+
+    def select_over(self, source: Name, rows: str) -> str:
+        """Return a view's SELECT over the query `rows`. If it reads `source` with FINAL, those must be current."""
+        return self.select_sql({source: _INPUT}).replace(str(_INPUT), f"({rows})")
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """The identifiers in it, whole and in parts."""
+        found = (node for node in walk(self._tree) if node["type"] == "Identifier")
+        return frozenset(word for node in found for word in (node["name"], *name_parts(node)))
+
+    def as_deployed(self, plain_view: Callable[[Name], "Statement | None"] = lambda _: None) -> "Statement":
+        """Return this view in the form for the engine, if it reads its source with FINAL, also through plain views."""
+        tree = self._copy()
+        final_views.inline_source(
+            self._parser, tree["select"], lambda n: v.select_sql({}) if (v := plain_view(n)) else None
+        )
+        final_views.guard(self._parser, tree["select"])
+        return self._with(tree) if final_views.is_guarded(tree["select"]) else self
+
+    def as_declared(self) -> "Statement":
+        """Undo `as_deployed`, but for the plain views."""
+        if self.kind is not Kind.VIEW or not final_views.is_guarded(self._tree["select"]):
+            return self
+        final_views.unguard((tree := self._copy())["select"])
+        return self._with(tree)
 
     def renamed(self, rename: Rename) -> "Statement":
         """Return a copy with its name, its destination and every object that it reads passed through `rename`."""

@@ -1,15 +1,18 @@
 """The stage, where a batch becomes parts before any real table sees it, and the interface that commits one."""
 
+import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from graphlib import TopologicalSorter
 
 from rollhouse.errors import EngineError, WarehouseError
 from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.sql.engine import Engine
-from rollhouse.sql.quoting import Name, quote
+from rollhouse.sql.quoting import Name, quote, quote_all
 from rollhouse.state.records import Mark
+from rollhouse.targets import row_changes
 
 NO_MERGES = {
     "max_bytes_to_merge_at_max_space_in_pool": 0,
@@ -38,6 +41,9 @@ class Stage(ABC):
         self._pipeline = pipeline
         self._copied: set[Name] = set()
         self._is_dirty = False
+        self._unfollowed: set[Name] = set()
+        """The tables whose inserts the views with FINAL below them have yet to see."""
+        self._holders: set[Name] = set()
 
     @property
     def is_too_old(self) -> bool:
@@ -57,15 +63,56 @@ class Stage(ABC):
 
     def insert(self, table: Name, columns: str, query: str, *, is_local: bool = False) -> None:
         """Run the rows of `query` through the copies of `table` and all below it. `is_local` says where it runs."""
+        with self.receiving(table) as copy:
+            if is_local:
+                self._engine.insert(copy.sql, columns, query)
+            else:
+                self._engine.execute(_insert_select(copy, columns, query))
+
+    @contextmanager
+    def receiving(self, table: Name) -> Iterator[Name]:
+        """Yield the copy of `table`, for the block to insert into."""
         with self._real_names():
             self.prepare(table)
-            self._is_dirty, copy = True, self._copy(table).sql
-            if is_local:
-                self._engine.insert(copy, columns, query)
-            else:
-                self._engine.execute(
-                    f"INSERT INTO {copy} ({columns}) SETTINGS insert_allow_materialized_columns = 1 {query}"
-                )
+            self._is_dirty = True
+            self._unfollowed.add(table)
+            yield self._copy(table)
+
+    def follow_changes(self) -> None:
+        """Run the views with FINAL over what has been inserted. Call it after the last insert, under the fence.
+
+        They compare the staged rows with the stored ones, so the commit must follow before the fence is released.
+        """
+        pipeline, (tables, self._unfollowed) = self._pipeline, (self._unfollowed, set[Name]())
+        if views := pipeline.final_views_below(tables):
+            feeding = {name: [view.source for view in pipeline.views_into(name)] for name in pipeline.below(tables)}
+            for name in TopologicalSorter(feeding).static_order():
+                self.follow(name, [view for view in views if view.source == name])
+
+    def follow(self, table: Name, views: Sequence[View]) -> None:
+        """Stage what the rows that are staged for `table` change in the result of `views`, which read it with FINAL."""
+        if not views:
+            return
+        engine, tables = self._engine, self._pipeline.tables
+        tag = hashlib.sha256(repr([table, *(view.name for view in views)]).encode()).hexdigest()[:16]
+        held = Name(self.database, f"changes {tag}")
+        changes = row_changes.RowChanges(tables[table], views, self._copy(table), held)
+        with self._real_names():
+            if held not in self._holders:
+                engine.execute(f"CREATE TABLE IF NOT EXISTS {held.sql} ({changes.structure}) ENGINE = Memory")
+                self._holders.add(held)
+            engine.execute(
+                f"TRUNCATE TABLE {held.sql}; INSERT INTO {held.sql} SETTINGS {row_changes.SETTINGS} {changes.query}"
+            )
+            for view in views:
+                destination = tables[view.destination]
+                self.prepare(destination.name)
+                columns = quote_all(column.name for column in destination.stored)
+                rows = f"SELECT * FROM ({changes.rows_for(engine, view, destination)}) SETTINGS {row_changes.SETTINGS}"
+                try:
+                    engine.execute(_insert_select(self._copy(destination.name), columns, rows))
+                except EngineError as error:
+                    raise type(error)(f"{error}: while pushing to view {view.name}", error.kind) from None
 
     def insert_within(self, memory: int, table: Name, columns: str, local_query: str) -> None:
         """Try `insert` with a limit on its bytes of memory. The result is not for a commit."""
@@ -95,6 +142,11 @@ class Stage(ABC):
         self.prepare(table)
         self._is_dirty = True
         self._engine.execute(f"ALTER TABLE {self._copy(table).sql} ATTACH PARTITION ALL FROM {donor.sql}")
+
+    def take_staged_parts(self, table: Name, donor: Name) -> None:
+        """Stage for `table` the rows that are staged for `donor`, if any."""
+        if donor in self._copied:
+            self.take_parts(table, self._copy(donor))
 
     @contextmanager
     def _real_names(self) -> Iterator[None]:
@@ -134,7 +186,8 @@ class Stage(ABC):
             self._engine.execute(definition.named(self._copy(name)).sql)
         for name in names:
             for view in self._pipeline.views_from(name):
-                self._copy_view(view)
+                if not view.is_final:
+                    self._copy_view(view)
         self._copied.update(names)
 
     def _copy_view(self, view: View) -> None:
@@ -143,6 +196,10 @@ class Stage(ABC):
         self._engine.execute(
             view.definition.view_copy(self._copy(view.name), self._copy(view.destination), stand_ins).sql
         )
+
+
+def _insert_select(table: Name, columns: str, query: str) -> str:
+    return f"INSERT INTO {table.sql} ({columns}) SETTINGS insert_allow_materialized_columns = 1 {query}"
 
 
 class Committer(ABC):

@@ -188,6 +188,8 @@ class Target(ABC):
         self.refuse_hidden_secrets(ddl)
         pending = [self.journal.pending_ddl.set([(*each.subject, each.sql) for each in ddl])]
         with self.between_batches():
+            if stage:
+                stage.follow_changes()
             self._committer.commit(stage, [*marks, *([*pending, self.journal.ddl_position.remove()] if ddl else ())])
             self.settle()
         if stage:

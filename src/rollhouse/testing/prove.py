@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from rollhouse.change.apply import applier
+from rollhouse.change.statements import staged_inserts
 from rollhouse.check.findings import PROVED, finding
 from rollhouse.check.rule import ERROR, Fault
 from rollhouse.errors import EngineError
@@ -63,7 +64,11 @@ def _differing(
     for name, rows in inserts:
         values = ", ".join(f"({', '.join(row.values())})" for row in rows)
         try:
-            target.engine.execute(f"INSERT INTO {name.sql} ({quote_all(rows[0])}) VALUES {values}")
+            sql = f"INSERT INTO {name.sql} ({quote_all(rows[0])}) VALUES {values}"
+            if pipeline.final_views_below([name]):
+                staged_inserts.insert(target, name, sql, "Null", name.database, {})
+            else:
+                target.engine.execute(sql)
         except EngineError:
             return {}  # The pipeline refuses these rows, which proves nothing about its sums.
         dictionaries.reload(target, pipeline.dictionaries_over({name}))

@@ -16,6 +16,9 @@ Row = dict[str, str]
 def make_rows(pipeline: Pipeline, table: Table, rng: random.Random, count: int) -> list[Row]:
     named = _named_values(pipeline, table)
     pools = {column.name: [*named.get(column.name, []), *_values(column.type)] for column in table.insertable}
+    pools |= (
+        {table.deleted.name: ["0", "0", "1"]} if isinstance(table.deleted, Ref) and table.deleted.name in pools else {}
+    )
     # Some columns get one value and some get all, so that rows agree in any combination of them.
     pools = {name: rng.sample(pool, min(len(pool), rng.choice([1, 2, 3, 9]))) for name, pool in pools.items() if pool}
     return [{name: rng.choice(pool) for name, pool in pools.items()} for _ in range(count)]

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rollhouse.model.pipeline import Table
+from rollhouse.model.stored_rows import as_stored
 from rollhouse.reports import Difference
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Call, Const, show
 from rollhouse.sql.quoting import Name, quote_all
 from rollhouse.verify.measures import Comparison
-from rollhouse.verify.view_chains import as_stored
 
 _SAMPLES = 5
 _MOST_KEYS = 32

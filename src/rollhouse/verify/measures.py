@@ -5,12 +5,13 @@ have run.
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 
 from rollhouse.model.aggregates import Accuracy, merging_function, traits, traits_of
 from rollhouse.model.merges import SummedMap, summed_maps
 from rollhouse.model.pipeline import Merge, Table
+from rollhouse.model.signed import state_of, summed_type
 from rollhouse.sql.columns import Column
 from rollhouse.sql.expr import Expr, Ref, aggregates_of, columns_of, is_volatile, substitute
 from rollhouse.sql.quoting import literal, quote, quote_all
@@ -68,8 +69,13 @@ class Comparison:
 _ROWS = Measure("rows", "count()")
 
 
-def comparison_for(table: Table, lineages: Sequence[Mapping[str, Expr]], *, aggregated: bool) -> Comparison:
-    """Return how to compare `table`. `lineages` say how each view fills it, and `aggregated` whether any groups."""
+def comparison_for(
+    table: Table, lineages: Sequence[Mapping[str, Expr]], *, aggregated: bool, signed: Set[str] = frozenset()
+) -> Comparison:
+    """Return how to compare `table`. `lineages` say how each view fills it, and `aggregated` whether any groups.
+
+    In the `signed` columns, values are taken back.
+    """
     values_by_column = {c.name: [_value_of(c, table, lineage) for lineage in lineages] for c in table.stored}
     comparison = Comparison()
     comparison.left_out = [
@@ -114,6 +120,21 @@ def comparison_for(table: Table, lineages: Sequence[Mapping[str, Expr]], *, aggr
         comparison.may_vanish = " AND ".join(sums)
     if table.keeps_every_row and not aggregated:
         comparison.measures.append(_ROWS)
+    return _with_emptied_groups(comparison, table, signed)
+
+
+def _with_emptied_groups(comparison: Comparison, table: Table, signed: Set[str]) -> Comparison:
+    """Let a group from which all has been taken back equal no group. A sum over no value is then 0, and not NULL."""
+    empty = []
+    for n, each in enumerate(comparison.measures):
+        if each.name in signed:
+            column = table.columns[each.name]
+            is_average = state_of(column) == "avg"
+            sql = f"ifNotFinite({each.sql}, NULL)" if is_average else f"ifNull({each.sql}, 0)"
+            comparison.measures[n] = replace(each, sql=sql)
+            is_zero = f"abs({sql}) < 1e-6" if summed_type(column).is_float else f"{sql} = 0"
+            empty.append(f"isNull({sql})" if is_average else is_zero)
+    comparison.may_vanish = " AND ".join(empty) or comparison.may_vanish
     return comparison
 
 
@@ -213,6 +234,6 @@ def _latest_row(comparison: Comparison, table: Table, columns: list[Column]) -> 
     comparison.measures = [
         Measure("row", f"arrayStringConcat({rows}, '\\n')", agrees, "replaceAll({v}, '\\n', ' or ')")
     ]
-    if deleted := table.definition.engine_arguments[1:]:
-        comparison.may_vanish = f"has({latest(deleted[0].sql)}, 1)"
+    if table.deleted:
+        comparison.may_vanish = f"has({latest(table.deleted.sql)}, 1)"
     return comparison

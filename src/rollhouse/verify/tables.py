@@ -17,6 +17,7 @@ from typing import NamedTuple
 from rollhouse.errors import EngineError
 from rollhouse.model.coverage import ExpiryCutoff
 from rollhouse.model.pipeline import Merge, Pipeline
+from rollhouse.model.stored_rows import as_stored, final_rows
 from rollhouse.model.totals import Total
 from rollhouse.project.settings import Settings
 from rollhouse.reports import Progress, TableVerdict
@@ -28,7 +29,7 @@ from rollhouse.targets.target import Target
 from rollhouse.verify.compare import Outcome, by_key, compare, stored_rows
 from rollhouse.verify.parts import last_blocks, snapshot
 from rollhouse.verify.row_counts import has_every_row
-from rollhouse.verify.view_chains import as_stored, chain_query
+from rollhouse.verify.view_chains import chain_query
 from rollhouse.verify.what_to_compare import TableCheck, choose_checks
 
 _RUNNING_INSERTS = "SELECT count() FROM system.processes WHERE query_kind = 'Insert'"
@@ -112,7 +113,7 @@ def _run(
     engine, name = target.engine, check.table.name
     try:
         shards = target.shards.numbers if target.shards and name in pipeline.sharded else []
-        sides = [_expected_and_stored(pipeline, check, read_from, shard) for shard in shards or [0]]
+        sides = [_expected_and_stored(engine, pipeline, check, read_from, shard) for shard in shards or [0]]
         outcome = reduce(Outcome.__add__, (compare(engine, check.comparison, *each) for each in sides))
         causes = check.other_causes if outcome.differing else []
         if causes and check.causes_explain_only_surplus and any(_lacks_events(engine, check, *each) for each in sides):
@@ -142,14 +143,16 @@ def _not_checkable(table: str, reason: str) -> TableVerdict:
 
 
 def _expected_and_stored(
-    pipeline: Pipeline, check: TableCheck, read_from: Mapping[Name, Name], shard: int
+    engine: Engine, pipeline: Pipeline, check: TableCheck, read_from: Mapping[Name, Name], shard: int
 ) -> tuple[str, str]:
     """Return a query for the rows that the table should have, and one for those that it has. Shard 0 means all."""
     table, types = check.table, check.comparison.types
     recomputed = []
     for chain in check.chains:
-        rows = read_from[chain.table.name].sql + (" FINAL" if chain.is_final else "")
+        name = read_from[chain.table.name]
+        rows = final_rows(engine, chain.table, name) if chain.is_final else name.sql
         if shard:
+            rows = name.sql + " FINAL" * chain.is_final
             rows = f"(SELECT {quote_all(chain.columns.values())} FROM {rows} WHERE _shard_num = {shard})"
         query = chain_query(pipeline, chain, rows)
         recomputed.append(f"({as_stored(table, list(chain.lineage), query, types)})")

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rollhouse.model.pipeline import Pipeline, Table, View, stores_seen_keys
+from rollhouse.model.signed import result_over
+from rollhouse.model.stored_rows import as_stored
 from rollhouse.sql.expr import Expr, Opaque, Ref, columns_of, is_volatile, substitute
-from rollhouse.sql.quoting import Name, literal, quote, quote_all
+from rollhouse.sql.quoting import Name, quote
 from rollhouse.verify.retyping import retyped
-
-_INPUT = Name("rollhouse_input", "rollhouse_rows")
 
 
 class NoStoredRowsError(Exception):
@@ -136,23 +136,8 @@ def chain_query(pipeline: Pipeline, chain: ViewChain, rows: str) -> str:
     for position, view in enumerate(chain.views):
         query = as_stored(pipeline.tables[view.source], given, query, numbered=position == 0)
         given = list(view.select.outputs)
-        query = view.definition.select_sql({view.source: _INPUT}).replace(str(_INPUT), f"({query})")
+        if view.is_final:
+            query = result_over(view, pipeline.tables[view.destination], query)
+        else:
+            query = view.definition.select_over(view.source, query)
     return query
-
-
-def as_stored(
-    table: Table, given: list[str], query: str, types: Mapping[str, str] = {}, *, numbered: bool = False
-) -> str:
-    """Return a query for all the columns of `table`, as an insert of the `given` columns of `query` would fill them.
-
-    If `numbered`, `query` calls them `__0`, `__1` and so on. `types` overrides the types of some columns. Unlike CAST,
-    `_CAST` does not keep a value's time zone.
-    """
-    values = [
-        f"_CAST({f'__{given.index(name)}' if name in given else column.default_or_zero.sql}, "
-        f"{literal(types.get(name, column.type.sql))}) AS {quote(name)}"
-        for name, column in table.columns.items()
-    ]
-    if not numbered:
-        query = f"SELECT {', '.join(f'{quote(name)} AS __{n}' for n, name in enumerate(given))} FROM ({query})"
-    return f"WITH {', '.join(values)} SELECT {quote_all(table.columns)} FROM ({query})"

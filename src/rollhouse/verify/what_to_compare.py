@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from rollhouse.errors import InputError
 from rollhouse.model.coverage import ExpiryCutoff, keys_after, ttl_is_due
 from rollhouse.model.pipeline import Pipeline, Table, stores_seen_keys
+from rollhouse.model.signed import signed_columns
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import Ref
 from rollhouse.sql.quoting import Name
@@ -139,7 +140,8 @@ def _check_for(pipeline: Pipeline, name: Name) -> TableCheck:
         if table.keeps_every_row and not (_keeps_rows(pipeline, chain.table) or chain.aggregates):
             raise NoStoredRowsError(f"it keeps each row that {chain.table.name} has since merged with others")
     lineages = [chain.lineage for chain in chains]
-    comparison = comparison_for(table, lineages, aggregated=any(chain.aggregates for chain in chains))
+    aggregated = any(chain.aggregates for chain in chains)
+    comparison = comparison_for(table, lineages, aggregated=aggregated, signed=signed_columns(pipeline, name))
     return TableCheck(table, chains, comparison, _notes(pipeline, comparison, chains))
 
 
@@ -166,6 +168,6 @@ def _notes(pipeline: Pipeline, comparison: Comparison, chains: list[ViewChain]) 
     notes += [
         f"{chain.table.name} is read with FINAL; its views also saw the rows it replaced"
         for chain in chains
-        if chain.is_final and not _keeps_rows(pipeline, chain.table)
+        if chain.is_final and not chain.views[0].is_final and not _keeps_rows(pipeline, chain.table)
     ]
     return notes

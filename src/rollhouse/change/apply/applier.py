@@ -31,6 +31,7 @@ def show(target: Target, settings: Settings, change: Change, dialect: DialectFor
 
     Raise ChangeRefusedError if the target could never run them.
     """
+    other_writers.refuse_final_views(target, settings, change.differences.new)
     left = [
         Step(action="finish", name=table.short(settings.database), reason="it was interrupted", sql=(sql,))
         for sql, table in target.journal.pending_mutations.all().items()
@@ -194,8 +195,7 @@ def _swap(target: Target, change: Change, allow_drop: bool) -> None:
                 )
             if not allow_drop:
                 change.refuse_new_rows(engine)
-            for name in stored:
-                stage.take_parts(shadow_name(name), shadow_tables.arrivals_name(name))
+            shadow_tables.stage_arrivals(stage, change)
             target.commit([*change.marks_at_swap(journal), *journal.without_change()], ddl, stage)
             dictionaries.reload_loaded(target, change.differences.new.definitions.keys())
     engine.execute(f"DROP DATABASE IF EXISTS {CHANGE_DATABASE} SYNC")

@@ -12,6 +12,8 @@ from rollhouse.errors import ChangeRefusedError
 from rollhouse.model.aggregates import traits
 from rollhouse.model.coverage import ttl_is_due
 from rollhouse.model.pipeline import Table, stores_seen_keys
+from rollhouse.model.signed import signed_columns
+from rollhouse.model.stored_rows import as_stored, final_rows
 from rollhouse.reports import Progress
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name, literal, quote, quote_all
@@ -20,7 +22,7 @@ from rollhouse.targets.target import Target
 from rollhouse.verify.compare import compare, stored_rows
 from rollhouse.verify.measures import comparison_for
 from rollhouse.verify.parts import snapshot
-from rollhouse.verify.view_chains import ViewChain, as_stored, chain_query
+from rollhouse.verify.view_chains import ViewChain, chain_query
 
 CHUNK_ROWS = 5_000_000
 _CHUNK_BYTES = 512 << 20
@@ -71,11 +73,15 @@ def check_result(engine: Engine, change: Change, fill: Fill, now: int) -> None:
     if not (is_repeatable and (fill.chains or fill.carried) and table.is_comparable) or stores_seen_keys(table.name):
         return
     lineages = [*(chain.lineage for chain in fill.chains), *([fill.carried.columns] if fill.carried else [])]
-    comparison = comparison_for(table, lineages, aggregated=any(chain.aggregates for chain in fill.chains))
+    aggregated, signed = (
+        any(chain.aggregates for chain in fill.chains),
+        signed_columns(change.differences.new, table.name),
+    )
+    comparison = comparison_for(table, lineages, aggregated=aggregated, signed=signed)
     if not all(comparison.key_determines(each.at) for each in table.ttl_rules):
         return
     unexpired = " AND ".join(["1", *(f"NOT {ttl_is_due(each.at, now).sql}" for each in table.ttl_rules)])
-    inputs = [(chain, _snapshot_of(chain).sql + " FINAL" * needs_final(chain, table)) for chain in fill.chains]
+    inputs = [(chain, _all_rows(engine, chain, table)) for chain in fill.chains]
     carried = [(None, snapshot_name(table.name).sql)] if fill.carried else []
     queries = [fill_query(change, fill, chain, rows, comparison.types) for chain, rows in [*inputs, *carried]]
     expected = f"SELECT * FROM ({' UNION ALL '.join(f'({query})' for query in queries)}) WHERE {unexpired}"
@@ -103,9 +109,14 @@ def _snapshot_of(chain: ViewChain) -> Name:
     return snapshot_name(chain.table.name, is_shadow=chain.is_shadow)
 
 
+def _all_rows(engine: Engine, chain: ViewChain, destination: Table) -> str:
+    source = _snapshot_of(chain)
+    return final_rows(engine, chain.table, source) if needs_final(chain, destination) else source.sql
+
+
 def needs_final(chain: ViewChain, destination: Table) -> bool:
     """Tell whether to read with FINAL. A destination that replaces rows itself must see every version and deletion."""
-    return chain.is_final and (destination.keeps_every_row or destination.is_rollup)
+    return chain.is_final and (destination.keeps_every_row or destination.is_rollup or chain.views[0].is_final)
 
 
 def _is_order_sensitive(table: Table) -> bool:
@@ -121,11 +132,15 @@ def _chunks(engine: Engine, change: Change, fill: Fill, limits: BackfillPosition
         for where, size in _slices(engine, snapshot_name(old.name), limits, one_by_one=one_by_one):
             yield Chunk(None, _where(old, snapshot_name(old.name).sql, where), size)
     for chain in fill.chains:
-        source = _snapshot_of(chain)
-        rows, slices = source.sql, list(_slices(engine, source, limits, one_by_one=one_by_one))
-        if needs_final(chain, fill.table):  # All versions of a row must be in one chunk, so the rows are split by key.
+        rows = _all_rows(engine, chain, fill.table)
+        slices = list(_slices(engine, _snapshot_of(chain), limits, one_by_one=one_by_one))
+        if chain.views[0].is_final and fill.table.is_replacing:  # A group is computed from all of its rows at once.
+            slices = [("1", sum(size for _, size in slices))]
+        elif needs_final(
+            chain, fill.table
+        ):  # All versions of a row must be in one chunk, so the rows are split by key.
             key = f"cityHash64(tuple({', '.join(['0', *(key.sql for key in chain.table.order_by)])})) % {len(slices)}"
-            rows, slices = f"{rows} FINAL", [(f"{key} = {n}", size) for n, (_, size) in enumerate(slices)]
+            slices = [(f"{key} = {n}", size) for n, (_, size) in enumerate(slices)]
         yield from (Chunk(chain, _where(chain.table, rows, where), size) for where, size in slices)
 
 

@@ -60,6 +60,22 @@ def refuse_inexact(target: Target, settings: Settings, change: Change) -> None:
             )
 
 
+def refuse_final_views(target: Target, settings: Settings, wanted: Pipeline, *, is_cluster: bool = False) -> None:
+    """Refuse a view with FINAL whose source gets rows that do not pass through one stage, under the fence."""
+    for view in (view for view in wanted.views.values() if view.is_final):
+        above = [name for name in wanted.tables if view.source in wanted.below([name])]
+        if shared := sorted(target.written_by_others(settings).intersection(above)):
+            why = f"other applications, or the engine's Kafka reader, write to {shared[0]}"
+        elif is_cluster or target.spans_nodes(wanted.below(above)):
+            why = "the rows go to several nodes, and no single commit covers those"
+        else:
+            continue
+        raise ChangeRefusedError(
+            f"{declared_name(view.name)} reads {view.source} with FINAL, so each row has to be compared with the "
+            f"one that it replaces, in the same commit; but {why}. Give the view REFRESH EVERY instead"
+        )
+
+
 def filled_in_place(target: Target, settings: Settings, change: Change) -> list[Name]:
     """Return the tables that `add_views` fills under their own names, so that they need no swap."""
     return change.differences.new.below(view.destination for view in _views_over_shared(target, settings, change))

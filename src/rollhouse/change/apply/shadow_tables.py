@@ -6,13 +6,16 @@ A rebuild holds intake twice, briefly, and counts each event once:
    arrives from then on into an arrivals table.
 2. While events flow, each shadow table is filled from the snapshots.
 3. At the second fence, the arrivals join the shadow table, after its older rows, and it is swapped with the live one.
+
+A view with FINAL needs the earlier rows of its source. If that is rebuilt too, the view runs only at the second fence.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rollhouse.change.plan.change import Change, shadow_name
 from rollhouse.change.plan.fills import CarriedRows, Fill
-from rollhouse.model.pipeline import Table
+from rollhouse.model.pipeline import Table, View
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Ref
 from rollhouse.sql.quoting import Name, literal, quote
@@ -20,8 +23,10 @@ from rollhouse.sql.statement import Statement
 from rollhouse.state.dead_letters import LOG
 from rollhouse.state.journal import Journal
 from rollhouse.targets.ddl import CHANGE_DATABASE
+from rollhouse.targets.stage import Stage
 from rollhouse.targets.target import Target
 from rollhouse.verify.parts import snapshot
+from rollhouse.verify.view_chains import chain_query
 
 _MERGES_OFF = {"max_bytes_to_merge_at_max_space_in_pool": 0, "max_number_of_merges_with_ttl_in_pool": 0}
 
@@ -89,8 +94,18 @@ def start_capturing(engine: Engine, change: Change) -> None:
     read = {chain.table.name for fill in change.fills.values() for chain in fill.chains if not chain.is_shadow}
     for name in read | {name for name, fill in change.fills.items() if fill.carried}:
         snapshot(engine, old.tables[name], snapshot_name(name), old.storage_table(name))
-    for sql in _views(change):
+    for sql in _views(engine, change):
         engine.execute(sql)
+
+
+def stage_arrivals(stage: Stage, change: Change) -> None:
+    """Stage the arrivals for their shadow tables, from the sources down. The caller holds the fence."""
+    views = [view for fill in change.fills.values() for view in fill.views if view.is_final]
+    for name in (name for name, fill in change.fills.items() if fill.table.has_parts):
+        stage.take_parts(shadow_name(name), arrivals_name(name))
+        stage.take_staged_parts(shadow_name(name), arrivals_name(name))
+        waiting = [replace(view, destination=arrivals_name(view.destination)) for view in views if view.source == name]
+        stage.follow(shadow_name(name), waiting)
 
 
 def view_names(engine: Engine) -> list[Name]:
@@ -110,7 +125,7 @@ def _altered_sources(change: Change) -> set[Name]:
     return sources & change.differences.changed - change.fills.keys()
 
 
-def _views(change: Change) -> Iterator[str]:
+def _views(engine: Engine, change: Change) -> Iterator[str]:
     """Yield the CREATE statement of each view that writes to an arrivals table."""
     diff, altered = change.differences, _altered_sources(change)
     for name in altered:
@@ -124,11 +139,20 @@ def _views(change: Change) -> Iterator[str]:
         if fill.is_copy and fill.carried:
             yield _copying_view(name, fill.carried.values(fill.table), _where_with_type_checks(fill))
         for view in fill.views:
-            source = arrivals_name(view.source) if view.source in {*altered, *change.fills} else view.source
-            copy = view.definition.view_copy(
-                Name(CHANGE_DATABASE, f"view {view.name}"), arrivals_name(name), {view.source: source}
-            )
-            yield copy.sql
+            copy, is_changing = Name(CHANGE_DATABASE, f"view {view.name}"), view.source in {*altered, *change.fills}
+            if not (view.is_final and is_changing):
+                stand_ins = {view.source: arrivals_name(view.source)} if is_changing else {}
+                yield view.definition.view_copy(copy, arrivals_name(name), stand_ins).sql
+            elif view.source in altered:
+                yield _over_old_columns(engine, change, fill, view, copy).sql
+
+
+def _over_old_columns(engine: Engine, change: Change, fill: Fill, view: View, name: Name) -> Statement:
+    """Return a copy of a view with FINAL that reads the live source, and gives its rows the shape that it will have."""
+    chain = next(each for each in fill.chains if each.views == (view,))
+    query = chain_query(change.differences.new, chain, f"{view.source.sql} FINAL")
+    text = f"CREATE MATERIALIZED VIEW {name.sql} TO {arrivals_name(fill.table.name).sql} AS {query}"
+    return Statement.parse(engine.parser, text, view.name.database).as_deployed()
 
 
 def _where_with_type_checks(fill: Fill) -> str:

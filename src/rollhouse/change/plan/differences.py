@@ -191,7 +191,7 @@ class Differences:
         before, after = old.select, new.select
         if old.source != new.source or new.source not in self.old.tables.keys() & self.new.tables.keys():
             return False
-        if self.changes_meaning(new):
+        if self.changes_meaning(new) or old.is_final != new.is_final:
             return False
         if before.features or after.features:  # The model does not describe a join or the like, so compare the text.
             has_same_text = old.definition.select_sql({}) == new.definition.select_sql({})

@@ -17,11 +17,12 @@ from graphlib import TopologicalSorter
 
 from rollhouse.change.plan.differences import Differences
 from rollhouse.model.pipeline import Table, View
+from rollhouse.model.stored_rows import as_stored
 from rollhouse.sql.expr import Expr, Opaque, Ref, columns_of, subexpressions, substitute
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.types import Type
 from rollhouse.verify.retyping import loses_value, retyped
-from rollhouse.verify.view_chains import NoStoredRowsError, ViewChain, as_stored
+from rollhouse.verify.view_chains import NoStoredRowsError, ViewChain
 
 
 @dataclass(frozen=True)
@@ -185,6 +186,8 @@ class FillPlanner:
         return added, removed
 
     def _reads_changed_values(self, view: View) -> bool:
+        if view.is_final and view.source in self.fills:
+            return True  # With another key or version, other rows are current.
         columns = self._changed_values.get(view.source, set())
         return columns is None or bool(columns & view.select.columns)
 
@@ -224,7 +227,9 @@ class FillPlanner:
         That needs views which make one row of each row, and an old view which left out no row that the new one takes.
         """
         diff = self._diff
-        if old.source != new.source or any(v.select.features or v.select.group_by is not None for v in (old, new)):
+        if old.source != new.source or any(
+            v.is_final or v.select.features or v.select.group_by is not None for v in (old, new)
+        ):
             return None
         source, old_table = self._new.tables[new.source], self._old.tables[table.name]
         old_where = old.select.where and diff.translate(old.source, old.select.where)

@@ -22,6 +22,7 @@ from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.model.buckets import is_monotonic_in
 from rollhouse.model.coverage import ExpiryCutoff, keys_after
 from rollhouse.model.pipeline import Table, View, stores_seen_keys
+from rollhouse.model.signed import signed_columns
 from rollhouse.model.totals import Total
 from rollhouse.project.settings import Settings
 from rollhouse.sql.expr import Const, Expr, Ref, aggregates_of, columns_of
@@ -82,6 +83,9 @@ class History:
             expiring = sorted({str(chain.table.name) for chain in inputs if chain.table.ttl_rules})
             fill.notes += [f"it starts with what the TTL of {name} has left" for name in expiring]
             return
+        if inputs and all(map(self._gives_current_state, inputs)):
+            fill.input_is_complete = True
+            return
         self._add_loss_of_deleted_rows(fill, inputs)
         engine, journal = self._target.engine, self._target.journal
         cutoffs = [
@@ -126,6 +130,11 @@ class History:
             fill.losses.append(f"what it counts of rows that are no longer in {above}: no time key can carry that over")
         else:
             self._split(fill, old_rows, keys, boundaries)
+
+    def _gives_current_state(self, chain: ViewChain) -> bool:
+        """Tell whether the chain's destination is about the rows as they are now, and so has no history to keep."""
+        follows = chain.views[0].is_final or signed_columns(self._diff.new, chain.table.name)
+        return bool(follows) and not chain.table.ttl_rules
 
     def _split(self, fill: Fill, old_rows: CarriedRows, keys: list[Expr], boundaries: _Boundaries) -> None:
         """Recompute the buckets that are after every boundary, and carry over the others."""

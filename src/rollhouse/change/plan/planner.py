@@ -120,7 +120,9 @@ def _views_to_resume(change: Change) -> list[Name]:
     return sorted(
         name
         for name, view in diff.paused.items()
-        if view.destination in recomputed and carrying.intersection(diff.new.below([view.destination]))
+        if not view.is_final
+        and view.destination in recomputed
+        and carrying.intersection(diff.new.below([view.destination]))
     )
 
 

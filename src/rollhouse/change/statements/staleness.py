@@ -20,7 +20,7 @@ from rollhouse.model.pipeline import Archive, Pipeline, Table, View, stores_seen
 from rollhouse.project.settings import Settings
 from rollhouse.project.unique import seen_view
 from rollhouse.sql.columns import Column
-from rollhouse.sql.effects import Action, Effect, names_in
+from rollhouse.sql.effects import INSERTS, Action, Effect, names_in
 from rollhouse.sql.expr import Ref, columns_of
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.statement import Kind
@@ -31,7 +31,6 @@ from rollhouse.verify.stale import combined
 from rollhouse.verify.view_chains import computed_from, stored_chains
 
 _EDITS = (Action.EDIT, Action.REMOVE)
-INSERTS = (Action.INSERT, Action.PARTIAL_INSERT)
 _FORWARDING = ("Distributed", "Buffer", "Alias")
 
 

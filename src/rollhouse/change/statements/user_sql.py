@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from rollhouse.change.statements.staleness import INSERTS, StatementImpact, resolve_effect
+from rollhouse.change.statements import staged_inserts
+from rollhouse.change.statements.staleness import StatementImpact, resolve_effect
 from rollhouse.errors import RollhouseError
 from rollhouse.model.coverage import FormerTtl, Span
 from rollhouse.model.pipeline import Pipeline, stores_seen_keys
 from rollhouse.project.settings import Settings
 from rollhouse.project.unique import seen_view
 from rollhouse.sql import output_clause
-from rollhouse.sql.effects import Action, Effect, read_effects
+from rollhouse.sql.effects import INSERTS, Action, Effect, read_effects
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.stream import Reading
 from rollhouse.state.records import Mark
@@ -39,9 +40,15 @@ def run(target: Target, settings: Settings, query: str, format: str, options: Ma
         engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
     statements = read_effects(engine.parser, query, database)
     with target.between_batches(changes_schema=True, to_repair=True):
+        staged = staged_inserts.staged_table(target.pipeline, statements)
+        if staged and len(texts := staged_inserts.one_by_one(engine.parser, query, staged, statements)) > 1:
+            return b"".join(run(target, settings, text, format, options) for text in texts)
         recorder = _Recorder(target, settings, statements)
         try:
-            output = engine.output_for_user(query, format, database, options)
+            if staged:
+                output = staged_inserts.insert(target, staged, query, format, database, options)
+            else:
+                output = engine.output_for_user(query, format, database, options)
         except RollhouseError:
             with suppress(RollhouseError):  # If this fails too, the record of the worst case stays.
                 recorder.finish(has_failed=True)

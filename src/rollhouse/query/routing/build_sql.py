@@ -1,10 +1,12 @@
 """Write the SQL for a route. Each table gives a partial result for each total, and an outer SELECT merges them."""
 
 from rollhouse.model.coverage import Span
+from rollhouse.model.stored_rows import final_rows
 from rollhouse.model.totals import Total, all_of
 from rollhouse.query.routing.aggregate_query import AggregateQuery
 from rollhouse.query.routing.matching import Match
 from rollhouse.query.routing.router import Route
+from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Call, Const, Expr
 from rollhouse.sql.quoting import literal, quote
 
@@ -13,24 +15,25 @@ FAR_BUCKET = (
 )
 
 
-def sql_for_route(route: Route, limit: int) -> tuple[str, dict[str, str]]:
+def sql_for_route(engine: Engine, route: Route, limit: int) -> tuple[str, dict[str, str]]:
     """Return the SQL and its parameters. Its columns are the groups, and then all of the measures."""
     query = route.query
     groups = [_alias(name) for name in query.groups]
     grouping = f" GROUP BY {', '.join(groups)}" if groups else ""
     if len(route.pieces) == 1:
         [(match, spans)] = route.pieces
-        keys, rows = _keys(query, match), _rows(query, match, spans)
+        keys, rows, having = _keys(query, match), _rows(engine, query, match, spans), [*filter(None, [match.having])]
         totals = [each.value for each in match.total_sqls]
     else:
-        pieces = []
+        pieces, having = [], []
         for match, spans in route.pieces:
             partials = [f"{each.partial.sql} AS __{n}" for n, each in enumerate(match.total_sqls)]
-            pieces.append(f"SELECT {', '.join(_keys(query, match) + partials)} FROM {_rows(query, match, spans)}")
-        keys, rows = groups, "(\n" + "\nUNION ALL\n".join(each + grouping for each in pieces) + "\n)"
+            piece = f"SELECT {', '.join(_keys(query, match) + partials)} FROM {_rows(engine, query, match, spans)}"
+            pieces.append(piece + grouping + (f" HAVING {match.having.sql}" if match.having else ""))
+        keys, rows = groups, "(\n" + "\nUNION ALL\n".join(pieces) + "\n)"
         totals = [_merge(total, Const(f"__{n}")) for n, total in enumerate(query.totals)]
     measures = [f"{query.computed(name, totals).sql} AS {_alias(name)}" for name in query.measures]
-    having = [each.bound(Const(_alias(name)), f"h{n}") for n, (name, each) in enumerate(query.having)]
+    having += [each.bound(Const(_alias(name)), f"h{n}") for n, (name, each) in enumerate(query.having)]
     order = {each.field: each.direction.upper() for each in query.request.order}
     order |= {name: "ASC" for name in query.groups if name not in order}
     sql = "".join(
@@ -63,7 +66,7 @@ def _keys(query: AggregateQuery, match: Match) -> list[str]:
     return [f"{expr.sql} AS {_alias(name)}" for name, expr in zip(query.groups, match.groups, strict=True)]
 
 
-def _rows(query: AggregateQuery, match: Match, spans: list[Span]) -> str:
+def _rows(engine: Engine, query: AggregateQuery, match: Match, spans: list[Span]) -> str:
     table, conditions = match.table, list(match.conditions)
     if not spans:
         conditions.append(Const("0"))
@@ -74,7 +77,8 @@ def _rows(query: AggregateQuery, match: Match, spans: list[Span]) -> str:
         conditions.append(Const(f"NOT throwIf(ifNull({all_of([*conditions, wraps]).sql}, 0), {literal(FAR_BUCKET)})"))
     is_final = table is query.dataset.table and table.has_parts and not table.keeps_every_row
     where = f" WHERE {all_of(conditions).sql}" if conditions else ""
-    return f"{table.name.sql}{' FINAL' * is_final}{where}"
+    is_final |= match.candidate.contents.is_recomputed
+    return (final_rows(engine, table, table.name) if is_final else table.name.sql) + where
 
 
 def _merge(total: Total, partials: Expr) -> Expr:

@@ -75,6 +75,10 @@ class Contents:
     """For each value that is stored in a wider type, the cast that restores it."""
     above: frozenset["Contents"] = frozenset()
     """The contents of the table that feeds this one."""
+    is_signed: bool = False
+    """Whether rows are taken back from it, so that it may hold groups whose count adds up to zero."""
+    is_recomputed: bool = False
+    """Whether a view with FINAL replaces its groups, so that it is read with FINAL too."""
 
     @cached_property
     def readers(self) -> dict[Expr, Expr]:
@@ -143,7 +147,7 @@ class Candidates:
                 wanted = self._through(wanted, view)
             yield base, wanted
             views = self._pipeline.views_into(table.name)
-            if not views or self._obstacle(views[0]) or views[0].select.group_by is not None:
+            if not views or self._obstacle(views[0]) or views[0].is_final or views[0].select.group_by is not None:
                 return
             table, path = self._pipeline.tables[views[0].source], [views[0], *path]
             if not self._keeps_rows(table):
@@ -162,13 +166,22 @@ class Candidates:
             if table is None or table.name in self._seen or stores_seen_keys(table.name):
                 continue
             try:
-                if reason := refusal or self._obstacle(view):
+                if reason := self._misreading(contents, view, refusal) or self._obstacle(view):
                     raise UnusableError(reason)
-                if not (table.is_rollup or self._keeps_rows(table)):
+                if not (table.is_rollup or view.is_final or self._keeps_rows(table)):
                     raise UnusableError(f"{table.name.table} replaces rows")
                 self._descend(self._through(contents, view), wanted, "")
             except UnusableError as error:
                 self._descend(replace(contents, table=table), wanted, str(error))
+
+    def _misreading(self, source: Contents, view: View, refusal: str) -> str:
+        """Return why `view` sees other rows of `source` than the dataset does. `refusal` is that of its other views."""
+        name = source.table.name.table
+        if not view.is_final:
+            return refusal or (f"it counts rows that {name} replaces" if source.is_recomputed else "")
+        if source.table is self.own.table:
+            return ""
+        return refusal or ("" if source.is_recomputed else f"it leaves out rows that {name} replaces")
 
     def _obstacle(self, view: View) -> str:
         """Return why the destination's rows are not just what `view` makes of its source's, or '' if they are."""
@@ -209,6 +222,8 @@ class Candidates:
             raise UnusableError(f"{view.name.table} filters on totals")
         where = conjuncts(select.where and substitute(select.where, source.values))
         given = {column.name: column.type for column in view.definition.columns}
+        is_recomputed = view.is_final and table.is_replacing
+        is_signed = source.is_signed or (view.is_final and not is_recomputed)
         values: dict[str, Expr] = {}
         totals: dict[str, Total] = {}
         originals: dict[Expr, Expr] = {}
@@ -216,7 +231,7 @@ class Candidates:
             column, merge = table.columns.get(name), table.merges.get(name)
             if column is None or merge is None:
                 continue
-            merge = Merge.NEVER if self._keeps_rows(table) else merge
+            merge = Merge.NEVER if is_recomputed or self._keeps_rows(table) else merge
             is_value = not aggregates_of(expr) and columns_of(expr) <= source.values.keys()
             if is_value and (
                 merge is Merge.NEVER or (merge in (Merge.KEY, Merge.ANY) and key_decides(self._pipeline, view, expr))
@@ -225,8 +240,11 @@ class Candidates:
                 values[name] = _stored(table, column, value, given[name])
                 if values[name] != value and is_repeatable(value) and column.type.holds_every(given[name]):
                     originals[value] = Call("CAST", (Ref(name), Const(literal(given[name].sql))))
-            elif total := self._total(source, view, column, expr, given[name]):
-                totals[name] = total
+            elif total := self._total(source, view, column, merge, expr, given[name]):
+                # Once its last value is taken back, a sum is 0 where the rows would give NULL.
+                is_nullable = any(each.nullable for each in (given[name], *given[name].inner[1:2]))
+                if not (is_signed and total.function == "sum" and is_nullable):
+                    totals[name] = total
         computed = {name for name, each in table.columns.items() if each.default and name not in select.outputs}
         computed -= {name for name in computed if table.merges.get(name) in (Merge.SUM, Merge.FUNCTION)}
         is_row_wise = source.totals is None and select.group_by is None and not table.is_rollup
@@ -238,11 +256,15 @@ class Candidates:
             source.where | {each if is_repeatable(each) else Opaque(f"the filter of {view.name}") for each in where},
             originals,
             frozenset([source]),
+            is_signed,
+            is_recomputed,
         )
 
-    def _total(self, source: Contents, view: View, column: Column, expr: Expr, given: Type) -> Total | None:
-        """Return the aggregate in `column`, if the destination merges it correctly and its type loses nothing."""
-        merge, function = self._pipeline.tables[view.destination].merges[column.name], column.type.merged_by
+    def _total(
+        self, source: Contents, view: View, column: Column, merge: Merge, expr: Expr, given: Type
+    ) -> Total | None:
+        """Return the aggregate in `column`, if its `merge` combines it correctly and its type loses nothing."""
+        function = column.type.merged_by
         combined = "sum" if merge is Merge.SUM else (traits(function.name).merged_by or "") if function else ""
         inner = expr.args[0] if isinstance(expr, Call) and _WIDENING.fullmatch(expr.name) else expr
         total = None

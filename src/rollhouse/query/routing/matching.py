@@ -62,6 +62,8 @@ class Match:
     """The moment from which the table's buckets fit inside the query's."""
     caveat: str
     """Why the table may lack a group whose measures are all zero. Empty if it lacks none."""
+    having: Expr | None = None
+    """The condition that a group has rows left, if rows are taken back from the table."""
 
     @property
     def table(self) -> Table:
@@ -138,7 +140,19 @@ class _Matcher:
         if contents.may_drop_keys:
             self._caveat = "a Summing table drops a key whose sums are all zero; add a count() to it"
         caveat = self._caveat if groups else ""
-        return Match(self._candidate, (*groups,), (*conditions,), (*total_sqls,), self._time, self._fits_from, caveat)
+        having = self._has_rows() if contents.is_signed and groups else None
+        return Match(
+            self._candidate, (*groups,), (*conditions,), (*total_sqls,), self._time, self._fits_from, caveat, having
+        )
+
+    def _has_rows(self) -> Expr:
+        count = Total("count")
+        for name, total in (self._contents.totals or {}).items():
+            if total == count:
+                return Call(
+                    "notEquals", (_from_totals(self._contents, name, count, [], Type("UInt64")).value, Const("0"))
+                )
+        raise UnusableError("it lacks a count(), which tells the groups whose rows are all gone")
 
     def _over_base(self, expr: Expr) -> Expr:
         return substitute(expr, self._wanted.values)
@@ -227,14 +241,14 @@ class _Matcher:
         # A function that ignores repeats gives the same over a rollup's keys as over the rows.
         own = wanted.traits
         is_of_set = own.ignores_repeats and own.is_repeatable(has_parameters=True) and not own.picks_by
-        is_of_keys = is_of_set and wanted.function in FUNCTIONS and not contents.may_drop_keys
-        if contents.totals is None or (
+        is_of_keys = is_of_set and wanted.function in FUNCTIONS and not (contents.may_drop_keys or contents.is_signed)
+        if (contents.totals is None and not contents.is_signed) or (
             is_of_keys and all(rewrite(each, self._known) for each in (*wanted.args, *conditions))
         ):
             args = tuple(self._needed(arg, str(total)) for arg in wanted.args)
             conditions = frozenset(self._needed(each, str(total)) for each in conditions)
             return self._cast(self._from_rows(replace(wanted, args=args, conditions=conditions)), total, partial)
-        for name, stored in contents.totals.items():
+        for name, stored in (contents.totals or {}).items():
             rest = [rewrite(each, self._known) for each in conditions - stored.conditions]
             if (
                 stored.state == wanted.state

@@ -15,7 +15,7 @@ import re
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from rollhouse.errors import EngineError, RollhouseError
 from rollhouse.fsync import sync
-from rollhouse.model.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline, View
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.state.journal import Journal
 from rollhouse.state.records import Mark
@@ -66,6 +66,8 @@ class EmbeddedStage(Stage):
         """Whether each part that the copies list is still there."""
         self._is_read = False
         """Whether a view names its source twice, and so reads more of it than the rows in hand."""
+        self._was_followed = False
+        """Whether views with FINAL have read the copies, which must hold only the next batch when they do again."""
         self._deleting: list[Future[None]] = []
         self._embedded, self._failures = engine, engine.disk.failures
 
@@ -96,8 +98,12 @@ class EmbeddedStage(Stage):
             self._is_whole = True
         return Part(part.table, path)
 
+    def follow(self, table: Name, views: Sequence[View]) -> None:
+        self._was_followed |= bool(views)
+        super().follow(table, views)
+
     def after_commit(self) -> None:
-        if self._is_read or not self._is_whole or len(self._linked) >= _MOST_LINKED:
+        if self._is_read or self._was_followed or not self._is_whole or len(self._linked) >= _MOST_LINKED:
             self.clear()
 
     def clear(self) -> None:
@@ -111,7 +117,7 @@ class EmbeddedStage(Stage):
             ]
             self._engine.execute("; ".join(f"ATTACH TABLE {copy}" for copy in copies))
             self._deleting = [_DELETER.submit(shutil.rmtree, each) for each in discarded]
-        self._linked, self._filled, self._is_whole = set(), set(), True
+        self._linked, self._filled, self._is_whole, self._was_followed = set(), set(), True, False
 
     def close(self) -> None:
         wait(self._deleting)

@@ -23,6 +23,7 @@ from rollhouse.sql.secrets import HIDDEN, hide_secrets
 from rollhouse.sql.stream import Reading, Stream
 from rollhouse.targets.embedded.engine import Embedded
 
+_PRUNES_AFTER_FINAL = (26, 11)
 OLDEST = (25, 3)
 
 _T = TypeVar("_T")
@@ -221,6 +222,7 @@ class Server(Engine):
         self.timezone = str(zone).replace("Etc/UTC", "UTC")
         types = zip(("Date32", "DateTime64"), years, strict=True)
         self.narrow_times = frozenset(name for name, year in types if year != beyond)
+        self.prunes_before_final = self.version < _PRUNES_AFTER_FINAL
 
     def _refuse_if_old(self, version: str) -> None:
         if version and _release(version) < OLDEST:
