@@ -17,6 +17,7 @@ from benchmarks import (
     shapes,
     trickle,
     unique,
+    updates,
     watched,
 )
 from benchmarks.harness import reporting_steal
@@ -30,6 +31,7 @@ MODULES = (
     shapes,
     load,
     unique,
+    updates,
     trickle,
     neighbours,
     check,

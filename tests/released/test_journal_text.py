@@ -34,6 +34,7 @@ RECORDS = [
     ("early_ends", [values.Partition(T, "topic", 3), values.EarlyEnd(5, "c", "t")], "early end", '["db.a table", "topic", 3]', '[5, "c", "t"]'),
     ("message_counts", [T, values.MessageCounts(9, 1)], "messages", "db.a table", "[9, 1]"),
     ("notifications", [T, 4], "notification", "db.a table", "4"),
+    ("snapshots", [T, values.Snapshot(8, 9)], "snapshot", "db.a table", "[8, 9]"),
     ("files", [(T, "hash"), {"messages": 1, "layout": "l", "done": False}], "file", "db.a table hash", '{"messages": 1, "layout": "l", "done": false}'),
     ("file_hashes", [(T, "/a b.csv"), "hash"], "file name", "db.a table /a b.csv", '"hash"'),
     ("requests", ["key", {"digest": "d", "reply": {"accepted": 1}}], "request", "key", '{"digest": "d", "reply": {"accepted": 1}}'),

@@ -84,7 +84,8 @@ def init(
     """Start a project from a template.
 
     The templates are starter (one table and a daily rollup), analytics (page views), betting (a fan-out, a dictionary
-    and retention tiers), shop (event-sourced) and stream (Kafka). No file is overwritten.
+    and retention tiers), cdc (changing rows from Debezium), shop (event-sourced) and stream (Kafka). No file is
+    overwritten.
 
     Examples:
         rollhouse init

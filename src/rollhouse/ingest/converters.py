@@ -3,19 +3,24 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from rollhouse.errors import InputError, RollhouseError, WarehouseError
 from rollhouse.ingest.batch import Batch
 from rollhouse.ingest.convert.converter import Converter
 from rollhouse.ingest.convert.event_rules import Rules, rules_for
 from rollhouse.ingest.convert.rows import Rows
+from rollhouse.ingest.debezium import envelope
+from rollhouse.ingest.debezium.fields import Destination
 from rollhouse.ingest.formats import registry as formats
 from rollhouse.ingest.formats.base import DecodeContext
+from rollhouse.ingest.formats.json_events import JsonEvents
 from rollhouse.ingest.formats.schema_registry import URL_SETTING, SchemaRegistry
 from rollhouse.model.pipeline import is_internal
 from rollhouse.project.project import Project
 from rollhouse.project.settings import Settings
 from rollhouse.sql.quoting import Name
+from rollhouse.state.values import Snapshot
 from rollhouse.targets.target import Target
 
 _MOST_FOR_INSERTS = 256
@@ -28,6 +33,8 @@ class Converted:
     batch: Batch
     converter: Converter
     rows: Rows
+    snapshots: tuple[Snapshot, Snapshot] | None = None
+    """For change events, the last snapshot that they were read after, and the last one after them."""
 
 
 class Converters:
@@ -41,6 +48,7 @@ class Converters:
         self._target, self._project, self._engine = target, project, target.engine.local
         self._scratch = self._engine.create_scratch()
         self._known: dict[tuple[Name, tuple[str, ...] | None], Converter] = {}
+        self._destinations: WeakKeyDictionary[Converter, Destination] = WeakKeyDictionary()
         self._schema_registries: dict[str, SchemaRegistry] = {}
 
     def close(self) -> None:
@@ -75,13 +83,43 @@ class Converters:
 
     def convert(self, batch: Batch, *, check_all: bool = False) -> Converted:
         """Decode the messages of `batch` in their format, and convert the events to rows."""
-        converter = self.for_batch(batch)
-        context = DecodeContext(self._engine, converter.column_types, lambda: self._schema_registry(batch.source))
+        converter, snapshots = self.for_batch(batch), None
+        destination = self._destination(batch, converter)
+        context = DecodeContext(
+            self._engine,
+            (lambda _: envelope.column_types(destination)) if destination else converter.column_types,
+            lambda: self._schema_registry(batch.source),
+            is_from_connect=bool(destination),
+        )
         try:
             events = formats.of_layout(batch.layout).decode(batch, context)
-            return Converted(batch, converter, converter.convert(batch, events, self._scratch, check_all=check_all))
+            if destination and type(events) is JsonEvents:
+                before = self._last_snapshot(batch)
+                events, after = envelope.open_all(destination, batch, events, before)
+                snapshots = before, after
+            rows = converter.convert(batch, events, self._scratch, check_all=check_all)
+            return Converted(batch, converter, rows, snapshots)
         except OSError as error:
             raise WarehouseError(f"cannot hand a batch to the engine: {error}") from error
+
+    def is_current(self, converted: Converted) -> bool:
+        """Tell whether converting the batch now would give the same rows."""
+        batch, snapshots = converted.batch, converted.snapshots
+        is_in_step = not snapshots or snapshots[0] == self._last_snapshot(batch)
+        return converted.converter is self.for_batch(batch) and is_in_step
+
+    def _last_snapshot(self, batch: Batch) -> Snapshot:
+        return self._target.journal.snapshots.get(batch.table, Snapshot())
+
+    def _destination(self, batch: Batch, converter: Converter) -> Destination | None:
+        """Return the batch's table, if it takes change events. The rows of an INSERT have no envelope."""
+        settings, pipeline = converter.rules.settings, self._target.pipeline
+        if settings.envelope == "none" or batch.layout.columns is not None:
+            return None
+        if not (found := self._destinations.get(converter)) or found.pipeline is not pipeline:
+            found = Destination(self._engine, pipeline, pipeline.table(batch.table), settings, converter.matcher)
+        self._destinations[converter] = found
+        return found
 
     def _rules(self, table: Name) -> Rules:
         settings = self._project.settings

@@ -51,6 +51,8 @@ class Matcher:
         """If an INSERT has `listed` some columns, no field fills the others."""
         self._table = table.name
         self._settings = settings
+        self.has_envelope = settings.envelope != "none"
+        """Whether an event's own fields are an envelope's, so that only those of the row inside it are matched."""
         self._wanted = {column.name: settings.fields.get(column.name, column.name) for column in table.insertable}
         self.positional = tuple(listed or self._wanted.values())
         """The field names of a row that has no header: one for each column, in order."""

@@ -134,7 +134,7 @@ class Writer:
                         return commit.receipt
                     if approved not in (None, target.pipeline):
                         continue
-                    if is_current := commit.converted.converter is self._converters.for_batch(batch):
+                    if is_current := self._converters.is_current(commit.converted):
                         self._refuse_if_held(batch)
                         if self._stage_rows(commit.converted, runs):
                             return self._commit_staged(commit)
@@ -200,6 +200,8 @@ class Writer:
         stage = target.batch_stage()
         dead_letters.add_to_stage(self._engine, stage, replace(batch, layout=rows.events.layout), rejections)
         marks = [*batch.marks, *batch.replies(receipt)]
+        if (snapshots := commit.converted.snapshots) and snapshots[0] != snapshots[1]:
+            marks.append(journal.snapshots.set(batch.table, snapshots[1]))
         if receipt.messages and not batch.virtual:  # Only rows from Kafka can be replayed.
             marks.append(journal.written_directly.add(batch.table))
         if not batch.copy_of:

@@ -17,7 +17,7 @@ from rollhouse.project.catalog import build_pipeline, read_definitions, type_ove
 from rollhouse.project.files import Place, SchemaFiles, add_generated, read_files
 from rollhouse.project.kafka_tables import Subscription
 from rollhouse.project.plugin import GeneratedSource
-from rollhouse.project.settings import FILE, Settings
+from rollhouse.project.settings import DELETED, FILE, VERSION, Settings
 from rollhouse.project.ttl_range import wrapping_ttls
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Expr, show
@@ -63,8 +63,15 @@ def read_schema(engine: Engine, project: Path, settings: Settings, generated: Se
         table = schema.pipeline.tables.get(settings.name(text))
         if table is None:
             raise SettingsError(f"{FILE}: sources.{text}: no file declares a table {settings.name(text)}")
-        if unknown := [name for name in source.fields if name not in table.columns]:
-            raise SettingsError(f"{FILE}: sources.{text}.fields: {table.name} has no column {unknown[0]!r}")
+        for setting, names in (("fields", source.fields), ("encodings", source.encodings)):
+            if unknown := [name for name in names if name not in table.columns]:
+                raise SettingsError(f"{FILE}: sources.{text}.{setting}: {table.name} has no column {unknown[0]!r}")
+        taken = {source.fields.get(column.name, column.name) for column in table.insertable}
+        if source.envelope != "none" and (lacking := [name for name in (VERSION, DELETED) if name not in taken]):
+            raise SettingsError(
+                f"{FILE}: sources.{text}.envelope: {table.name} needs the columns {VERSION} UInt64 and "
+                f'{DELETED} UInt8; or name another, as in fields = {{ other = "{lacking[0]}" }}'
+            )
         if source.unique and schema.pipeline.views_into(table.name):
             raise SettingsError(
                 f"{FILE}: sources.{text}.unique: a view feeds {table.name}; set it on that view's source"

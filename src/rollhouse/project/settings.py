@@ -14,6 +14,8 @@ from rollhouse.project.toml import Names, Seconds, Section, read_toml
 from rollhouse.sql.quoting import Name
 
 FILE = "rollhouse.toml"
+VERSION, DELETED = "_version", "_deleted"
+"""The fields that an envelope adds to the row of a change event."""
 
 _SHORTENING = re.compile(
     r"\w*overflow_mode\w*|limit|offset|skip_unavailable\w*|partial_result\w*|additional_\w+_filters?"
@@ -34,6 +36,11 @@ class SourceSettings(Section):
 
     fields: dict[str, str] = {}
     """The field that fills a column, in place of the column's own name, as in `{ user_id = "payload.user.id" }`."""
+    envelope: Literal["none", "debezium"] = "none"
+    """`"debezium"` reads each JSON or Avro event as a change event, and fills `_version` and `_deleted` from it."""
+    encodings: dict[str, str] = {}
+    """For change events without a schema, how a column's values are written: `days`, `milliseconds`, `microseconds`,
+    `nanoseconds`, `decimal(SCALE)` or `bytes` in base64, or `plain`. As in `{ amount = "decimal(2)" }`."""
     date_order: Literal["unset", "dmy", "mdy"] = "unset"
     """Whether `03/01/2026` starts with the day or the month. While it is unset, such a date is a dead letter."""
     decimal_mark: Literal["unset", ".", ","] = "unset"
@@ -61,6 +68,24 @@ class SourceSettings(Section):
     """Whether other applications insert into this table on the server."""
     cut_over: str | None = None
     """With `other_writers`, the column that holds each row's time of arrival. Needed before ClickHouse 26.8."""
+
+    @field_validator("encodings")
+    @classmethod
+    def _known_encodings(cls, encodings: dict[str, str]) -> dict[str, str]:
+        encodings = {column: "".join(text.lower().split()) for column, text in encodings.items()}
+        for column, text in encodings.items():
+            if not re.fullmatch(r"days|(milli|micro|nano)seconds|decimal\(\d\d?\)|bytes|plain", text):
+                known = "days, milliseconds, microseconds, nanoseconds, decimal(SCALE), bytes or plain"
+                raise ValueError(f"{column}: {text!r:.60} is not an encoding; write {known}")
+        return encodings
+
+    @model_validator(mode="after")
+    def _has_what_is_encoded(self) -> "SourceSettings":
+        if self.encodings and self.envelope == "none":
+            raise ValueError('encodings has no effect without envelope = "debezium"')
+        if self.envelope != "none" and self.reader == "engine":
+            raise ValueError("an envelope needs Rollhouse's own reader")
+        return self
 
 
 class AggregateSettings(Section):

@@ -37,6 +37,28 @@ def unmarked(text: str) -> str:
     return f"""replaceRegexpAll({text}, '"?{_MARKED}"?', '\\\\1')"""
 
 
+def marked_if_long(document: str) -> str:
+    """Like `marked`, but quicker for a document whose long numbers are integers that 64 bits hold."""
+    return f"if({_may_lose_digits(document)}, {marked(document)}, {document})"
+
+
+def unmarked_if_any(text: str) -> str:
+    """Like `unmarked`, but quicker for a text that has no marks."""
+    return f"if(position({text}, '{_OPEN}') > 0, {unmarked(text)}, {text})"
+
+
+def members(document: str) -> str:
+    """Return SQL for an array of the name and the JSON of each member of an object."""
+    restored = (
+        f"arrayMap(__member -> (__member.1, {unmarked('__member.2')}), JSONExtractKeysAndValuesRaw({marked(document)}))"
+    )
+    return f"if({_may_lose_digits(document)}, {restored}, JSONExtractKeysAndValuesRaw({document}))"
+
+
+def _may_lose_digits(document: str) -> str:
+    return f"match({document}, '[0-9]{{20}}|[0-9][.][0-9]{{8}}|[0-9]{{8}}[.][0-9]')"
+
+
 def marked_numbers(document: str) -> str:
     """Return SQL for an array of the marked numbers in `document`, as they were written."""
     return f"extractAll({document}, '{_MARKED}')"

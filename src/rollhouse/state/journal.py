@@ -21,6 +21,7 @@ from rollhouse.state.values import (
     MessageCounts,
     OpenCommit,
     Partition,
+    Snapshot,
     Staleness,
     TopicId,
     Verdict,
@@ -78,6 +79,7 @@ class Journal(Storage):
         self.message_counts = Records(self, "messages", BY_TABLE, _fields(MessageCounts))
         self.notifications = Records[Name, int](self, "notification", BY_TABLE)
         """The last position that was read in an application's notification log."""
+        self.snapshots = Records(self, "snapshot", BY_TABLE, _fields(Snapshot))
         self.files = Records[tuple[Name, str], FileProgress](self, "file", _BY_TABLE_AND_TEXT)
         """By table and the hash of the file's content."""
         self.file_hashes = Records[tuple[Name, str], str](self, "file name", _BY_TABLE_AND_TEXT)

@@ -49,6 +49,15 @@ class Fault(NamedTuple):
     message: str
 
 
+class Snapshot(NamedTuple):
+    """The last snapshot whose rows came as change events."""
+
+    position: int = 0
+    """Where it was taken in PostgreSQL's log."""
+    began: int = 0
+    """When, in milliseconds. 0 for an incremental one, which is taken while changes stream."""
+
+
 class Partition(NamedTuple):
     """A Kafka partition, as one source reads it."""
 

@@ -356,3 +356,52 @@ def test_a_password_with_a_slash_logs_in_and_is_not_printed(registry, written):
     assert "hunter" not in str(refused.value)
     registry.login = b"me:hunter/2+#?@"
     assert client.schemas(1) == [json.dumps(SCHEMAS[1])]
+
+
+def test_change_events_as_kafka_connect_writes_them(serve, broker, registry):
+    def named(type, name, **more):
+        return {"type": type, "connect.name": name, **more}
+
+    def record(name, **fields):
+        return {"type": "record", "name": name, "fields": [{"name": n, "type": t} for n, t in fields.items()]}
+
+    row = record(
+        "Value",
+        id="long",
+        amount=named("bytes", "org.apache.kafka.connect.data.Decimal", logicalType="decimal", precision=12, scale=2),
+        rate=[
+            "null",
+            record("D", scale="int", value="bytes") | {"connect.name": "io.debezium.data.VariableScaleDecimal"},
+        ],
+        code="string",
+        placed=named("int", "io.debezium.time.Date"),
+        created=named("long", "io.debezium.time.MicroTimestamp"),
+        blob=["null", "bytes"],
+    )
+    schema = record(
+        "Envelope", before=["null", row], after=["null", "Value"], source=record("S", lsn=["null", "long"]), op="string"
+    )
+    registered = register(registry, "orders-value", schema)
+
+    def change(op, lsn, **values):
+        body, images = io.BytesIO(), {"before": None, "after": None, "before" if op == "d" else "after": values}
+        fastavro.schemaless_writer(body, schema, {**images, "source": {"lsn": lsn}, "op": op})
+        return prefixed(registered, body.getvalue())
+
+    rate = {"scale": 3, "value": (-1234).to_bytes(2, signed=True)}
+    whole = {"amount": Decimal("19.90"), "rate": rate, "code": "1234", "placed": 20513, "created": 1772366400_000001}
+    nothing = {"amount": Decimal(0), "rate": None, "code": "", "placed": 0, "created": 0, "blob": None}
+    toast = change("u", 32, id=1, blob=b"__debezium_unavailable_value", **whole)
+    broker.create_topic("events", 1)
+    messages = [change("r", 8, id=1, blob=b"\xff\0", **whole), change("c", 16, id=2, blob=None, **whole)]
+    produce(broker, "events", [*messages, change("d", 24, id=2, **nothing), None, toast])
+    url = f", format_avro_schema_registry_url = '{registry.url}'"
+    sql = f"""CREATE TABLE q (id UInt8, amount Decimal(12, 2), rate Decimal(9, 4), code UInt16, placed Date,
+    created DateTime64(6, 'Asia/Tokyo'), blob String, _version UInt64, _deleted UInt8) {kafka_engine(format="AvroConfluent", more=url)};
+    CREATE MATERIALIZED VIEW t ENGINE = ReplacingMergeTree(_version, _deleted) ORDER BY id AS SELECT * FROM q"""
+    _, house = serve(sql, '[sources.q]\nenvelope = "debezium"', broker=broker)
+    wait_for(lambda: [letter.payload for letter in house.dead_letters()], [toast], 20)
+    stored = house.sql("SELECT id, amount, rate, code, toString(placed), toString(created), hex(blob) FROM t FINAL")
+    assert stored.rows == [
+        (1, Decimal("19.9"), Decimal("-1.234"), 1234, "2026-03-01", "2026-03-01 12:00:00.000001", "FF00")
+    ]

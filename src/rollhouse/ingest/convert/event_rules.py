@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from rollhouse.project.settings import Settings, SourceSettings
+from rollhouse.project.settings import DELETED, VERSION, Settings, SourceSettings
 from rollhouse.sql.quoting import Name, quote
 
 
@@ -33,6 +33,9 @@ class Rules:
 
 def rules_for(settings: Settings, table: Name) -> Rules:
     source = settings.source(table)
+    if source.envelope != "none":  # So that a row's own `version` is no loose match for `_version`.
+        exact = {name: name for name in (VERSION, DELETED) if name not in source.fields.values()}
+        source = source.model_copy(update={"fields": exact | source.fields})
     if source.unique is None:
         return Rules(table, source)
     is_empty = " AND ".join(f"ifNull(toString({quote(name)}), '') = ''" for name in source.unique.key)

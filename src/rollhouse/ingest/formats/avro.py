@@ -34,7 +34,9 @@ class AvroConfluent(Format):
         decoded: dict[int, bytes] = {}
         for id, bodies in _bodies_by_schema(events, _header_ids(batch)).items():
             try:
-                schema = avro_schema.rewritten(registry.schemas(id), context.column_types)
+                schema = avro_schema.rewritten(
+                    registry.schemas(id), context.column_types, is_from_connect=context.is_from_connect
+                )
             except UnusableSchemaError as error:
                 for row in bodies:
                     events.reject(row, *error.args)

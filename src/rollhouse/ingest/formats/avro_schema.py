@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from rollhouse.ingest.formats import tagged_values
+from rollhouse.ingest.formats import connect, tagged_values
 from rollhouse.ingest.formats.base import ColumnTypes
 from rollhouse.ingest.formats.schema_registry import UnusableSchemaError
 from rollhouse.sql.types import Type
@@ -22,7 +22,7 @@ _PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "st
 _RECORDS = ("record", "error")
 _NAMED = (*_RECORDS, "enum", "fixed")
 _PARTS = {"array": "items", "map": "values"}
-_TIMES = {"long": r"(local-)?timestamp-(millis|micros|nanos)|time-micros", "int": "time-millis"}
+_TIMES = {"long": r"(local-)?timestamp-(millis|micros|nanos)|time-(micros|nanos)", "int": "time-millis"}
 _FIXED = {"uuid": 16, "duration": 12}
 _KNOWN_TO_ENGINE = (("int", "date"), ("string", "uuid"))
 _WIDEST_DECIMAL = 76
@@ -41,16 +41,25 @@ class Rewritten(NamedTuple):
     """Whether it has no such part, and is not too deep."""
 
 
-def rewritten(texts: Sequence[str], columns: ColumnTypes) -> Rewritten:
+def rewritten(texts: Sequence[str], columns: ColumnTypes, *, is_from_connect: bool = False) -> Rewritten:
     """Rewrite the last of some schemas, which may use the others' types. Raise UnusableSchemaError if it is invalid."""
     try:
         with _well_formed():
-            schemas = [json.loads(text) for text in texts]
+            schemas = [json.loads(text, object_hook=_with_logical_type if is_from_connect else None) for text in texts]
             rewriter = _Rewriter(dict(_definitions(schemas, "")), columns)
             type = rewriter.type(schemas[-1], "", _Place())
             return Rewritten(type, rewriter.suits_engine and _depth(type) <= _DEEPEST_FOR_ENGINE)
     except RecursionError:
         raise UnusableSchemaError("the message's schema is nested too deeply", "") from None
+
+
+def _with_logical_type(schema: dict[str, Any]) -> dict[str, Any]:
+    """Say in Avro's terms what a type means that Kafka Connect has named."""
+    name = str(schema.get("connect.name"))
+    if name == connect.VARIABLE_DECIMAL:
+        digits = {"type": {"type": "bytes", "logicalType": "decimal"}}
+        return schema | {"fields": [each | digits if each["name"] == "value" else each for each in schema["fields"]]}
+    return schema | {"logicalType": connect.TIMES[name]} if name in connect.TIMES else schema
 
 
 @contextmanager

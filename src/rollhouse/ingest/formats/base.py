@@ -115,6 +115,8 @@ class DecodeContext:
     engine: LocalEngine
     column_types: ColumnTypes
     schema_registry: Callable[[], SchemaRegistry]
+    is_from_connect: bool = False
+    """Whether Kafka Connect's names in a schema say what a value means."""
 
 
 class Format:

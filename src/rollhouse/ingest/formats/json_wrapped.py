@@ -35,7 +35,7 @@ def records_in(text: str, start: int, matcher: Matcher) -> Array | None:
     It is an event unless a field that no column takes holds objects which fill more columns than it does.
     Raise InputError if it is not clear which is meant, or if taking the records alone would lose values.
     """
-    if not re.compile(r"\[\s*\{").search(text, start):
+    if matcher.has_envelope or not re.compile(r"\[\s*\{").search(text, start):
         return None
     fields = list(_fields(text, start))
     match = matcher.match([name for name, _ in fields])
