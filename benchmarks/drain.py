@@ -4,14 +4,12 @@ import json
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-import rollhouse
 from benchmarks import kafka
-from benchmarks.harness import alike, apart, port_of, race, running, with_release
+from benchmarks.harness import alike, race, with_release
 from benchmarks.workload import TABLES, make_events
 from tests.front import Front
 
@@ -40,19 +38,7 @@ def consumer(brokers, folder, front, count, partitions=()):
 
 def _with_rollhouse(brokers, count, folder):
     kafka.project(folder, brokers)
-    apart(_switch, folder, "pause")
-    with running(folder) as process, ThreadPoolExecutor(1) as pool:
-        port_of(process)
-        pool.submit(apart, _switch, folder, "resume")
-        process.stderr.readline()  # It says that it is about to connect.
-        started = time.perf_counter()
-        kafka.wait_for_rollhouse(folder, count)
-        return time.perf_counter() - started, kafka.rollhouse_totals(folder)
-
-
-def _switch(folder, command):
-    with rollhouse.open(folder) as house:
-        getattr(house, command)("queue")
+    return kafka.drain(folder, count), kafka.rollhouse_totals(folder)
 
 
 def _with_engine(brokers, count, settings, folder):

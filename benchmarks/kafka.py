@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from decimal import Decimal
 from functools import cache
@@ -14,7 +15,8 @@ from sqlite3 import connect
 
 from confluent_kafka import Producer
 
-from benchmarks.harness import apart, deploy, first_row, wait_until
+import rollhouse
+from benchmarks.harness import apart, deploy, first_row, port_of, running, wait_until
 from benchmarks.workload import COLUMNS, DATASET, TABLES, TOTALS
 from tests.apache_kafka.cluster import Cluster, Topics
 from tests.front import Front
@@ -70,6 +72,23 @@ def wait_for_rollhouse(folder, count):
     with closing(connect(folder / ".rollhouse/journal.db")) as journal:
         wait_until(lambda: journal.execute(committed).fetchone()[0] == count, every=0.01)
     wait_until(lambda: not any(folder.glob(".rollhouse/engine/store/*/*/detached/*")), every=0.002)
+
+
+def drain(folder, count):
+    """Returns the seconds from creating the consumer of the table `queue` until `count` messages are stored."""
+    apart(_switch, folder, "pause")
+    with running(folder) as process, ThreadPoolExecutor(1) as pool:
+        port_of(process)
+        pool.submit(apart, _switch, folder, "resume")
+        process.stderr.readline()  # It says that it is about to connect.
+        started = time.perf_counter()
+        wait_for_rollhouse(folder, count)
+        return time.perf_counter() - started
+
+
+def _switch(folder, command):
+    with rollhouse.open(folder) as house:
+        getattr(house, command)("queue")
 
 
 def rollhouse_totals(folder):

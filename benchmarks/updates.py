@@ -12,30 +12,37 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import rollhouse
-from benchmarks.harness import apart, deploy, race
+from benchmarks import kafka
+from benchmarks.harness import apart, deploy, first_row, race
 
-_TABLES = """
-CREATE TABLE orders (id UInt64, status LowCardinality(String), amount Decimal(12, 2), placed Date, _version UInt64,
-                     _deleted UInt8) ENGINE = {engine} ORDER BY id;
+_COLUMNS = (
+    "id UInt64, status LowCardinality(String), amount Decimal(12, 2), placed Date, _version UInt64, _deleted UInt8"
+)
+_TABLES = (
+    f"CREATE TABLE orders ({_COLUMNS})"
+    + """
+ENGINE = {engine} ORDER BY id;
 CREATE TABLE by_status (status String, n Int64, revenue Decimal(38, 2), _version UInt8, _deleted UInt8)
 ENGINE = {rollup} ORDER BY status;
 CREATE MATERIALIZED VIEW v {refresh} TO by_status AS
 SELECT status, count() AS n, sum(amount) AS revenue FROM orders {final} GROUP BY status
 """
+)
 _REPLACING, _SUMMING = "ReplacingMergeTree(_version, _deleted)", "SummingMergeTree((n, revenue))"
 _APPENDED = _TABLES.format(engine="MergeTree", rollup=_SUMMING, refresh="", final="")
 _FOLLOWED = _TABLES.format(engine=_REPLACING, rollup=_SUMMING, refresh="", final="FINAL")
 _RECOMPUTED = _TABLES.format(engine=_REPLACING, rollup=_REPLACING, refresh="", final="FINAL")
 _REFRESHED = _TABLES.format(engine=_REPLACING, rollup="MergeTree", refresh="REFRESH EVERY 1 SECOND", final="FINAL")
+_DEBEZIUM = '[sources.orders]\nenvelope = "debezium"\nencodings = { amount = "decimal(2)" }'
+_TOTALS = "SELECT sum(n), sum(revenue) FROM by_status FINAL"
 _STATUSES = ["new", "paid", "shipped", "refunded"]
 _BATCH, _EVERY, _SECONDS = 100, 0.1, 10
 
 
 def run(count, runs):
-    with TemporaryDirectory() as folder:
-        for rows in (count, 10 * count):
-            _throughput(Path(folder), rows, count, runs)
-            _staleness(rows, runs)
+    for rows in (count, 10 * count):
+        _throughput(rows, count, runs)
+        _staleness(rows, runs)
 
 
 def _updates(rows, count, first=1):
@@ -51,25 +58,45 @@ def _as_change_event(row):
     return {"before": None, "after": after, "source": {"lsn": row["_version"]}, "op": "u"}
 
 
-def _throughput(folder, rows, count, runs):
+def _throughput(rows, count, runs):
     updates = list(_updates(rows, count))
-    for name, events in (("rows", updates), ("changes", map(_as_change_event, updates))):
-        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in events))
     cents = [(each["id"], round(each["amount"] * 100)) for each in updates]
     appended = rows + count, Decimal(100 * rows + sum(each for _, each in cents)) / 100
     replaced = rows, Decimal(100 * rows + sum(each - 100 for each in dict(cents).values())) / 100
-    debezium = '[sources.orders]\nenvelope = "debezium"\nencodings = { amount = "decimal(2)" }'
+    lines = [json.dumps(each) for each in updates]
+    title = f"updates: {count:,} events for random keys of {rows:,} rows"
+    with kafka.topic(lines) as brokers:
+        contenders = {
+            "appended, with an ordinary view": (appended, partial(_drain, _APPENDED, rows, brokers, count)),
+            "as updates, with FINAL": (replaced, partial(_drain, _FOLLOWED, rows, brokers, count)),
+        }
+        race(f"{title}, from Kafka", runs, contenders, events=count)
+    with TemporaryDirectory() as folder:
+        (plain := Path(folder, "rows.jsonl")).write_text("\n".join(lines))
+        (changes := Path(folder, "changes.jsonl")).write_text(
+            "\n".join(json.dumps(_as_change_event(each)) for each in updates)
+        )
+        contenders = {
+            "appended, with an ordinary view": (appended, partial(apart, _load, _APPENDED, "", rows, plain)),
+            "as updates, with FINAL": (replaced, partial(apart, _load, _FOLLOWED, "", rows, plain)),
+            "as updates, each changed group computed anew": (
+                replaced,
+                partial(apart, _load, _RECOMPUTED, "", rows, plain),
+            ),
+            "as Debezium's events, with FINAL": (replaced, partial(apart, _load, _FOLLOWED, _DEBEZIUM, rows, changes)),
+        }
+        race(f"{title}, from a file", runs, contenders, events=count)
 
-    def loading(sql, name, toml=""):
-        return partial(apart, _load, sql, toml, rows, folder / f"{name}.jsonl")
 
-    contenders = {
-        "appended, with an ordinary view": (appended, loading(_APPENDED, "rows")),
-        "as updates, with FINAL": (replaced, loading(_FOLLOWED, "rows")),
-        "as updates, each changed group computed anew": (replaced, loading(_RECOMPUTED, "rows")),
-        "as Debezium's events without a schema": (replaced, loading(_FOLLOWED, "changes", debezium)),
-    }
-    race(f"updates: {count:,} events for random keys of {rows:,} rows", runs, contenders, events=count)
+def _drain(sql, rows, brokers, count, folder):
+    engine = f"Kafka('{brokers}', 'events', '{folder.name}', 'JSONEachRow')"
+    queue = f"CREATE TABLE queue ({_COLUMNS}) ENGINE = {engine}; CREATE MATERIALIZED VIEW q TO orders AS SELECT * FROM queue"
+    apart(_prepare, folder, f"{sql}; {queue}", rows)
+    return kafka.drain(folder, count), apart(first_row, folder, _TOTALS)
+
+
+def _prepare(folder, sql, rows):
+    _filled(folder, sql, rows).close()
 
 
 def _filled(folder, sql, rows):
@@ -85,7 +112,7 @@ def _load(sql, toml, rows, file, folder):
     with _filled(folder, sql, rows) as house:
         started = time.perf_counter()
         house.load("orders", file)
-        return time.perf_counter() - started, house.sql("SELECT sum(n), sum(revenue) FROM by_status FINAL").rows[0]
+        return time.perf_counter() - started, house.sql(_TOTALS).rows[0]
 
 
 def _staleness(rows, runs):
@@ -106,11 +133,14 @@ def _watch(sql, rows, batches, folder):
         start, seen = time.monotonic(), []
 
         def send():
+            events = []
             for number in range(1, batches + 1):
                 marker = {"id": 0, "status": "marker", "amount": number, "placed": "2026-03-01", "_version": number}
-                events = [*_updates(rows, _BATCH - 1, number * _BATCH), marker]
+                events += [*_updates(rows, _BATCH - 1, number * _BATCH), marker]
                 time.sleep(max(0, start + number * _EVERY - time.monotonic()))
-                house.insert("orders", events)
+                if number == batches or time.monotonic() < start + (number + 1) * _EVERY:  # Else more are waiting.
+                    house.insert("orders", events)
+                    events = []
 
         (sender := threading.Thread(target=send)).start()
         while len(seen) < batches:

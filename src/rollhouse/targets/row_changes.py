@@ -7,7 +7,8 @@ the losers that are not deletions are the *changes*. Then, by the view's destina
 - A Replacing table gets each group that the changes touch computed anew, or a deletion if nothing is left of it.
 """
 
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,33 +22,54 @@ from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Const, Expr, Ref, aggregates_of, columns_of
 from rollhouse.sql.quoting import Name, literal, quote, quote_all
 
-SETTINGS = "use_query_condition_cache = 0"
-"""The same text asks about other keys each time."""
+_SETTINGS = "use_query_condition_cache = 0, local_filesystem_read_method = 'pread'"
+"""The same text asks about other keys each time. Reading without a pool of threads saves a third of a look-up."""
 
 
 @dataclass(frozen=True)
 class RowChanges:
     """The changes that the rows in `staged` make to `table`, as far as `views` read them."""
 
+    engine: Engine
     table: Table
-    views: Sequence[View]
+    views: Mapping[View, Table]
+    """Each view, with its destination."""
     staged: Name
-    held: Name
-    """The table in which the result of `query` is held while the views read it."""
+
+    @cached_property
+    def held(self) -> Name:
+        """The table in which the changes are held while the views read them."""
+        tag = hashlib.sha256(repr([self.table.name, *(view.name for view in self.views)]).encode()).hexdigest()
+        return Name(self.staged.database, f"changes {tag[:16]}")
 
     @property
-    def structure(self) -> str:
-        return ", ".join([*(f"{quote(each.name)} {each.type.sql}" for each in self._columns), "__wins UInt8"])
+    def creating(self) -> str:
+        """The statement that creates `held`."""
+        structure = ", ".join(f"{quote(each.name)} {each.type.sql}" for each in self._columns)
+        return f"CREATE TABLE IF NOT EXISTS {self.held.sql} ({structure}, __wins UInt8) ENGINE = Memory"
 
-    @property
-    def query(self) -> str:
-        """The changes. Among equal versions, FINAL takes the last partition by its id, and in that the last row."""
+    @cached_property
+    def finding(self) -> str:
+        """The statements that fill `held`."""
+        return f"TRUNCATE TABLE {self.held.sql}; INSERT INTO {self.held.sql} {self._query()} SETTINGS {_SETTINGS}"
+
+    @cached_property
+    def results(self) -> dict[View, str]:
+        """For each view, a query for the stored columns of what it then inserts."""
+        return {
+            view: f"SELECT * FROM ({(self._recomputed if table.is_replacing else self._signed)(view, table)}) SETTINGS {_SETTINGS}"
+            for view, table in self.views.items()
+        }
+
+    def _query(self) -> str:
+        """Return the changes. Among equal versions, FINAL takes the last partition by its id, and in that the last row."""
         table, keys = self.table, self._keys
         values = [
             self._names,
             *(f"{key.sql} AS __key{n}" for n, key in enumerate(keys)),
             f"{(table.version or Const('0')).sql} AS __version, {(table.deleted or Const('0')).sql} AS __deleted",
-            "_partition_id AS __partition, _part_index AS __part, _part_offset AS __offset",
+            f"{'_partition_id' if table.partition_by else 0} AS __partition",
+            "_part_index AS __part, _part_offset AS __offset",
         ]
         versions = (
             f"SELECT {', '.join(values)}, 1 AS __stored FROM {table.name.sql} WHERE {self._is_in(keys, self.staged)} "
@@ -64,10 +86,7 @@ class RowChanges:
             "WHERE NOT __stays AND NOT __deleted AND (__place = 1 OR (__stored AND __stored_place = 1))"
         )
 
-    def rows_for(self, engine: Engine, view: View, destination: Table) -> str:
-        """Return a query for the stored columns of what `view` inserts for the changes."""
-        if destination.is_replacing:
-            return self._recomputed(engine, view, destination)
+    def _signed(self, view: View, destination: Table) -> str:
         names = signed.negated_by(view, destination)
         floats = [c for c in destination.stored if c.name in names and signed.summed_type(c).is_float]
         checks = (
@@ -83,7 +102,7 @@ class RowChanges:
             f"UNION ALL SELECT {', '.join(negatives)} FROM ({taken}) WHERE {where}"
         )
 
-    def _recomputed(self, engine: Engine, view: View, destination: Table) -> str:
+    def _recomputed(self, view: View, destination: Table) -> str:
         select, stored, mark = view.select, _names(destination.stored), destination.deleted
         keys = {name: expr for name, expr in select.outputs.items() if Ref(name) in destination.order_by}
         if not (keys and isinstance(mark, Ref)):
@@ -97,7 +116,7 @@ class RowChanges:
         near = [self._is_in([expr], self.held) for expr in keys.values() if isinstance(expr, Ref)]
         unchanged = " AND ".join([*near, f"NOT ({self._is_in(self._keys, self.held)})"])
         current = (
-            f"SELECT {self._names} FROM {final_rows(engine, self.table, self.table.name)} WHERE {unchanged} "
+            f"SELECT {self._names} FROM {final_rows(self.engine, self.table, self.table.name)} WHERE {unchanged} "
             f"UNION ALL {self._rows('__wins')}"
         )
         deletions = as_stored(

@@ -1,6 +1,5 @@
 """The stage, where a batch becomes parts before any real table sees it, and the interface that commits one."""
 
-import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name, quote, quote_all
 from rollhouse.state.records import Mark
-from rollhouse.targets import row_changes
+from rollhouse.targets.row_changes import RowChanges
 
 NO_MERGES = {
     "max_bytes_to_merge_at_max_space_in_pool": 0,
@@ -43,7 +42,7 @@ class Stage(ABC):
         self._is_dirty = False
         self._unfollowed: set[Name] = set()
         """The tables whose inserts the views with FINAL below them have yet to see."""
-        self._holders: set[Name] = set()
+        self._row_changes: dict[tuple[Name, ...], RowChanges] = {}
 
     @property
     def is_too_old(self) -> bool:
@@ -93,24 +92,18 @@ class Stage(ABC):
         """Stage what the rows that are staged for `table` change in the result of `views`, which read it with FINAL."""
         if not views:
             return
-        engine, tables = self._engine, self._pipeline.tables
-        tag = hashlib.sha256(repr([table, *(view.name for view in views)]).encode()).hexdigest()[:16]
-        held = Name(self.database, f"changes {tag}")
-        changes = row_changes.RowChanges(tables[table], views, self._copy(table), held)
+        engine, tables, key = self._engine, self._pipeline.tables, (self._copy(table), *(each.name for each in views))
         with self._real_names():
-            if held not in self._holders:
-                engine.execute(f"CREATE TABLE IF NOT EXISTS {held.sql} ({changes.structure}) ENGINE = Memory")
-                self._holders.add(held)
-            engine.execute(
-                f"TRUNCATE TABLE {held.sql}; INSERT INTO {held.sql} SETTINGS {row_changes.SETTINGS} {changes.query}"
-            )
-            for view in views:
-                destination = tables[view.destination]
-                self.prepare(destination.name)
-                columns = quote_all(column.name for column in destination.stored)
-                rows = f"SELECT * FROM ({changes.rows_for(engine, view, destination)}) SETTINGS {row_changes.SETTINGS}"
+            if not (changes := self._row_changes.get(key)):
+                changes = RowChanges(engine, tables[table], {each: tables[each.destination] for each in views}, key[0])
+                engine.execute(changes.creating)
+                self._row_changes[key] = changes
+            engine.execute(changes.finding)
+            for view, rows in changes.results.items():
+                self.prepare(view.destination)
+                columns = quote_all(column.name for column in tables[view.destination].stored)
                 try:
-                    engine.execute(_insert_select(self._copy(destination.name), columns, rows))
+                    engine.execute(_insert_select(self._copy(view.destination), columns, rows))
                 except EngineError as error:
                     raise type(error)(f"{error}: while pushing to view {view.name}", error.kind) from None
 
