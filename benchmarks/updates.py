@@ -90,8 +90,8 @@ def _throughput(rows, count, runs):
 
 def _drain(sql, rows, brokers, count, folder):
     engine = f"Kafka('{brokers}', 'events', '{folder.name}', 'JSONEachRow')"
-    queue = f"CREATE TABLE queue ({_COLUMNS}) ENGINE = {engine}; CREATE MATERIALIZED VIEW q TO orders AS SELECT * FROM queue"
-    apart(_prepare, folder, f"{sql}; {queue}", rows)
+    view = "CREATE MATERIALIZED VIEW q TO orders AS SELECT * FROM queue"
+    apart(_prepare, folder, f"{sql}; CREATE TABLE queue ({_COLUMNS}) ENGINE = {engine}; {view}", rows)
     return kafka.drain(folder, count), apart(first_row, folder, _TOTALS)
 
 

@@ -1,10 +1,14 @@
 """Datasets over rows that change, answered from the rollups that views with FINAL keep."""
 
+import json
 from decimal import Decimal
 
 import pytest
 from orders import ORDERS, ROLLUPS, by_status, change, current, grouped, make_changes, total
 from support import write_dataset, write_project
+
+import rollhouse
+from rollhouse.project.template import create_project
 
 DATASET = """
 table = "orders"
@@ -75,3 +79,21 @@ def test_a_suggested_rollup_passes_check_and_answers(deploy, tmp_path, measures)
     groups = grouped(current(sent + more), lambda row: (row["placed"], row["status"]))
     assert [row[2:] for row in answer.rows] == [tuple(values[name](rows) for name in measures) for _, rows in groups]
     assert tables(answer) != ["orders"]
+
+
+@pytest.mark.parametrize("history", ["true", "false"])
+def test_a_rollup_over_the_latest_states_of_aggregates_answers_their_dataset(tmp_path, target, history):
+    create_project(tmp_path, "shop")
+    for name in ("schema/payments.sql", "datasets/payments.toml"):
+        (tmp_path / name).unlink()
+    with (tmp_path / "rollhouse.toml").open("a") as settings:
+        settings.write(f"history = {history}\n")
+    commits = (tmp_path / "commits.jsonl").read_text().splitlines()
+    with rollhouse.open(tmp_path) as house:
+        write_project(tmp_path, house.suggest("sales", ["orders", "revenue"], dimensions=["status"]))
+        house.apply()
+        for commit in [*commits[::2], *commits[1::2]]:
+            house.insert("shop_order", [json.loads(commit)])
+        answer = house.query("sales", ["orders", "revenue"], dimensions=["status"])
+        assert (answer.rows, house.verify().ok) == ([("cancelled", 1, 0), ("paid", 2, Decimal("61.90"))], True)
+        assert tables(answer)[0].startswith("sales_")

@@ -8,9 +8,10 @@ from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
 
+import orders
 import pytest
 from pydantic import BaseModel
-from support import assert_bets_exact, count, lines, make_bets, produce, wait_for
+from support import assert_bets_exact, count, lines, make_bets, produce, wait_for, write_project
 from typer.main import get_command
 
 import rollhouse
@@ -107,3 +108,13 @@ def test_a_request_log_of_format_1_is_committed_whole(deploy, start, tmp_path):
         wait_for(lambda: house.status().sources[0].lag, 0)
         assert house.sql("SELECT n FROM t ORDER BY n").rows == [(1,), (2,)]
         assert [letter.origin for letter in house.dead_letters()] == ["HTTP request, line 2", "HTTP request, line 3"]
+
+
+def test_a_view_with_final_is_known_by_the_form_in_which_it_was_stored(deploy, tmp_path):
+    tables, view = orders.BY_STATUS.split("CREATE MATERIALIZED")
+    house = deploy(orders.ORDERS + tables)
+    house.sql((RELEASED / "final_view_1.sql").read_text())
+    write_project(tmp_path, f"{orders.ORDERS}{tables} CREATE MATERIALIZED{view}")
+    assert house.plan().steps == ()
+    house.insert("orders", changes := orders.make_changes(100))
+    assert house.sql("SELECT * FROM by_status FINAL ORDER BY status").rows == orders.by_status(changes)

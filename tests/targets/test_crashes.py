@@ -12,6 +12,7 @@ from contextlib import suppress
 from itertools import count as numbers
 
 import httpx
+import orders
 import pytest
 from support import (
     COMMAND,
@@ -95,6 +96,24 @@ def test_load_killed_at_each_rename(deploy, tmp_path):
             house.load("bets", tmp_path / "bets.json")
     assert steps & {"claim", "attach"}
     assert_exact(tmp_path, number + 1)
+
+
+@needs_strace
+def test_changing_rows_killed_at_each_rename(deploy, tmp_path):
+    deploy(orders.ORDERS + orders.ROLLUPS).close()
+    sent, file = [], tmp_path / "orders.json"
+    for number in numbers():
+        sent += (changes := orders.make_changes(30, seed=number))
+        file.write_bytes(b"\n".join(lines(changes)))
+        if survives(
+            [*killer(number * (3 * STRIDE - 2) + 1, tmp_path / "trace"), *COMMAND, "load", "orders", file], tmp_path
+        ):
+            break
+        with rollhouse.open(tmp_path) as house:
+            house.load("orders", file)
+    assert number > 1
+    with rollhouse.open(tmp_path) as house:
+        orders.assert_orders_exact(house, sent)
 
 
 @pytest.mark.parametrize("handed_over", [1, 4])

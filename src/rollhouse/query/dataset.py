@@ -120,7 +120,7 @@ def bind(
     )
     if not table.has_parts and read_without_final(pipeline, table.definition, lambda _: False).depends_on_merges:
         return replace(dataset, needs_final=True)
-    return _through_view(pipeline, dataset)
+    return through_view(pipeline, dataset)
 
 
 def declared_scope(engine: Engine, pipeline: Pipeline, name: Name, declared: Declaration) -> dict[str, Expr]:
@@ -140,8 +140,11 @@ def _has_rows(pipeline: Pipeline, table: Table) -> set[Expr]:
     return {Call("notEquals", (count, Const("0")))}
 
 
-def _through_view(pipeline: Pipeline, dataset: Dataset) -> Dataset:
-    """Restate a dataset over a simple plain view as one over the view's table, whose rollups and TTL then apply."""
+def through_view(pipeline: Pipeline, dataset: Dataset, *, has_rollup: bool = False) -> Dataset:
+    """Restate a dataset over a simple plain view as one over the view's table, whose rollups and TTL then apply.
+
+    A view with FINAL stays unless its table has such a rollup, or is taken to by `has_rollup`.
+    """
     if dataset.table.name in pipeline.tables:
         return dataset
     select = dataset.table.definition.select(pipeline.starred)
@@ -149,8 +152,14 @@ def _through_view(pipeline: Pipeline, dataset: Dataset) -> Dataset:
     fields = [*dataset.scope.values(), *dataset.dimensions.values(), *dataset.measures.values()]
     exprs = [*(each.expr for each in fields), *dataset.where, *select.outputs.values()]
     has_subquery = any(isinstance(part, Opaque) for expr in exprs for part in subexpressions(expr))
-    is_current = table and (table.keeps_every_row or (table.is_replacing and select.is_final))
-    if not (table and is_current) or select.features or select.group_by is not None or has_subquery:
+    has_rollup = has_rollup or bool(table and pipeline.final_views_below([table.name]))
+    is_followed = select.is_final and has_rollup and table and table.is_replacing
+    if (
+        not (table and (table.keeps_every_row or is_followed))
+        or select.features
+        or select.group_by is not None
+        or has_subquery
+    ):
         return dataset
 
     def moved(field: Field) -> Field:

@@ -9,7 +9,7 @@ from rollhouse.errors import InputError, UnknownNameError
 from rollhouse.model.buckets import GRAINS
 from rollhouse.model.pipeline import Pipeline
 from rollhouse.model.totals import Total, all_of
-from rollhouse.query.dataset import Dataset, type_of
+from rollhouse.query.dataset import Dataset, through_view, type_of
 from rollhouse.query.routing.candidates import column_types, keeps_rows
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import (
@@ -65,7 +65,7 @@ class _Column:
 
 
 def suggest(engine: Engine, pipeline: Pipeline, database: str, dataset: Dataset, wanted: Wanted) -> str:
-    writer = _DdlWriter(engine, pipeline, database, dataset)
+    writer = _DdlWriter(engine, pipeline, database, through_view(pipeline, dataset, has_rollup=True))
     statements = [writer.projection(name) for name in wanted.lookups]
     if wanted.measures or wanted.dimensions or wanted.grains or not wanted.lookups:
         statements += writer.rollups(wanted)

@@ -56,13 +56,14 @@ class RowChanges:
     @cached_property
     def results(self) -> dict[View, str]:
         """For each view, a query for the stored columns of what it then inserts."""
-        return {
-            view: f"SELECT * FROM ({(self._recomputed if table.is_replacing else self._signed)(view, table)}) SETTINGS {_SETTINGS}"
+        queries = {
+            view: self._recomputed(view, table) if table.is_replacing else self._signed(view, table)
             for view, table in self.views.items()
         }
+        return {view: f"SELECT * FROM ({query}) SETTINGS {_SETTINGS}" for view, query in queries.items()}
 
     def _query(self) -> str:
-        """Return the changes. Among equal versions, FINAL takes the last partition by its id, and in that the last row."""
+        """Among equal versions, FINAL takes the last partition by its id, and in that the last row."""
         table, keys = self.table, self._keys
         values = [
             self._names,

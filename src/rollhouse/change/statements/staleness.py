@@ -150,9 +150,10 @@ class StatementImpact:
         elif action in (Action.PARTIAL_INSERT, Action.REPEAT):
             readers |= below
         found = dict.fromkeys(readers, staleness)
-        # An archive that cannot be recomputed is itself what the raw rows are, so it is never stale.
+        # An archive, or a source of views with FINAL, that cannot be recomputed is what the raw rows are: never stale.
         is_archive = any(each.table.name == name for v in pipeline.views_into(name) for each in self._archives(v))
-        if pipeline.views_into(name) and (stored_chains(pipeline, name) or not is_archive):
+        is_raw = is_archive or any(view.is_final for view in pipeline.views_from(name))
+        if pipeline.views_into(name) and (stored_chains(pipeline, name) or not is_raw):
             found[name] = replace(staleness, has_own_rows=action in INSERTS)
         stored = (pipeline.tables.get(each) for each in found if not stores_seen_keys(each))
         return {table.name: found[table.name] for table in stored if table and table.has_parts}

@@ -30,7 +30,7 @@ _LINGER = 0.02
 class KeyReusedError(InputError):
     """An Idempotency-Key came again with another body."""
 
-    def __init__(self, message: str = "this Idempotency-Key was used with another body") -> None:
+    def __init__(self, message: str = "this Idempotency-Key or deduplication token was used with another body") -> None:
         super().__init__(message)
 
 
