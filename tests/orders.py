@@ -23,7 +23,7 @@ CREATE MATERIALIZED VIEW by_day_mv TO by_day AS
 SELECT placed AS day, countState() AS n, avgState(amount) AS mean FROM orders FINAL GROUP BY day;
 CREATE MATERIALIZED VIEW by_year ENGINE = AggregatingMergeTree ORDER BY year AS
 SELECT toYear(day) AS year, countMergeState(n) AS n, avgMergeState(mean) AS mean FROM by_day GROUP BY year;
-CREATE TABLE extremes (day Date, most Decimal(12, 2), kinds UInt64, _version UInt8, _deleted UInt8)
+CREATE TABLE extremes (day Date, most Decimal(12, 2), kinds UInt64, each Decimal(12, 2) ALIAS most / kinds, _version UInt8, _deleted UInt8)
 ENGINE = ReplacingMergeTree(_version, _deleted) ORDER BY day;
 CREATE MATERIALIZED VIEW extremes_mv TO extremes AS
 SELECT placed AS day, max(amount) AS most, uniqExact(status) AS kinds FROM orders FINAL GROUP BY day;

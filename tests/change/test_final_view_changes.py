@@ -65,6 +65,12 @@ def test_a_paused_view_catches_up_when_it_is_resumed(deploy):
     assert (house.plan().steps, house.status().problems) == ((), ())
 
 
+def test_a_view_that_could_not_catch_up_is_not_paused(deploy):
+    other = "CREATE TABLE more (status String, n Int64) ENGINE = Null; CREATE MATERIALIZED VIEW v TO by_status AS SELECT * FROM more"
+    with pytest.raises(ChangeRefusedError, match="could not be resumed"):
+        deploy(ORDERS + BY_STATUS + other).pause("by_status_mv")
+
+
 def test_rows_that_a_statement_removes_leave_the_rollups_stale_until_a_repair(deploy):
     house, sent = deploy(ORDERS + ROLLUPS), make_changes(100)
     house.insert("orders", sent)

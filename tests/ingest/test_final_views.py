@@ -52,6 +52,7 @@ def test_the_states_of_sums_counts_and_averages_are_taken_back_in_every_type(dep
         for n in range(len(types))
         for function, form in [("sum", ""), ("count", ""), ("avg", ""), ("avg", "If"), ("count", "If")]
     ]
+    calls += [("count", "toNullable(toString(id))")]
     house = deploy(f"""
         CREATE TABLE t (id UInt32, {", ".join(f"x{n} {type}" for n, type in enumerate(types))})
         ENGINE = ReplacingMergeTree ORDER BY id;
@@ -65,7 +66,7 @@ def test_the_states_of_sums_counts_and_averages_are_taken_back_in_every_type(dep
     for k, *found in house.sql(f"SELECT k, {merged} FROM states GROUP BY k"):
         every, some = ([value for id, value in values.items() if id % 2 == k and id < end] for end in (600, 500))
         expected = [sum(every), len(every), sum(every) / len(every), sum(some) / len(some), len(some)]
-        assert found == pytest.approx(expected * len(types), rel=1e-12)
+        assert found == pytest.approx([*expected * len(types), len(every)], rel=1e-12)
     assert [each.status for each in house.verify().tables] == ["exact"]
 
 

@@ -60,12 +60,16 @@ def test_a_filter_on_time_does_not_bring_back_a_row_that_has_moved_to_another_pa
     assert house.query("all", measures=["orders"], from_="2026-01-01", to="2026-02-01").rows == [(1,)]
 
 
-@pytest.mark.parametrize("measures", [["orders", "revenue"], ["mean"], ["revenue", "most"]])
-def test_a_suggested_rollup_passes_check_and_answers(deploy, tmp_path, measures):
+@pytest.mark.parametrize(
+    ("measures", "keep"), [(["orders", "revenue"], ""), (["mean"], ""), (["revenue", "most"], ":40y")]
+)
+def test_a_suggested_rollup_passes_check_and_answers(deploy, tmp_path, measures, keep):
     write_dataset(tmp_path, "all", DATASET.format(""))
     house, sent = deploy(ORDERS), make_changes(100)
     house.insert("orders", sent)
-    write_project(tmp_path, ORDERS + house.suggest("all", measures, dimensions=["status"], grains=["day", "month"]))
+    write_project(
+        tmp_path, ORDERS + house.suggest("all", measures, dimensions=["status"], grains=[f"day{keep}", "month"])
+    )
     assert [each.rule for each in house.check()] == ["versions-across-partitions"]
     house.apply()
     house.insert("orders", more := make_changes(50, seed=1))

@@ -16,7 +16,7 @@ from rollhouse.sql.quoting import Name, literal, quote, quote_all
 from rollhouse.sql.statement import Statement
 from rollhouse.targets.ddl import Ddl
 from rollhouse.targets.target import Target
-from rollhouse.verify.view_chains import ViewChain, chain_query
+from rollhouse.verify.view_chains import ViewChain, chain_query, stored_chains
 
 _DATABASE = "rollhouse_paused"
 
@@ -48,7 +48,13 @@ def switch(target: Target, settings: Settings, name: Name, *, on: bool) -> None:
             raise ChangeRefusedError("a view cannot be paused on a cluster; pause its source")
         if pipeline.views[name].source in pipeline.below(target.written_by_others(settings)):
             raise ChangeRefusedError(f"others write to what {name} reads, so it cannot be switched without a gap")
-        _pause_view(target, pipeline.views[name])
+        view = pipeline.views[name]
+        rebuilt = (
+            each for each in pipeline.below([view.destination]) if view.is_final and pipeline.tables[each].has_parts
+        )
+        if lost := [each for each in rebuilt if not stored_chains(pipeline, each)]:
+            raise ChangeRefusedError(f"{name} could not be resumed, as {lost[0]} cannot be rebuilt; pause its source")
+        _pause_view(target, view)
     else:
         with target.between_batches():
             target.journal.commit([target.journal.paused_sources.set(pipeline.table(name).name, None if on else True)])

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.model import signed
 from rollhouse.model.aggregates import is_additive, is_state, traits
-from rollhouse.model.pipeline import Merge
+from rollhouse.model.keys import may_change
+from rollhouse.model.pipeline import Merge, Table
 from rollhouse.sql.columns import Column
 from rollhouse.sql.expr import Expr, Ref, aggregates_of, columns_of, is_repeatable, is_volatile, show
 from rollhouse.sql.select import Feature
@@ -14,6 +15,7 @@ from rollhouse.sql.statement import Kind
 _REFRESH = "give the view REFRESH EVERY"
 _ROW_BY_ROW = {Feature.ARRAY_JOIN}
 _GROUP_BY_GROUP = {Feature.DISTINCT, Feature.HAVING, Feature.NESTED_AGGREGATE}
+_BY_PARTITION = "do_not_merge_across_partitions_select_final"
 _CLEAN_UPS = (
     "allow_experimental_replacing_merge_with_cleanup",
     "enable_replacing_merge_with_cleanup_for_min_age_to_force_merge",
@@ -37,8 +39,15 @@ def cannot_follow(link: Link) -> Faults:
     elif beyond := sorted(each.value for each in features - _ROW_BY_ROW - _GROUP_BY_GROUP):
         message = f"with {beyond[0]}, a changed row may change results that it is no part of"
         yield Fault(ERROR, message, f"move it into the query that reads {link.name}, or {_REFRESH}")
+    elif virtual := sorted(each for each in _inputs(link) if each.startswith("_") and each not in source.columns):
+        yield Fault(ERROR, f"{virtual[0]} is not stored with the row, so it cannot be taken back", _REFRESH)
+    elif _BY_PARTITION in link.view.definition.sql:
+        yield Fault(ERROR, "Rollhouse follows the newest version across all partitions", f"remove {_BY_PARTITION}")
     elif table.is_replacing:
-        yield from (Fault(ERROR, message, _as_replacing(link)) for message in _unfit_for_groups(link))
+        yield from (
+            Fault(ERROR, message, _as_replacing(link) if table.deleted is None else _REFRESH)
+            for message in _unfit_for_groups(link)
+        )
     elif not table.is_rollup:
         fix = f"ENGINE = SummingMergeTree for sums and counts; otherwise {_as_replacing(link)}"
         yield Fault(ERROR, f"{link.name} is {table.engine}, from which no row can be taken back", fix)
@@ -75,9 +84,19 @@ def cannot_take_back(link: Link) -> Faults:
 
 
 def forgets_versions(link: Link) -> Faults:
-    """Find a TTL or a clean-up on a table that a view reads with FINAL."""
-    source = link.source
-    if source.ttl_rules or any(column.ttl for column in source.stored):
+    """Find a TTL or a clean-up on a table that a view reads with FINAL, and a TTL on a rollup that rows are taken back
+    from.
+    """
+    source, table = link.source, link.table
+    if _expires(table) and signed.signed_columns(link.pipeline, table.name):
+        yield Fault(
+            ERROR,
+            f"once a group has expired from {link.name}, a change to one of its rows would leave a negative there",
+            "drop the TTL" + f"; or {_as_replacing(link)}" * link.view.is_final,
+        )
+    if not link.view.is_final:
+        return
+    if _expires(source):
         yield Fault(
             ERROR,
             f"the TTL of {source.name.table} removes values that are never taken back from {link.name}",
@@ -92,8 +111,7 @@ def forgets_versions(link: Link) -> Faults:
 def not_repeatable(link: Link) -> Faults:
     """Find a dictionary, `now()` or the like in a view with FINAL, which would take back other values than it added."""
     select, source = link.view.select, link.source
-    aliases = [each.default for each in source.columns.values() if each.kind == "ALIAS" and each.name in select.columns]
-    exprs = filter(None, [*select.outputs.values(), select.where, *(select.group_by or ()), *aliases])
+    exprs = _expressions(link)
     changing = [show(each) for each in exprs if not is_repeatable(each)] or [str(each) for each in link.view.lookups]
     if changing and select.features <= _ROW_BY_ROW | _GROUP_BY_GROUP:
         yield Fault(
@@ -123,6 +141,24 @@ def leaves_a_residue(link: Link) -> Faults:
         yield Fault(WARNING, message, "count() AS rows, in an Int64 column" if link.view.is_final else "sum the count")
 
 
+def _expires(table: Table) -> bool:
+    return bool(table.ttl_rules) or any(column.ttl for column in table.stored)
+
+
+def _expressions(link: Link) -> list[Expr]:
+    """Return all that the view computes, with the ALIAS columns that it reads at any depth."""
+    select, columns = link.view.select, link.source.columns
+    found = [*select.outputs.values(), *filter(None, [select.where]), *(select.group_by or ())]
+    for expr in found:
+        read = (columns[name] for name in sorted(columns_of(expr) & columns.keys()))
+        found += [each.default for each in read if each.kind == "ALIAS" and each.default and each.default not in found]
+    return found
+
+
+def _inputs(link: Link) -> set[str]:
+    return set().union(*map(columns_of, _expressions(link)))
+
+
 def _can_be_taken_back(link: Link, column: Column, merge: Merge, expr: Expr, above: frozenset[str]) -> bool:
     """`above` are the signed columns of the source. How a view may use those is for `reads_partial_rows` to say."""
     calls, function = aggregates_of(expr), column.type.merged_by
@@ -143,6 +179,7 @@ def _unfit_for_groups(link: Link) -> Iterator[str]:
     table, select = link.table, link.view.select
     marks = [each.name for each in (table.version, table.deleted) if isinstance(each, Ref)]
     keys = [select.outputs.get(key.name) if isinstance(key, Ref) else None for key in table.order_by]
+    placing = [*table.partition_by, *(Ref(name) for rule in table.ttl_rules for name in rule.columns)]
     groups = select.group_by
     if groups is None:
         groups = tuple(select.outputs.values()) if Feature.DISTINCT in select.features else link.source.order_by
@@ -152,12 +189,16 @@ def _unfit_for_groups(link: Link) -> Iterator[str]:
         yield f"Rollhouse sets {filled[0]} in {link.name}, so the view must not fill it, and it takes no DEFAULT"
     elif not keys or any(key is None or aggregates_of(key) or is_volatile(key) for key in keys):
         yield f"the ORDER BY of {link.name} must list columns that the view fills without an aggregate"
-    elif not all(Ref(name) in table.order_by for key in table.partition_by for name in columns_of(key)):
-        yield f"the PARTITION BY of {link.name} may use only the columns of its ORDER BY"
+    elif not all(Ref(name) in table.order_by for key in placing for name in columns_of(key)):
+        yield f"the PARTITION BY and the TTL of {link.name} may use only the columns of its ORDER BY"
+    elif narrowed := [
+        c for c, merge, _ in link.outputs() if merge is Merge.KEY and may_change(link.result_types.get(c.name), c.type)
+    ]:
+        yield f"{narrowed[0].name} is stored in another type than it is grouped by, so one group could replace another"
     elif loose := [each for each in groups if not link.key_decides(each)]:
         yield f"the key of {link.name} does not tell {show(loose[0])} apart, so one result would replace another"
-    elif select.group_by is None and Feature.ARRAY_JOIN in select.features:
-        yield f"ARRAY JOIN without GROUP BY may give one key of {link.name} several rows"
+    elif Feature.ARRAY_JOIN in select.features:
+        yield f"with ARRAY JOIN, it is not known which groups of {link.name} a row belongs to"
     elif len(link.pipeline.views_into(table.name)) > 1:
         yield f"several views write to {link.name}, and each would replace the others' groups"
 

@@ -66,6 +66,7 @@ _FOR_VIEWS: list[Callable[[Link], Faults]] = [
     types.null_into_required,
     tables.deduplication_differs,
     final_views.cannot_take_back,
+    final_views.forgets_versions,
     final_views.leaves_a_residue,
 ]
 _FOR_FINAL_VIEWS: list[Callable[[Link], Faults]] = [

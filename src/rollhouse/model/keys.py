@@ -1,11 +1,11 @@
 """Tell whether rows that share a key must also agree on another expression."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 
 from rollhouse.model.buckets import bucket_of
 from rollhouse.model.pipeline import Pipeline, Table, View, cast
-from rollhouse.sql.expr import Call, Const, Expr, is_volatile, substitute
+from rollhouse.sql.expr import Call, Const, Expr, columns_of, is_volatile, substitute
 from rollhouse.sql.types import Type
 
 # Functions whose result identifies their arguments. A 32-bit hash does not: among 100,000 values, two probably collide.
@@ -22,7 +22,7 @@ def key_decides(pipeline: Pipeline, view: View, expr: Expr) -> bool:
     table, source = pipeline.tables[view.destination], pipeline.tables[view.source]
     given = {column.name: column.type for column in view.definition.columns}
     stored = {
-        name: cast(value, table.columns[name].type) if _may_change(given.get(name), table.columns[name].type) else value
+        name: cast(value, table.columns[name].type) if may_change(given.get(name), table.columns[name].type) else value
         for name, value in view.select.outputs.items()
         if name in table.columns
     }
@@ -31,7 +31,27 @@ def key_decides(pipeline: Pipeline, view: View, expr: Expr) -> bool:
     return all(is_decided_by(each, keys, source) for each in forms)
 
 
-def _may_change(given: Type | None, stored: Type) -> bool:
+def replacing_tables(pipeline: Pipeline, source: Table) -> Iterator[tuple[Table, Mapping[str, Expr]]]:
+    """Yield `source` if it replaces rows, and each such table that its views copy rows to, with its columns' values."""
+    if source.is_replacing:
+        yield source, {}
+    for view in pipeline.views_from(source.name):
+        table = pipeline.tables.get(view.destination)
+        if table and table.is_replacing and not view.is_final and view.select.group_by is None:
+            yield table, view.select.outputs
+
+
+def replacing_keys(pipeline: Pipeline, source: Table) -> set[str]:
+    """Return the columns of `source` by which its rows replace each other, in it or in the tables that it fills."""
+    keys = (
+        source.expanded(substitute(table.expanded(key), values))
+        for table, values in replacing_tables(pipeline, source)
+        for key in table.order_by
+    )
+    return {column.name for column in source.insertable} & set().union(*map(columns_of, keys))
+
+
+def may_change(given: Type | None, stored: Type) -> bool:
     """Tell whether storing a value may round it, or move it to another time zone."""
     if given is None or given.bare == stored.bare:
         return False

@@ -63,8 +63,8 @@ def read_schema(engine: Engine, project: Path, settings: Settings, generated: Se
         table = schema.pipeline.tables.get(settings.name(text))
         if table is None:
             raise SettingsError(f"{FILE}: sources.{text}: no file declares a table {settings.name(text)}")
-        for setting, names in (("fields", source.fields), ("encodings", source.encodings)):
-            if unknown := [name for name in names if name not in table.columns]:
+        for setting in ("fields", "encodings", "primary_key"):
+            if unknown := [name for name in getattr(source, setting) if name not in table.columns]:
                 raise SettingsError(f"{FILE}: sources.{text}.{setting}: {table.name} has no column {unknown[0]!r}")
         taken = {source.fields.get(column.name, column.name) for column in table.insertable}
         if source.envelope != "none" and (lacking := [name for name in (VERSION, DELETED) if name not in taken]):

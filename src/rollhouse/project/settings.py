@@ -41,6 +41,9 @@ class SourceSettings(Section):
     encodings: dict[str, str] = {}
     """For change events without a schema, how a column's values are written: `days`, `milliseconds`, `microseconds`,
     `nanoseconds`, `decimal(SCALE)` or `bytes` in base64, or `plain`. As in `{ amount = "decimal(2)" }`."""
+    primary_key: Names = []
+    """For change events, the columns of the primary key in the database. If unset, a JSON message's key names them,
+    or else the sorting key."""
     date_order: Literal["unset", "dmy", "mdy"] = "unset"
     """Whether `03/01/2026` starts with the day or the month. While it is unset, such a date is a dead letter."""
     decimal_mark: Literal["unset", ".", ","] = "unset"
@@ -80,11 +83,16 @@ class SourceSettings(Section):
         return encodings
 
     @model_validator(mode="after")
-    def _has_what_is_encoded(self) -> "SourceSettings":
-        if self.encodings and self.envelope == "none":
-            raise ValueError('encodings has no effect without envelope = "debezium"')
-        if self.envelope != "none" and self.reader == "engine":
+    def _fits_its_envelope(self) -> "SourceSettings":
+        if self.envelope == "none":
+            if self.encodings or self.primary_key:
+                raise ValueError('encodings and primary_key have no effect without envelope = "debezium"')
+        elif self.reader == "engine":
             raise ValueError("an envelope needs Rollhouse's own reader")
+        elif outside := [path for path in self.fields.values() if re.match(r"(payload|before|after|source)\.", path)]:
+            raise ValueError(f"with an envelope, fields names those of the row alone, and not {outside[0]!r:.60}")
+        elif self.unique and VERSION not in (self.fields.get(name, name) for name in self.unique.key):
+            raise ValueError(f"unique would drop each row's updates; add {VERSION} to its key")
         return self
 
 

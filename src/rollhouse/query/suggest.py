@@ -35,7 +35,7 @@ _WHY = {
     "Summing": "Every measure is made of sums and counts, so a Summing table can add them up. "
     "The count keeps a key whose sums are zero.",
     "Aggregating": "Not every measure adds up, so an Aggregating table keeps states that can be merged.",
-    "Replacing": "Not every measure can be taken back when a row changes, so each changed group is computed anew.",
+    "Replacing": "A row that changes cannot be taken back from these buckets, so each changed one is computed anew.",
 }
 _PARTITIONS = {"minute": "toYYYYMM", "hour": "toYYYYMM", "day": "toYear", "week": "toYear"}
 
@@ -117,7 +117,7 @@ class _DdlWriter:
         taken = {*self._table.columns, *GRAINS}
         scope = {claim: each.expr for claim, each in dataset.scope.items()}
         keys = list(self._keys({**scope, **dimensions}, taken))
-        engine = self._engine_for(totals)
+        engine = "Replacing" if self._is_final and any(keep for _, keep in grains) else self._engine_for(totals)
         values = [self._value(total, name, taken) for total, name in totals.items()]
         built: dict[str, str] = {}
         for grain, keep in grains or [("", "")]:

@@ -6,6 +6,7 @@ from rollhouse.change.apply import applier, kafka_engine, other_writers
 from rollhouse.change.plan import planner
 from rollhouse.check import findings
 from rollhouse.errors import Problem, SchemaError
+from rollhouse.ingest.debezium import notes as debezium_notes
 from rollhouse.ingest.sources.readers import Sources
 from rollhouse.project.project import Project
 from rollhouse.project.schema import Schema
@@ -58,6 +59,7 @@ class Deployment:
     def _with_notes(self, plan: Plan, schema: Schema) -> Plan:
         notes = [f"{source.table}: {note}" for source in self._sources.declared(schema) for note in source.notes()]
         notes += self._target.notes_on(schema.pipeline) if plan.steps else []
+        notes += debezium_notes.notes(self._project.settings, schema)
         notes += self._project.plugin.notes(self._project.settings)
         for each in findings.of_scopes(schema, self._datasets.declared_scopes(schema.pipeline)):
             notes.append(f"{each.file}:{each.line}: {_explain(each)}")

@@ -120,13 +120,16 @@ class RowChanges:
             f"SELECT {self._names} FROM {final_rows(self.engine, self.table, self.table.name)} WHERE {unchanged} "
             f"UNION ALL {self._rows('__wins')}"
         )
-        deletions = as_stored(
-            destination, [*keys, mark.name], f"SELECT *, 1 AS __{len(keys)} FROM ({touched})", numbered=True
+        given = {mark.name: "1"} | {name: f"__{n}" for n, name in enumerate(keys)}
+        types = {each.name: literal(each.type.sql) for each in destination.stored}
+        deleted = (
+            f"_CAST({given.get(n, f'defaultValueOfTypeName({t})')}, {t}) AS {quote(n)}" for n, t in types.items()
         )
+        deletions = f"SELECT {', '.join(deleted)} FROM ({touched})"
         return (
             f"SELECT * FROM (SELECT {stored} FROM ({_result(view, destination, current)}) "
             f"WHERE {_membership(destination, list(map(Ref, keys)), f'({deletions})')} "
-            f"UNION ALL SELECT {stored} FROM ({deletions})) ORDER BY {mark.sql} LIMIT 1 BY {quote_all(keys)}"
+            f"UNION ALL {deletions}) ORDER BY {mark.sql} LIMIT 1 BY {quote_all(keys)}"
         )
 
     def _rows(self, where: str) -> str:

@@ -130,8 +130,9 @@ def _with_emptied_groups(comparison: Comparison, table: Table, signed: Set[str])
         if each.name in signed:
             column = table.columns[each.name]
             is_average = state_of(column) == "avg"
-            sql = f"ifNotFinite({each.sql}, NULL)" if is_average else f"ifNull({each.sql}, 0)"
-            comparison.measures[n] = replace(each, sql=sql)
+            value = f"{each.sql}.1" if each.sql.startswith("tuple(") else each.sql
+            sql = f"ifNotFinite({value}, NULL)" if is_average else f"ifNull({value}, 0)"
+            comparison.measures[n] = replace(each, sql=sql, shown="{v}")
             is_zero = f"abs({sql}) < 1e-6" if summed_type(column).is_float else f"{sql} = 0"
             empty.append(f"isNull({sql})" if is_average else is_zero)
     comparison.may_vanish = " AND ".join(empty) or comparison.may_vanish

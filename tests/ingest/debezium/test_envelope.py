@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import write_project
+from support import kafka_engine, lines, produce, wait_for, write_project
 
 import rollhouse
 from rollhouse.errors import SettingsError
@@ -169,9 +169,82 @@ def test_a_sorting_key_beyond_the_primary_key_needs_the_old_row(deploy):
     old, new = {"id": 0, "day": 20000, "n": 1}, {"id": 0, "day": 20001, "n": 2}
     house.insert("t", [event("c", 8, old), event("u", 16, new, old), event("d", 24, {"id": 0, "day": 0, "n": 0})])
     assert house.sql("SELECT n FROM t FINAL").rows == [(2,)]
-    assert causes(house) == ["the deletion lacks day, a part of the sorting key"]
+    assert causes(house) == ["the event lacks day, a part of the sorting key"]
     house.insert("t", [event("d", 32, new)])
     assert house.sql("SELECT n FROM t FINAL").rows == []
+
+
+def test_an_update_within_one_sorting_key_keeps_its_row(deploy):
+    house = deploy(
+        table("id UInt8, at DateTime, s Nullable(String) DEFAULT 'x'", "(toDate(at), id) PARTITION BY toHour(at)"),
+        DEBEZIUM,
+    )
+    old, new = ({"id": 1, "at": f"2024-02-29T{hour}:00:00Z", "s": None} for hour in (12, 11))
+    house.insert(
+        "t", [event("c", 8, old), event("u", 16, new, old), event("d", 24, old | {"at": "1970-01-01T00:00:00.000000Z"})]
+    )
+    assert house.sql("SELECT toHour(at), s FROM t FINAL").rows == [(11, None)]
+    assert causes(house) == ["the event lacks at, a part of the sorting key"]
+    assert "(at, id) is taken to be the primary key" in house.plan().notes[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "primary", "expected"),
+    [
+        (
+            "(shop, id)",
+            ["id"],
+            [
+                "the update lacks the old shop, a part of the sorting key",
+                "the event lacks shop, a part of the sorting key",
+            ],
+        ),
+        ("id", ["shop", "id"], ["the sorting key lacks shop, a part of the primary key"] * 3),
+        ("(shop, id)", ["shop", "id"], []),
+    ],
+)
+def test_a_sorting_key_that_is_not_the_primary_key_is_noticed(deploy, key, primary, expected):
+    house = deploy(table("id UInt8, shop UInt8", key), DEBEZIUM + f"primary_key = {json.dumps(primary)}")
+    house.insert("t", [event(op, 8 * n, {"id": 1, "shop": 0}) for n, op in enumerate("cud", 1)])
+    assert causes(house) == expected
+
+
+def test_a_messages_key_names_the_primary_key(serve, broker):
+    broker.create_topic("events", 1)
+    events = [event(op, 8 * n, {"id": 1, "shop": n}) for n, op in enumerate("cu", 1)]
+    produce(broker, "events", lines(events), key=json.dumps({"schema": {}, "payload": {"id": 1}}))
+    sql = f"""CREATE TABLE t (id UInt8, shop UInt8, _version UInt64, _deleted UInt8) {kafka_engine()};
+    CREATE MATERIALIZED VIEW r ENGINE = ReplacingMergeTree(_version, _deleted) ORDER BY (shop, id) AS SELECT * FROM t"""
+    _, house = serve(sql, DEBEZIUM, broker=broker)
+    wait_for(lambda: causes(house), ["the update lacks the old shop, a part of the sorting key"])
+
+
+def test_a_broken_envelope_holds_up_no_other_and_replaces_no_row(deploy, tmp_path):
+    house = deploy(table("id UInt8, x Decimal(9, 2)"), DEBEZIUM)
+    far = {
+        "field": "x",
+        "type": "bytes",
+        "name": "org.apache.kafka.connect.data.Decimal",
+        "parameters": {"scale": "-2000000"},
+    }
+    bad = [
+        '{"op":"c","op":"d"}',
+        '{"op":"c","after":{"id":9,"other":1e999},"source":{"lsn":9}}',
+        *(
+            json.dumps(event("c", 9, row))
+            for row in ["{oops", {}, {"x": 1}, '{"id":0,"x":"AAAA"}', {"id": 0, "x": {"value": "B8Y="}}]
+        ),
+        json.dumps(event("d", 9, '{"id":0}')),
+        json.dumps(
+            {
+                "schema": {"fields": [{"field": "after", "fields": [far]}]},
+                "payload": event("c", 9, {"id": 0, "x": "B8Y="}),
+            }
+        ),
+    ]
+    load(house, tmp_path, [f"{each}\n" for each in [json.dumps(event("c", 8, {"id": 0, "x": 1.5})), *bad]])
+    assert house.sql("SELECT id, x FROM t FINAL").rows == [(0, Decimal("1.5"))]
+    assert [each.payload.decode() for each in house.dead_letters()] == bad
 
 
 def test_other_messages_are_dead_letters_as_they_were_sent(serve):
@@ -200,6 +273,8 @@ def test_other_messages_are_dead_letters_as_they_were_sent(serve):
         ("_version UInt64, _deleted UInt8", DEBEZIUM + 'encodings = { id = "base64" }', "not an encoding"),
         ("_version UInt64, _deleted UInt8", DEBEZIUM + 'encodings = { x = "days" }', "has no column 'x'"),
         ("_version UInt64", '[sources.t]\nencodings = { id = "days" }', "no effect"),
+        ("_version UInt64, _deleted UInt8", DEBEZIUM + 'fields = { id = "after.id" }', "the row alone"),
+        ("_version UInt64, _deleted UInt8", DEBEZIUM + 'unique = { key = "id" }', "would drop"),
     ],
 )
 def test_a_wrong_setting_is_refused(tmp_path, columns, toml, complaint):

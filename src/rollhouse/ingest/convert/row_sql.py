@@ -135,8 +135,9 @@ class Conversion:
 
     @cached_property
     def keeping_null(self) -> set[str]:
-        """The columns that store a NULL which is sent for them although they have a DEFAULT, as an INSERT expects."""
-        columns = () if self.rules.columns is None else self.table.insertable
+        """The columns that store a NULL which is sent for them despite their DEFAULT, as in an INSERT or a replica."""
+        is_plain = self.rules.columns is None and self.rules.settings.envelope == "none"
+        columns = () if is_plain else self.table.insertable
         return {column.name for column in columns if column.default and column.type.nullable}
 
     def needs_strings(self, paths: Paths) -> bool:

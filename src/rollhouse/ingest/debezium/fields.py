@@ -1,7 +1,7 @@
 """Which column each field of a change event's row fills, and how its values are encoded."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +10,11 @@ from typing import Any
 from rollhouse.ingest.debezium import values
 from rollhouse.ingest.debezium.values import Encoding
 from rollhouse.ingest.field_matching import Matcher
+from rollhouse.model.keys import replacing_keys
 from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.project.settings import DELETED, VERSION, SourceSettings
 from rollhouse.sql.columns import Column
 from rollhouse.sql.engine import LocalEngine
-from rollhouse.sql.expr import columns_of
 from rollhouse.sql.quoting import literal
 
 ADDED = (VERSION, DELETED)
@@ -32,13 +32,7 @@ class Destination:
 
     @cached_property
     def key_columns(self) -> set[str]:
-        """The columns by which rows replace each other: in the table itself, or in those that its views fill."""
-        found = _key_inputs(self.table)
-        for view in self.pipeline.views_from(self.table.name):
-            below = None if view.is_final else self.pipeline.tables.get(view.destination)
-            for key in filter(None, map(view.select.outputs.get, _key_inputs(below) if below else ())):
-                found |= columns_of(self.table.expanded(key))
-        return found & {column.name for column in self.table.insertable}
+        return replacing_keys(self.pipeline, self.table)
 
     @cached_property
     def zeros(self) -> dict[str, str]:
@@ -56,6 +50,8 @@ class Fields:
     destination: Destination
     is_decoded: bool
     """Whether the format has decoded the values by a schema of its own, as Avro does."""
+    message_key: Collection[str]
+    """The fields of the messages' key, if that is JSON. They are the primary key, unless a setting names it."""
     columns: dict[str, Column] = field(default_factory=dict)
     encodings: dict[tuple[str, str], Encoding] = field(default_factory=dict)
     """By the hash of an event's schema, which is empty if it has none, and the field's name."""
@@ -75,7 +71,19 @@ class Fields:
     @property
     def keys(self) -> list[str]:
         """The fields by which rows replace each other."""
-        return sorted(set(map(self._field_of, self.destination.key_columns)).difference(ADDED))
+        columns, sent = self.destination.table.columns, {each.name for each in self.columns.values()}
+        keys = (name for name in self.destination.key_columns if name in sent or not columns[name].default)
+        return sorted(set(map(self._field_of, keys)).difference(ADDED))
+
+    @property
+    def primary_key(self) -> list[str]:
+        """The fields of the primary key. If nothing names them, they are taken to be `keys`."""
+        return [*map(self._field_of, self.destination.settings.primary_key)] or [*self.message_key] or self.keys
+
+    @property
+    def beyond_primary_key(self) -> list[str]:
+        """Those of `keys` that an update may change, and that a deletion may lack."""
+        return [name for name in self.keys if name not in self.primary_key]
 
     @property
     def zeros(self) -> dict[str, str]:
@@ -95,8 +103,12 @@ class Fields:
         return values.without_schema(setting, column.type, is_decoded=self.is_decoded)
 
 
-def _key_inputs(table: Table) -> set[str]:
-    return set().union(*(columns_of(table.expanded(key)) for key in table.order_by if table.is_replacing))
+def payload(message: bytes) -> dict[str, Any]:
+    """Return a JSON message's object, without any wrapper. Anything else has no members."""
+    with suppress(ValueError, AttributeError, TypeError, RecursionError):
+        found = json.loads(message.decode(errors="replace"))
+        return dict(found["payload"] if isinstance(found.get("payload"), dict) and "op" not in found else found)
+    return {}
 
 
 def _declared_fields(event: bytes) -> dict[str, Any]:

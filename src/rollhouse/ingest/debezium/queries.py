@@ -11,9 +11,15 @@ from rollhouse.sql import exact_json
 from rollhouse.sql.quoting import literal
 from rollhouse.state.values import Snapshot
 
-TRUNCATE, NO_CHANGE, NO_POSITION, DOUBTFUL_KEY = "truncate", "other", "position", "key"
+TRUNCATE, NO_CHANGE, NO_POSITION = "truncate", "other", "position"
+NARROW_KEY, NO_OLD_ROW, DOUBTFUL_KEY = "narrow", "old", "key"
 """The faults of an envelope. `values` has those of a value."""
-FILLERS = ("null", '""', "0", "0.0", "false", '"AA=="', '"0"', '"1970-01-01"', '"1970-01-01 00:00:00.000000"')
+_EPOCH = [
+    f'"1970-01-01{time}{zone}"'
+    for time in ("", *(f"{t}00:00:00{f}" for t in "T " for f in ("", ".000", ".000000")))
+    for zone in ("", "Z")
+]
+FILLERS = ("null", '""', "0", "0.0", "false", '"AA=="', '"0"', *_EPOCH)
 """What a deletion has for the columns that the database has not logged."""
 
 
@@ -22,19 +28,20 @@ def survey(path: str) -> str:
     image = exact_json.marked_if_long("if(op = 'd', before, after)")
     return (
         f"SELECT schema, JSONExtractKeys({image}) AS names, {positions.SNAPSHOT} AS snapshot, min(row) "
-        f"FROM {_envelopes(path)} GROUP BY schema, names, snapshot"
+        f"FROM {_envelopes(path)} GROUP BY schema, names, snapshot ORDER BY 4"
     )
 
 
 def lines(path: str, fields: Fields, snapshots: Mapping[int, Snapshot]) -> str:
     """Return a query for an event's `row`, a JSON `line` for it, and any `fault`, with its subject after a space."""
     keys = _strings(fields.keys)
-    # A row whose sorting key changes does not replace its old self, so that is deleted.
+    # A row whose sorting key changes does not replace its old self, so that is deleted just before.
     differs = "JSONExtractRaw(before, key) NOT IN ('', JSONExtractRaw(after, key))"
     moves = f"op = 'u' AND before != '' AND arrayExists(key -> {differs}, {keys})"
     images = (
-        f"SELECT row, schema, op, {positions.version(snapshots)} AS version, op = 'd' OR is_former AS deleted, "
-        f"if(deleted, before, after) AS image FROM {_envelopes(path)} ARRAY JOIN if({moves}, [0, 1], [0]) AS is_former"
+        f"SELECT row, schema, op, toUInt64({positions.version(snapshots)} - is_former) AS version, "
+        "op = 'd' OR is_former AS deleted, if(deleted, before, after) AS image, before != '' AS has_before "
+        f"FROM {_envelopes(path)} ARRAY JOIN if({moves}, [1, 0], [0]) AS is_former"
     )
     is_filler = f"member.2 IN {literal((*FILLERS, *values.PLACEHOLDERS))} AND NOT has({keys}, member.1)"
     is_left_out = f"member.1 IN {literal(ADDED)} OR (deleted AND {is_filler})"
@@ -43,7 +50,7 @@ def lines(path: str, fields: Fields, snapshots: Mapping[int, Snapshot]) -> str:
         f"SELECT *, members.1 AS names, arrayMap((name, raw) -> {_text(fields)}, names, members.2) AS texts "
         f"FROM (SELECT *, {kept} AS members FROM ({images}))"
     )
-    return f"SELECT row, {_fault(keys)} AS fault, {_line(fields.zeros)} AS line FROM ({texts})"
+    return f"SELECT row, {_fault(fields)} AS fault, {_line(fields.zeros)} AS line FROM ({texts})"
 
 
 def _envelopes(path: str) -> str:
@@ -93,16 +100,22 @@ def _line(zeros: Mapping[str, str]) -> str:
     )
 
 
-def _fault(keys: str) -> str:
+def _fault(fields: Fields) -> str:
     first = f"arrayFirstIndex(text -> position(text, {literal(FAULT)}) > 0, texts)"
-    is_doubtful = f"arrayExists(key -> members.2[indexOf(names, key)] IN {literal(('', *FILLERS))}, {keys})"
-    return (
-        f"multiIf(op = 't', '{TRUNCATE} ' || toString(ifNull(version, 0)), "
-        f"op NOT IN ('c', 'r', 'u', 'd') OR NOT startsWith(image, '{{'), '{NO_CHANGE}', "
-        f"isNull(version), '{NO_POSITION}', "
-        f"{first} > 0, concat(extract(splitByChar(char(0), texts[{first}])[2], '[a-z]+'), ' ', names[{first}]), "
-        f"deleted AND {is_doubtful}, '{DOUBTFUL_KEY}', '')"
-    )
+    of_value = f"concat(extract(splitByChar(char(0), texts[{first}])[2], '[a-z]+'), ' ', names[{first}])"
+    is_doubtful = f"NOT has(names, key) OR (op = 'd' AND members.2[indexOf(names, key)] IN {literal(FILLERS)})"
+    beyond = fields.beyond_primary_key
+    lacking = [name for name in fields.primary_key if name not in fields.keys] if fields.keys and not beyond else []
+    faults = [
+        ("op = 't'", f"'{TRUNCATE} ' || toString(ifNull(version, 0))"),
+        ("op NOT IN ('c', 'r', 'u', 'd') OR empty(members)", literal(NO_CHANGE)),
+        ("isNull(version)", literal(NO_POSITION)),
+        *(("1", literal(f"{NARROW_KEY} {name}")) for name in lacking[:1]),
+        *(("op = 'u' AND NOT has_before", literal(f"{NO_OLD_ROW} {name}")) for name in beyond[:1]),
+        (f"{first} > 0", of_value),
+        (f"arrayExists(key -> {is_doubtful}, {_strings(fields.keys)})", literal(DOUBTFUL_KEY)),
+    ]
+    return f"multiIf({', '.join(f'{condition}, {fault}' for condition, fault in faults)}, '')"
 
 
 def _strings(texts: Iterable[str]) -> str:

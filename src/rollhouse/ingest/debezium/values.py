@@ -144,7 +144,10 @@ def _decimal(value: str, scale: str) -> str:
 
 
 _DATE = _time(f"left(toString(reinterpret({_NUMBER} * 86400, 'DateTime64(0, \\'UTC\\')')), 10)", _DAYS)
-_VARIABLE = _decimal("JSONExtractRaw(raw, 'value')", "JSONExtractInt(raw, 'scale')")
+_VARIABLE = _decimal(
+    "if(JSONType(raw, 'scale') IN ('Int64', 'UInt64'), JSONExtractRaw(raw, 'value'), '')",
+    "JSONExtractInt(raw, 'scale')",
+)
 _IS_BASE64 = f"match({_TEXT}, {literal(_BASE64)})"
 _DECODERS = {
     "date": _DATE,
