@@ -37,9 +37,13 @@ class Layout:
     """For an INSERT, the columns that it lists, or none for all. They go by their own names, and not by `fields`."""
 
     @property
+    def stored(self) -> dict[str, Any]:
+        """The fields that are stored. One that the first release lacked is left out while it is unset."""
+        return {key: value for key, value in vars(self).items() if (key, value) != ("columns", None)}
+
+    @property
     def text(self) -> str:
-        """The layout as it is stored."""
-        return json.dumps({key: value for key, value in vars(self).items() if (key, value) != ("columns", None)})
+        return json.dumps(self.stored)
 
     @staticmethod
     @lru_cache(64)

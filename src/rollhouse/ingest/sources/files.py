@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -112,7 +112,7 @@ def _load_once(
     def batches(input: Input) -> Iterator[Batch]:
         count, previous = 0, journal.files.get(key)
         for chunk in format.split(input):
-            layout = repr(asdict(chunk.layout))
+            layout = repr(chunk.layout.stored)
             if checkpoint and checkpoint["layout"] != layout:
                 raise InputError("part of this file was loaded with other options; use the same ones to finish")
             skip = max(0, checkpoint["messages"] - count) if checkpoint else 0

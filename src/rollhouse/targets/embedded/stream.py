@@ -14,6 +14,8 @@ from rollhouse.targets.embedded import session
 from rollhouse.targets.embedded.native import NativeBlocks
 
 _MOST_IDLE = 16
+_SETTINGS = {**USER_SETTINGS, "max_block_size": 8192}
+"""Several blocks are formatted at once. At the usual size, those of wide rows take a gigabyte."""
 
 
 class _Session(NamedTuple):
@@ -32,7 +34,7 @@ class Sessions:
         self._idle: list[_Session] = []
 
     def take(self, reading: Reading) -> _Session:
-        setup = f"USE {quote(reading.database)}; {session.set_statement({**USER_SETTINGS, **reading.settings})}"
+        setup = f"USE {quote(reading.database)}; {session.set_statement({**_SETTINGS, **reading.settings})}"
         with self._lock:
             if found := next((each for each in self._idle if each.setup == setup), None):
                 self._idle.remove(found)
