@@ -90,7 +90,8 @@ def test_verify_finds_a_rollup_that_differs(deploy):
     assert {each.table for each in house.verify().tables if each.status == "differing"} == {"by_status", "by_day"}
 
 
-def test_a_replay_rebuilds_the_rows_and_their_rollups(broker, serve):
+def test_a_replay_rebuilds_the_rows_and_their_rollups(broker, serve, monkeypatch):
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
     broker.create_topic("orders", 1)
     sent = make_changes(100)
     produce(broker, "orders", lines(sent))

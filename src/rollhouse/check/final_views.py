@@ -9,8 +9,8 @@ from rollhouse.model.keys import may_change
 from rollhouse.model.pipeline import Merge, Table
 from rollhouse.sql.columns import Column
 from rollhouse.sql.expr import Expr, Ref, aggregates_of, columns_of, is_repeatable, is_volatile, show
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.select import Feature
-from rollhouse.sql.statement import Kind
 
 _REFRESH = "give the view REFRESH EVERY"
 _ROW_BY_ROW = {Feature.ARRAY_JOIN}

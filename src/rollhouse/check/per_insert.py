@@ -7,8 +7,8 @@ from rollhouse.check.without_final import reading_of
 from rollhouse.model.pipeline import Merge
 from rollhouse.model.regrouping import can_reaggregate
 from rollhouse.sql.expr import Call, Const, aggregates_of, columns_of, is_volatile, show, subexpressions
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.select import Feature
-from rollhouse.sql.statement import Kind
 
 
 def having_per_insert(link: Link) -> Faults:

@@ -9,8 +9,8 @@ from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.model.totals import rewrite
 from rollhouse.project.unique import seen_view
 from rollhouse.sql.expr import Expr, Ref, aggregates_of, columns_of, show, substitute
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
-from rollhouse.sql.statement import Kind
 
 
 class Scope(NamedTuple):

@@ -8,8 +8,9 @@ from rollhouse.model.merges import merging_functions
 from rollhouse.model.pipeline import Merge, Pipeline, Table
 from rollhouse.model.regrouping import survives_ttl_group_by
 from rollhouse.sql.expr import Ref, aggregates_of, columns_of, is_volatile, show, substitute
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 
 _WINDOW = "non_replicated_deduplication_window"
 

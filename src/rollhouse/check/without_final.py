@@ -8,8 +8,9 @@ from rollhouse.model.pipeline import Pipeline
 from rollhouse.model.row_versions import Misreading, Mistake
 from rollhouse.model.unmerged import UnmergedRead, read_without_final
 from rollhouse.project.unique import never_replaces
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 
 
 def counts_replaced_rows(pipeline: Pipeline, definition: Statement) -> Faults:

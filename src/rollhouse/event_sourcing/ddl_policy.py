@@ -15,8 +15,9 @@ from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.schema import normalize
 from rollhouse.project.settings import Settings
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.targets.target import Target
 
 log = logging.getLogger("rollhouse")

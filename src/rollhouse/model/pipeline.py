@@ -11,9 +11,10 @@ from graphlib import TopologicalSorter
 from rollhouse.errors import InputError
 from rollhouse.sql.columns import Column, TtlRule
 from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, is_repeatable, substitute
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.select import Select
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.sql.types import Type
 
 OWN_PREFIX = "rollhouse_"

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.model.row_versions import Misreading, SelectStep, UnmergedRows, apply_select
 from rollhouse.sql.expr import Expr, Opaque, Ref, columns_of, substitute
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.query import STAR, Input, Query, Union
 from rollhouse.sql.quoting import Name, quote
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 
 
 @dataclass

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from rollhouse.errors import UnknownNameError
 from rollhouse.model.pipeline import Pipeline, declared_name, stores_seen_keys
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.quoting import Name
 from rollhouse.sql.secrets import hide_secrets
-from rollhouse.sql.statement import Kind
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Set
 
 from rollhouse.model.pipeline import Pipeline
 from rollhouse.sql.expr import Expr, Opaque, columns_of, subexpressions
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.select import Feature
-from rollhouse.sql.statement import Kind
 from rollhouse.targets.target import Target
 
 TableColumn = tuple[Name, str]

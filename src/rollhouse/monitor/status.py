@@ -23,8 +23,8 @@ from rollhouse.project.project import Project
 from rollhouse.project.schema import EMPTY_SCHEMA, Schema
 from rollhouse.query.datasets import Datasets
 from rollhouse.reports import BackfillStatus, DeadLetterGroup, SourceStatus, Status, TableStatus, ViewStatus
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal, quote
-from rollhouse.sql.statement import Kind
 from rollhouse.state.values import Activity
 from rollhouse.targets.target import Target
 from rollhouse.verify.stale import describe_gap, stale_tables

@@ -8,9 +8,10 @@ from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.sql.engine import SCRATCH_PREFIX, Engine
 from rollhouse.sql.expr import Expr, Opaque, columns_of, subexpressions
 from rollhouse.sql.faults import is_transient
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import ParseError, Parser
 from rollhouse.sql.quoting import Name, literal, quote
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.sql.types import Type
 
 LOCAL_ENGINES = ("Atomic", "Ordinary", "Memory", "Lazy", "Replicated", "Shared")

@@ -12,9 +12,10 @@ from rollhouse.project.kafka_tables import Subscription, as_null_table
 from rollhouse.project.plugin import GeneratedSource
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.sql.engine import Engine
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.text_encoding import read_text
 
 _LINE_END = re.compile(r";[ \t]*(--|#).*")

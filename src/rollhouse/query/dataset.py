@@ -18,9 +18,10 @@ from rollhouse.query.plugin import Protection
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of, show, subexpressions, substitute
 from rollhouse.sql.faults import is_transient
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.quoting import Name
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.sql.types import Type
 
 

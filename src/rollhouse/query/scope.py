@@ -9,9 +9,9 @@ from rollhouse.model.totals import all_of, rewrite
 from rollhouse.query.dataset import Dataset
 from rollhouse.query.filters import Condition
 from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.select import Feature
-from rollhouse.sql.statement import Kind
 
 
 @dataclass(frozen=True)

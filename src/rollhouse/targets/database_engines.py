@@ -8,10 +8,11 @@ from rollhouse.model.pipeline import Table, declared_name
 from rollhouse.project.catalog import LOCAL_ENGINES, read_definitions
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.faults import is_transient
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import ParseError
 from rollhouse.sql.quoting import Name
 from rollhouse.sql.secrets import hide_secrets
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl
 
 log = logging.getLogger("rollhouse")

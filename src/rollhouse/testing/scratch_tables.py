@@ -2,8 +2,8 @@
 
 from rollhouse.model.pipeline import Pipeline, creation_order
 from rollhouse.sql.engine import Engine
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
-from rollhouse.sql.statement import Kind
 from rollhouse.state.dead_letters import LOG
 
 

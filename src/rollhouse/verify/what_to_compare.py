@@ -14,9 +14,9 @@ from rollhouse.model.pipeline import Pipeline, Table, stores_seen_keys
 from rollhouse.model.signed import signed_columns
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.expr import Ref
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
 from rollhouse.sql.select import Feature
-from rollhouse.sql.statement import Kind
 from rollhouse.targets.target import Target
 from rollhouse.verify.cutoffs import bucket_end, former_ttls, late_starts, ttl_cutoffs
 from rollhouse.verify.measures import Comparison, comparison_for

@@ -247,6 +247,7 @@ def test_a_broken_envelope_holds_up_no_other_and_replaces_no_row(deploy, tmp_pat
     assert [each.payload.decode() for each in house.dead_letters()] == bad
 
 
+@pytest.mark.embedded
 def test_other_messages_are_dead_letters_as_they_were_sent(serve):
     run, house = serve(
         table("id UInt8, at DateTime, Ref UUID"), 'timezone = "Asia/Tokyo"\n' + DEBEZIUM + 'fields = { at = "created" }'

@@ -16,9 +16,10 @@ from rollhouse.sql.columns import Column
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Call, Expr, Opaque, Ref, columns_of, is_volatile, subexpressions, substitute
 from rollhouse.sql.faults import is_transient
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.secrets import may_stand_for
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.targets.target import Target
 
 

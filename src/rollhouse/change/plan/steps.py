@@ -18,8 +18,9 @@ from rollhouse.model.pipeline import Table, creation_order, stores_seen_keys
 from rollhouse.project.unique import seen_view
 from rollhouse.reports import Step
 from rollhouse.sql.engine import Engine
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, quote
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.state.journal import Journal
 from rollhouse.targets.ddl import Ddl
 from rollhouse.verify.cutoffs import ttls_so_far

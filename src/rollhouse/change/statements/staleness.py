@@ -22,8 +22,8 @@ from rollhouse.project.unique import seen_view
 from rollhouse.sql.columns import Column
 from rollhouse.sql.effects import INSERTS, Action, Effect, names_in
 from rollhouse.sql.expr import Ref, columns_of
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.sql.statement import Kind
 from rollhouse.state.values import Staleness
 from rollhouse.targets.target import Target
 from rollhouse.verify.parts import last_blocks

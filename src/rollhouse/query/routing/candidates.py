@@ -29,8 +29,8 @@ from rollhouse.sql.expr import (
     is_repeatable,
     substitute,
 )
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.sql.statement import Kind
 from rollhouse.sql.types import Type
 
 _WIDENING = re.compile(r"to(U?Int|Decimal)(64|128|256)|toFloat64|_?CAST")

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Set
 
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.model.pipeline import Pipeline
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl, Dialect
 from rollhouse.targets.server.sharding import Sharding, local_name
 

@@ -16,8 +16,9 @@ from rollhouse.sql.expr import (
     subexpressions,
     substitute,
 )
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 
 _LOCAL = "_local"
 _MARK = "rollhouse-format:1"

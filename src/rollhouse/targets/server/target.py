@@ -13,8 +13,9 @@ from rollhouse.project.settings import Settings
 from rollhouse.retry import retry
 from rollhouse.sql.engine import SCRATCH_PREFIX
 from rollhouse.sql.faults import is_transient
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.sql.statement import Kind, Statement
+from rollhouse.sql.statement import Statement
 from rollhouse.state import dead_letters
 from rollhouse.state.records import Mark
 from rollhouse.targets.ddl import Ddl
