@@ -33,7 +33,7 @@ from rollhouse.reports import (
     ViewStatus,
 )
 from rollhouse.result import Answer, Explanation, Read, Result
-from rollhouse.warehouse import Warehouse, open
+from rollhouse.warehouse import Warehouse, check_files, open
 
 __all__ = [
     "Answer",
@@ -69,5 +69,6 @@ __all__ = [
     "ViewStatus",
     "Warehouse",
     "WarehouseError",
+    "check_files",
     "open",
 ]

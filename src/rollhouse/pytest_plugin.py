@@ -17,7 +17,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture(scope="session")
 def rollhouse_case(pytestconfig: pytest.Config) -> Iterator[Callable[..., None]]:
     """Runs a case as `rollhouse test` does: `rollhouse_case(insert={table: rows}, query=..., expect=rows)`."""
-    with scratch_owner(pytestconfig.rootpath / pytestconfig.getini("rollhouse_project")) as scratch:
+    with scratch_owner(pytestconfig.rootpath / pytestconfig.getini("rollhouse_project"), None) as scratch:
 
         def run(*, insert: Mapping[str, Rows], query: str, expect: Rows, rejected: int = 0) -> None:
             __tracebackhide__ = True

@@ -107,7 +107,7 @@ class Verification:
 @dataclass(frozen=True, kw_only=True)
 class Step:
     action: str
-    """create, backfill, alter, rebuild, replace, drop or finish."""
+    """create, backfill, alter, rebuild, replace, rename, drop or finish."""
     name: str
     reason: str
     rows: int = 0
@@ -131,6 +131,10 @@ class Finding:
     line: int
     message: str
     fix: str | None = None
+    object: str = ""
+    """The table or view that it is about, if it is about one."""
+    accepted: bool = False
+    """Whether `check --accept` has recorded it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from rollhouse.ingest.field_matching import Matcher
 from rollhouse.ingest.formats.base import Chunk, Format
 from rollhouse.ingest.sources import http, inserts
 from rollhouse.ingest.sources.logged_requests import LoggedRequests
+from rollhouse.model.fronts import table_for_inserts
 from rollhouse.model.pipeline import is_internal
 from rollhouse.monitor import samples
 from rollhouse.monitor.graph import Graph
@@ -112,6 +113,9 @@ class RunningWarehouse(Warehouse):
 
     def split_body(self, matcher: Matcher, format: Format, body: bytes, encoding: str | None) -> list[Chunk]:
         return http.split_body(self._owner.target.engine.local, matcher, format, body, encoding)
+
+    def table_for_inserts(self, name: Name) -> Name:
+        return table_for_inserts(self._owner.target.pipeline, name)
 
     def writable_rows(self, table: Name, caller: Caller) -> str:
         """Return the condition that the caller's rows have to meet. Empty if there is none."""

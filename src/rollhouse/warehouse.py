@@ -5,11 +5,12 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from types import TracebackType
-from typing import IO, Any, Self, cast
+from typing import IO, TYPE_CHECKING, Any, Self, cast
 
 from rollhouse import result
 from rollhouse.ingest.sources.load_options import STDIN, Load
@@ -30,6 +31,9 @@ from rollhouse.reports import (
 from rollhouse.runtime.access import Access
 from rollhouse.runtime.scratch import scratch_owner
 
+if TYPE_CHECKING:
+    from rollhouse.runtime.owner import Owner
+
 
 def open(project: str | os.PathLike[str] = ".", *, target: str | None = None) -> "Warehouse":
     """Open a project's warehouse: embedded, or one of its `targets`. It works while `rollhouse run` is running."""
@@ -38,6 +42,35 @@ def open(project: str | os.PathLike[str] = ".", *, target: str | None = None) ->
 
 def _silent(name: str, done: int, size: int) -> None:
     pass
+
+
+def check_files(
+    *paths: str | os.PathLike[str],
+    project: str | os.PathLike[str] = ".",
+    target: str | None = None,
+    prove: bool = False,
+    accept: bool = False,
+    with_accepted: bool = False,
+    progress: Progress = _silent,
+) -> list[Finding]:
+    """Do what `Warehouse.check` does for any files and folders of SQL. Findings name files from the current folder.
+
+    Placeholders and accepted findings are those beside the nearest `rollhouse.toml` above the first path, or else in
+    `project`. No project is needed.
+    """
+    from rollhouse.project.settings import choose_target
+    from rollhouse.project.sql_files import locate
+
+    root, inside = locate([Path(each) for each in paths], Path(project))
+    with scratch_owner(root, choose_target(root, target), inside) as scratch:
+        found = scratch.check(prove, accept, progress=progress)
+    return [replace(each, file=from_here(root / each.file)) for each in found if with_accepted or not each.accepted]
+
+
+def from_here(path: Path) -> str:
+    """Return a path from the current folder if it is inside it, and else from the root."""
+    whole = Path(os.path.normpath(path.absolute()))
+    return (whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole).as_posix()
 
 
 def _listed(names: Sequence[str]) -> list[str]:
@@ -63,21 +96,27 @@ class Warehouse:
     def close(self) -> None:
         self._close()
 
-    def check(self, *, prove: bool = False, progress: Progress = _silent) -> list[Finding]:
-        """Find mistakes in the schema files. With `prove`, also search for rows that show one."""
-        with scratch_owner(self._access.project) as scratch:
-            return scratch.check(prove, progress=progress)
+    def check(
+        self, *, prove: bool = False, accept: bool = False, with_accepted: bool = False, progress: Progress = _silent
+    ) -> list[Finding]:
+        """Find mistakes in the schema files. With `prove`, also search for rows that show one.
+
+        `accept` records the findings in a file. Those that are recorded are returned only `with_accepted`.
+        """
+        with self._scratch() as scratch:
+            found = scratch.check(prove, accept, progress=progress)
+        return [each for each in found if with_accepted or not each.accepted]
 
     def test(self, names: Sequence[str] = (), *, update: bool = False) -> list[CaseResult]:
         """Run the cases in `tests/`, all by default, in a scratch warehouse."""
-        with scratch_owner(self._access.project) as scratch:
+        with self._scratch() as scratch:
             return scratch.test(_listed(names), update)
 
     def plan(self, *, offline: bool = False) -> Plan:
         """Return the steps that `apply` would take; with `offline`, on an empty warehouse."""
         if not offline:
             return self._owner.plan()
-        with scratch_owner(self._access.project) as scratch:
+        with self._scratch() as scratch:
             return scratch.plan(self._access.target)
 
     def pull(self, databases: Sequence[str] = ()) -> list[str]:
@@ -163,7 +202,7 @@ class Warehouse:
 
     def graph(self, *, format: str = "tree") -> str:
         """Draw the pipeline that the files declare, as a tree, `mermaid`, `dot` or `json`."""
-        with scratch_owner(self._access.project) as scratch:
+        with self._scratch() as scratch:
             return scratch.graph(format)
 
     def trace(self, event: Mapping[str, Any] | str | bytes, *, table: str | None = None) -> Trace:
@@ -171,7 +210,7 @@ class Warehouse:
         from rollhouse.ingest.sources.python import blocks
 
         text = event.encode(errors="surrogateescape") if isinstance(event, str) else event
-        with scratch_owner(self._access.project) as scratch:
+        with self._scratch() as scratch:
             return scratch.trace(text if isinstance(text, bytes) else next(blocks(text))[0], table)
 
     def datasets(self) -> list[DatasetInfo]:
@@ -216,7 +255,7 @@ class Warehouse:
         lookups: Sequence[str] = (),
     ) -> str:
         """Write the DDL of rollups for `grains`, such as `"hour:90d"`, and of projections for `lookups`."""
-        with scratch_owner(self._access.project) as scratch:
+        with self._scratch() as scratch:
             return scratch.suggest(dataset, *map(_listed, (measures, dimensions, grains, lookups)))
 
     def verify(self, tables: Sequence[str] = (), *, repair: bool = False, progress: Progress = _silent) -> Verification:
@@ -244,3 +283,6 @@ class Warehouse:
     def purge_dead_letters(self, *, source: str | None = None, reason: str | None = None) -> int:
         """Delete dead letters for good, and return their number."""
         return self._owner.purge_dead_letters(source, reason)
+
+    def _scratch(self) -> "AbstractContextManager[Owner]":
+        return scratch_owner(self._access.project, self._access.target)

@@ -5,6 +5,7 @@ paragraph of its docstring is its entry in docs/reference/rules.md. To add one, 
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from rollhouse.check import (
     final_views,
     lookups,
     merging,
+    migrations,
     per_insert,
     scopes,
     tables,
@@ -22,9 +24,9 @@ from rollhouse.check import (
 )
 from rollhouse.check.rule import WARNING, Fault, Faults, Link
 from rollhouse.model.aggregates import TypeOf
-from rollhouse.model.pipeline import Pipeline, Table
-from rollhouse.project.files import GENERATED
+from rollhouse.model.pipeline import Pipeline, Table, declared_name
 from rollhouse.project.schema import Schema
+from rollhouse.project.sql_files import GENERATED, Place
 from rollhouse.reports import Finding
 from rollhouse.sql.quoting import Name
 from rollhouse.sql.statement import Statement
@@ -107,6 +109,13 @@ _FOR_ALL: list[Callable[[Pipeline, Statement], Faults]] = [
     without_final.reads_partial_rows,
     types.unreadable_type,
 ]
+_FOR_FILES: list[Callable[[Schema], migrations.PlacedFaults]] = [
+    migrations.data_not_moved,
+    migrations.statement_not_run,
+    migrations.orphaned_view,
+    migrations.unfilled_placeholder,
+    migrations.not_checked,
+]
 
 
 def _name(rule: Callable[..., Any]) -> str:
@@ -114,12 +123,14 @@ def _name(rule: Callable[..., Any]) -> str:
 
 
 SCOPED = _name(scopes.key_misses_scope)
-_NEVER_SILENT = (_name(final_views.cannot_follow), _name(final_views.cannot_take_back))
+INVALID_SQL, INVALID_DATASET, STALE = "invalid-sql", "invalid-dataset", "stale-acceptance"
+_NEVER_SILENT = (INVALID_SQL, INVALID_DATASET, _name(final_views.cannot_follow), _name(final_views.cannot_take_back))
 _EVERY: list[Callable[..., Any]] = [
     *dict.fromkeys([*_FOR_VIEWS, *_FOR_FINAL_VIEWS]),
     *_FOR_TABLES,
     *_FOR_TYPED_TABLES,
     *_FOR_ALL,
+    *_FOR_FILES,
     scopes.key_misses_scope,
 ]
 RULES = {_name(rule): [each for each in _EVERY if _name(each) == _name(rule)] for rule in _EVERY}
@@ -131,9 +142,18 @@ PROVED = "counterexample"
 def check(schema: Schema, scoped: Iterable[scopes.Scope] = ()) -> list[Finding]:
     """Run every rule on each object that the user's files declare, and return the findings in the files' order."""
     written = (name for name in schema.pipeline.definitions if schema.places[name] is not GENERATED)
-    found = (finding(schema, name, *each) for name in written for each in _faults(schema, name))
-    every = [*filter(None, found), *of_scopes(schema, scoped)]
+    found = (
+        finding(schema, name, _name(rule), fault, _cause(schema, name, rule, fault))
+        for name in written
+        for rule, fault in _faults(schema, schema.pipeline, name)
+    )
+    every = [*filter(None, found), *_of_unknown_rules(schema), *of_migrations(schema), *of_scopes(schema, scoped)]
     return sorted(dict.fromkeys(every), key=lambda each: (each.file, each.line))
+
+
+def of_migrations(schema: Schema) -> list[Finding]:
+    faults = ((_name(rule), *each) for rule in _FOR_FILES for each in rule(schema))
+    return [_placed(place, name, rule, fault) for rule, place, name, fault in faults if rule not in place.silenced]
 
 
 def of_scopes(schema: Schema, scoped: Iterable[scopes.Scope]) -> list[Finding]:
@@ -146,30 +166,60 @@ def of_scopes(schema: Schema, scoped: Iterable[scopes.Scope]) -> list[Finding]:
     return [found for (name, _), fault in faults.items() if (found := finding(schema, name, SCOPED, fault))]
 
 
-def finding(schema: Schema, name: Name, rule: str, fault: Fault) -> Finding | None:
-    """Place a fault at the statement that creates `name`. Return None if a comment there silences the rule."""
-    place = schema.places[name]
-    if rule in place.silenced and can_be_silenced(rule):
+def finding(schema: Schema, name: Name, rule: str, fault: Fault, cause: Place | None = None) -> Finding | None:
+    """Place a fault at its `cause`, or else at the CREATE of `name`. Return None if a comment at either silences it."""
+    place = cause or schema.places[name]
+    if rule in place.silenced | schema.places[name].silenced and can_be_silenced(rule):
         return None
-    return Finding(
-        rule=rule, severity=fault.severity, file=place.file, line=place.line, message=fault.message, fix=fault.fix
-    )
+    return _placed(place, str(declared_name(name)), rule, fault)
 
 
 def can_be_silenced(rule: str) -> bool:
     return rule not in _NEVER_SILENT
 
 
-def _faults(schema: Schema, name: Name) -> Iterator[tuple[str, Fault]]:
-    pipeline = schema.pipeline
-    for unknown in sorted(schema.places[name].silenced - {*RULES, PROVED}):
-        yield "unknown-rule", Fault(WARNING, f"a comment silences {unknown}, which is not a rule")
-    yield from ((_name(rule), fault) for rule in _FOR_ALL for fault in rule(pipeline, pipeline.definitions[name]))
+def _placed(place: Place, name: str, rule: str, fault: Fault) -> Finding:
+    return Finding(rule=rule, file=place.file, line=place.line, object=name, **fault._asdict())
+
+
+def _of_unknown_rules(schema: Schema) -> Iterator[Finding]:
+    for name, place in schema.places.items():
+        for unknown in sorted(place.silenced - {*RULES, PROVED}) if "unknown-rule" not in place.silenced else ():
+            fault = Fault(WARNING, f"a comment silences {unknown}, which is not a rule")
+            yield _placed(place, str(declared_name(name)), "unknown-rule", fault)
+
+
+def _faults(
+    schema: Schema, pipeline: Pipeline, name: Name, only: object = None
+) -> Iterator[tuple[Callable[..., Any], Fault]]:
+    groups: list[tuple[Iterable[Callable[..., Faults]], tuple[object, ...]]] = [
+        (_FOR_ALL, (pipeline, pipeline.definitions[name]))
+    ]
     if table := pipeline.tables.get(name):
-        yield from ((_name(rule), fault) for rule in _FOR_TABLES for fault in rule(table))
-        type_of = partial(schema.type_of, table)
-        yield from ((_name(rule), fault) for rule in _FOR_TYPED_TABLES for fault in rule(table, type_of))
+        groups += [(_FOR_TABLES, (table,)), (_FOR_TYPED_TABLES, (table, partial(schema.type_of, table)))]
     if (view := pipeline.views.get(name)) and (source := pipeline.tables.get(view.source)):
         link = Link(pipeline, view, source, pipeline.tables[view.destination], partial(schema.type_of, source))
-        rules = _FOR_FINAL_VIEWS if view.is_final else _FOR_VIEWS
-        yield from ((_name(rule), fault) for rule in rules for fault in rule(link))
+        groups.append((_FOR_FINAL_VIEWS if view.is_final else _FOR_VIEWS, (link,)))
+    for rules, arguments in groups:
+        yield from ((rule, fault) for rule in rules if only in (None, rule) for fault in rule(*arguments))
+
+
+def _cause(schema: Schema, name: Name, rule: object, fault: Fault) -> Place | None:
+    """Return the later statement that brought a fault about. Changes to the tables are undone until it is gone."""
+    pipeline, since = schema.pipeline, schema.places[name].number
+    view = pipeline.views.get(name)
+    changes = []
+    for table in {view.source, view.destination} if view else {name}:
+        declared = schema.migrations.objects.get(table)
+        if table in pipeline.tables and declared and any(each.place.number > since for each in declared.versions):
+            formers = [each for each in schema.former_tables(table) if view or not each.is_another]
+            last = next((n for n, each in enumerate(formers) if each.is_another), len(formers))
+            changes += [each for each in formers[: last + 1] if each.place.number > since]
+    for place, before, _ in sorted(changes, key=lambda each: -each.place.number):
+        if view and before.name == view.source and not view.select.columns <= before.columns.keys():
+            return None  # The view could not run then.
+        definitions = {**pipeline.definitions, before.name: before.definition}
+        pipeline = replace(pipeline, definitions=definitions, tables={**pipeline.tables, before.name: before})
+        if all(each.message != fault.message for _, each in _faults(schema, pipeline, name, rule)):
+            return place
+    return None

@@ -2,44 +2,81 @@
 
 import sys
 import textwrap
+from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rollhouse.cli import annotations
 from rollhouse.cli.options import HERE, Json, Project
-from rollhouse.cli.output import counted, progress_bar, say, say_json
-from rollhouse.reports import Trace
-from rollhouse.warehouse import Warehouse
+from rollhouse.cli.output import counted, progress_bar, say, say_json, warn
+from rollhouse.reports import Finding, Trace
+from rollhouse.warehouse import Warehouse, check_files, from_here
+
+
+class Form(StrEnum):
+    TEXT = "text"
+    SARIF = "sarif"
+    GITHUB = "github"
 
 
 def check(
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="PATH", help="Files or folders of SQL. The project's by default.")
+    ] = None,
     prove: Annotated[bool, typer.Option("--prove", help="Also search for rows that give a wrong result.")] = False,
+    accept: Annotated[bool, typer.Option("--accept", help="Record the findings, so that only new ones fail.")] = False,
+    format: Annotated[
+        Form, typer.Option("--format", "-f", metavar="FORMAT", case_sensitive=False, help="text, sarif or github.")
+    ] = Form.TEXT,
     project: Project = HERE,
     as_json: Json = False,
 ) -> None:
     """Find SQL that ClickHouse accepts but that gives wrong numbers.
 
-    It needs neither your data nor a broker, and exits with 1 if it finds an error.
+    It needs neither your data nor a broker, and with PATH no project. It exits with 1 if it finds an error that has
+    not been accepted.
 
     Examples:
         rollhouse check
+        rollhouse check db/migrations --format github
         rollhouse check --prove
     """
-    with Warehouse(project) as house, progress_bar() as progress:
-        findings = house.check(prove=prove, progress=progress)
-    errors = sum(each.severity == "error" for each in findings)
-    if as_json:
-        say_json({"findings": findings})
-    else:
-        for each in findings:
-            message = each.message.replace("\n", "\n    ")
-            say(
-                f"{each.file}:{each.line}: {each.severity} [{each.rule}]: {message}"
-                + (f"\n    fix: {each.fix}" if each.fix else "")
+    with progress_bar() as progress:
+        if paths:
+            every = check_files(
+                *paths, project=project, prove=prove, accept=accept, with_accepted=True, progress=progress
             )
-        say(f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}")
+        else:
+            with Warehouse(project) as house:
+                every = house.check(prove=prove, accept=accept, with_accepted=True, progress=progress)
+    findings = [each for each in every if not each.accepted]
+    errors, accepted = sum(each.severity == "error" for each in findings), len(every) - len(findings)
+    from_cwd = findings if paths else [replace(each, file=from_here(project / each.file)) for each in findings]
+    summary = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}"
+    summary += f", {accepted:,} accepted" * bool(accepted or accept)
+    if as_json:
+        say_json({"findings": findings, "accepted": accepted})
+    elif format is Form.SARIF:
+        say_json(annotations.sarif(from_cwd))
+        warn(summary)
+    else:
+        say(
+            "\n".join(
+                [
+                    *(map(annotations.workflow_command, from_cwd) if format is Form.GITHUB else map(_line, findings)),
+                    summary,
+                ]
+            )
+        )
     raise typer.Exit(1 if errors else 0)
+
+
+def _line(finding: Finding) -> str:
+    message = finding.message.replace("\n", "\n    ") + (f"\n    fix: {finding.fix}" if finding.fix else "")
+    return f"{finding.file}:{finding.line}: {finding.severity} [{finding.rule}]: {message}"
 
 
 def test(

@@ -22,7 +22,7 @@ class SchemaFiles:
     def read(self) -> Schema | None:
         """Return the schema. If the files have an error, return the last one that could be read, if any."""
         folder = self._project.folder
-        paths = [*folder.glob("schema/**/*"), *folder.glob("*.json"), folder / "rollhouse.toml"]
+        paths = [*self._project.sql_files.find().values(), *folder.glob("*.json"), folder / "rollhouse.toml"]
         times = [(path, path.stat().st_mtime_ns) for path in paths if path.exists()]
         if times != self._modified_times:
             self._modified_times, self._error = times, None

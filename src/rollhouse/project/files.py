@@ -1,61 +1,66 @@
-"""Reading `schema/` into one CREATE statement for each object."""
+"""Turning the objects that the files leave into the CREATE statements that are deployed, one for each."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from typing import NamedTuple
 
-from rollhouse.errors import InputError, Problem, SchemaError, SettingsError
-from rollhouse.model.pipeline import FEEDER_PREFIX, OWN_PREFIX, is_internal
+from rollhouse.errors import Problem, SettingsError
+from rollhouse.model.pipeline import FEEDER_PREFIX
 from rollhouse.project import unique
 from rollhouse.project.kafka_tables import Subscription, as_null_table
+from rollhouse.project.migrations import Declared, Migrations, Removal
 from rollhouse.project.plugin import GeneratedSource
 from rollhouse.project.settings import FILE, Settings
+from rollhouse.project.sql_files import GENERATED, Place
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.parsed import Kind
-from rollhouse.sql.parser import ParseError
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.statement import Statement
-from rollhouse.text_encoding import read_text
-
-_LINE_END = re.compile(r";[ \t]*(--|#).*")
-_SILENCE = re.compile(r"(?:--|/\*|#)\s*rollhouse:\s*ignore +([\w-]+(?: *, *[\w-]+)*)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where a statement is in the project's files."""
+class Orphan(NamedTuple):
+    """A view or a dictionary that is left out, since a migration took away an object that it needs."""
 
-    file: str
-    line: int
-    silenced: frozenset[str] = frozenset()
-    """The rules that a comment switches off for the statement."""
-
-    def problem(self, message: str) -> Problem:
-        return Problem(self.file, self.line, message)
-
-
-GENERATED = Place(FILE, 1)
-"""The place of the objects that settings declare."""
+    statement: Statement
+    place: Place
+    needed: Name
+    removal: Removal
 
 
 @dataclass
 class SchemaFiles:
-    """The statements of the files, as they will run on one node. They have been parsed, and not yet tried."""
+    """The objects of the files, as they will run on one node. They have been parsed, and not yet tried."""
 
     statements: dict[Name, Statement] = field(default_factory=dict)
     places: dict[Name, Place] = field(default_factory=dict)
     subscriptions: dict[Name, Subscription] = field(default_factory=dict)
     written: dict[Name, Statement] = field(default_factory=dict)
     """Each statement as it was written, with its ON CLUSTER and its Replicated engine."""
+    orphans: list[Orphan] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+    def leave_out(self, names: Iterable[Name]) -> list[Name]:
+        """Remove the objects and all that need them, and return those that were here."""
+        gone = set(names)
+        while more := {name for name, each in self.statements.items() if needs(each) & gone} - gone:
+            gone |= more
+        found = [name for name in self.statements if name in gone]
+        for name in found:
+            del self.statements[name]
+            self.subscriptions.pop(name, None)
+        return found
 
 
-def read_files(engine: Engine, project: Path, settings: Settings, generated: Sequence[GeneratedSource]) -> SchemaFiles:
-    """Parse the schema files, and add what the settings declare. Raises SchemaError with every mistake."""
-    found = SchemaFiles()
-    problems: list[Problem] = []
-    if not (project / "schema").is_dir() and not generated:
-        raise InputError(f"{project / 'schema'} does not exist; start a project with `rollhouse init`")
+def needs(statement: Statement) -> frozenset[Name]:
+    return statement.reads | {statement.destination} if statement.destination else statement.reads
+
+
+def as_deployed(
+    engine: Engine, migrations: Migrations, settings: Settings, generated: Sequence[GeneratedSource]
+) -> SchemaFiles:
+    """Return what the migrations leave and what the settings declare, in the form for `engine`."""
+    found, broken = SchemaFiles(problems=list(migrations.problems)), set(migrations.broken)
     for each in generated:
         add_generated(engine, found, each.statements)
         if each.subscription:
@@ -63,36 +68,110 @@ def read_files(engine: Engine, project: Path, settings: Settings, generated: Seq
     for table in map(settings.name, settings.sources):
         if all(each.table != table for each in generated) and (key := settings.source(table).unique):
             add_generated(engine, found, unique.statements(table, key))
-    statements = list(_parse_files(engine, project, settings.database, problems))
-    for place, statement in sorted(statements, key=lambda each: each[1].kind is Kind.ALTER):
+    for name, declared in sorted(migrations.objects.items(), key=lambda each: each[1].place.number):
         try:
-            if statement.kind is Kind.ALTER:
-                _alter(found, place, statement)
-            else:
-                _declare(found, place, statement, _is_for_engine(engine, settings, statement))
-                local = statement.local_table if statement.kind is Kind.TABLE else None
-                if local and not engine.supports("Distributed"):
-                    one = f"Merge({literal(local.database)}, {literal(f'^{re.escape(local.table)}$')})"
-                    found.statements[statement.name] = found.statements[statement.name].with_engine(one)
+            statement = _with_implied_tables(migrations.inlined(declared), declared, migrations.objects)
+            _declare(engine, found, declared.place, statement, settings)
         except ValueError as error:
-            problems.append(place.problem(str(error)))
-    if problems:
-        raise SchemaError(sorted(problems, key=lambda problem: (problem.file, problem.line)))
+            found.problems.append(declared.place.problem(str(error)))
+            broken |= {name} - found.statements.keys()
+    found.leave_out(broken)
+    _leave_out_orphans(found, migrations)
+    if not engine.supports("Distributed"):
+        _bypass_fronts(found)
     _guard_final_views(found)
     for name in (name for name, source in found.subscriptions.items() if source.is_for_engine):
         _keep_broken_messages(found, name, settings)
     return found
 
 
+def add_generated(engine: Engine, found: SchemaFiles, texts: Iterable[str]) -> None:
+    """Add CREATE statements that come from the settings."""
+    for statement in (Statement.parse(engine.parser, text, "") for text in texts):
+        if statement.name in found.statements:
+            raise SettingsError(f"{FILE}: two entries declare {statement.name}")
+        found.statements[statement.name], found.places[statement.name] = statement, GENERATED
+
+
+def _with_implied_tables(statement: Statement, declared: Declared, objects: Mapping[Name, Declared]) -> Statement:
+    """Name the table that a dictionary loads, or whose columns a table takes, where the statement only implies it."""
+    if statement.kind is Kind.DICTIONARY:
+        # ClickHouse looks in the dictionary's own database. If the table is not there, it is in the current one.
+        own = {name for name in statement.reads if name.database == statement.name.database and name not in objects}
+        other = {name: each for name in own if (each := Name(declared.database, name.table)) in objects}
+        return statement.renamed(lambda name: other.get(name, name)) if other else statement
+    if statement.kind is not Kind.TABLE or statement.column_names or statement.infers_columns:
+        return statement
+    shown = statement.local_table or statement.table_behind
+    if not shown and statement.engine.lower() == "merge" and len(words := statement.engine_words) == 2:
+        shown = next((n for n in objects if n != statement.name and n.database == words[0] and _has(words[1], n)), None)
+    return statement.as_copy_of(shown) if shown in objects and shown else statement
+
+
+def _has(pattern: str, name: Name) -> bool:
+    try:
+        return bool(re.search(pattern, name.table))
+    except re.error:
+        return False  # The engine reports it.
+
+
+def _declare(engine: Engine, found: SchemaFiles, place: Place, statement: Statement, settings: Settings) -> None:
+    name, is_kafka = statement.name, statement.engine.lower() == "kafka"
+    if first := found.places.get(name):
+        raise ValueError(f"{name} is declared twice; the first is at {first.file}:{first.line}")
+    deployed = own = statement.for_one_node() if engine.has_tiers else statement.for_one_node().without_tiers()
+    declared = [deployed]
+    if is_kafka:
+        declared = [as_null_table(deployed)]
+    elif deployed.kind is Kind.VIEW and deployed.destination is None:
+        declared = [*deployed.split_off_table(Name(name.database, FEEDER_PREFIX + name.table))]
+    elif (local := deployed.local_table) and not engine.supports("Distributed"):
+        declared = [deployed.with_engine(f"Merge({literal(local.database)}, {literal(f'^{re.escape(local.table)}$')})")]
+    found.written[name] = as_null_table(statement) if is_kafka else statement
+    for each in declared:
+        found.statements[each.name], found.places[each.name] = each, place
+    if is_kafka:
+        is_for_engine = engine.supports("Kafka") and settings.source(name).reader == "engine"
+        found.subscriptions[name] = Subscription.for_engine(own) if is_for_engine else Subscription.of(own)
+
+
+def _leave_out_orphans(found: SchemaFiles, migrations: Migrations) -> None:
+    """ClickHouse keeps a view whose table is dropped or renamed, and knows that table only by its name."""
+    gone = {name: removal for name, removal in migrations.removed.items() if name not in migrations.objects}
+    while orphans := [
+        Orphan(each, found.places[name], needed, gone[needed])
+        for name, each in found.statements.items()
+        if each.kind is not Kind.TABLE and found.places[name] is not GENERATED
+        for needed in sorted(needs(each) & gone.keys())[:1]
+    ]:
+        found.orphans += orphans
+        for each in orphans:
+            gone[each.statement.name] = Removal(each.removal.place, None, each.statement)
+            del found.statements[each.statement.name]
+
+
+def _bypass_fronts(found: SchemaFiles) -> None:
+    """Point each view that reads or writes a Distributed or a Buffer table at the table behind it."""
+    fronts = (name for name, each in found.written.items() if each.engine.lower() in ("distributed", "buffer"))
+    behind = {name: found.statements[name].table_behind for name in fronts if name in found.statements}
+
+    def stored(name: Name) -> Name:
+        for _ in behind:
+            name = each if (each := behind.get(name)) and each in found.statements else name
+        return name
+
+    for name, view in found.statements.items():
+        if view.kind is Kind.VIEW and view.destination and needs(view) & behind.keys():
+            source = view.select(lambda _: {}).source
+            found.statements[name] = view.view_copy(
+                name, stored(view.destination), {source: stored(source)} if source else {}
+            )
+
+
 def _guard_final_views(found: SchemaFiles) -> None:
     plain = {name: each for name, each in found.statements.items() if each.kind is Kind.PLAIN_VIEW}
     views = {name: each for name, each in found.statements.items() if each.kind is Kind.VIEW}
     found.statements |= {name: each.as_deployed(plain.get) for name, each in views.items()}
-
-
-def _is_for_engine(engine: Engine, settings: Settings, statement: Statement) -> bool:
-    is_table = statement.kind is Kind.TABLE
-    return engine.supports("Kafka") and is_table and settings.source(statement.name).reader == "engine"
 
 
 def _keep_broken_messages(found: SchemaFiles, name: Name, settings: Settings) -> None:
@@ -111,82 +190,3 @@ def _keep_broken_messages(found: SchemaFiles, name: Name, settings: Settings) ->
         for view, each in found.statements.items():
             if each.kind is Kind.VIEW and name in each.reads:
                 found.statements[view] = each.filtered(name, "_error = ''")
-
-
-def add_generated(engine: Engine, found: SchemaFiles, texts: Iterable[str]) -> None:
-    """Add CREATE statements that come from the settings."""
-    for statement in (Statement.parse(engine.parser, text, "") for text in texts):
-        if statement.name in found.statements:
-            raise SettingsError(f"{FILE}: two entries declare {statement.name}")
-        found.statements[statement.name], found.places[statement.name] = statement, GENERATED
-
-
-def _parse_files(
-    engine: Engine, project: Path, database: str, problems: list[Problem]
-) -> Iterator[tuple[Place, Statement]]:
-    written = list(_cut_files(engine, project))
-    parsed = Statement.parse_all(engine.parser, [(text, database) for _, text in written])
-    for (place, _), statement in zip(written, parsed, strict=True):
-        if isinstance(statement, ParseError):
-            problems.append(Problem(place.file, place.line + statement.line, str(statement)))
-        else:
-            yield place, statement
-
-
-def _cut_files(engine: Engine, project: Path) -> Iterator[tuple[Place, str]]:
-    """Yield the text of each statement in the schema files."""
-    contents = {
-        path.relative_to(project).as_posix(): read_text(path)
-        for path in sorted((project / "schema").rglob("*"))
-        if path.suffix.lower() == ".sql" and not path.name.startswith(".") and path.is_file()
-    }
-    for (file, content), texts in zip(contents.items(), engine.parser.split_all([*contents.values()]), strict=True):
-        end = 0
-        for line, text in texts:
-            # A statement's comments start where the last one's end, and go to the end of its last line.
-            start, end = end, content.index(text, end) + len(text)
-            end += len(found[0]) if (found := _LINE_END.match(content, end)) else 0
-            silenced = " ".join(_SILENCE.findall(content, start, end)).lower().replace(",", " ").split()
-            yield Place(file, line, frozenset(silenced)), text
-
-
-def _declare(found: SchemaFiles, place: Place, statement: Statement, is_for_engine: bool) -> None:
-    if statement.kind is Kind.DATABASE:
-        return  # A database is created when an object needs it.
-    if statement.kind is Kind.OTHER:
-        raise ValueError(
-            "a schema file holds CREATE TABLE, VIEW, MATERIALIZED VIEW and DICTIONARY statements; "
-            "run anything else with `rollhouse sql`"
-        )
-    name = statement.name
-    if first := found.places.get(name):
-        raise ValueError(f"{name} is declared twice; the first is at {first.file}:{first.line}")
-    if is_internal(name):
-        raise ValueError(f"names that start with {OWN_PREFIX} are kept for Rollhouse's own objects")
-    if statement.kind is Kind.TABLE and statement.inserts_rows:
-        raise ValueError("this would also copy rows; write EMPTY AS SELECT, or fill the table with a view")
-    declared = [statement.for_one_node()]
-    if declared[0].engine == "Kafka":
-        found.subscriptions[name] = (
-            Subscription.for_engine(declared[0]) if is_for_engine else Subscription.of(declared[0])
-        )
-        declared = [as_null_table(declared[0])]
-    elif statement.kind is Kind.VIEW and statement.destination is None:
-        declared = [*declared[0].split_off_table(Name(name.database, FEEDER_PREFIX + name.table))]
-    found.written[name] = as_null_table(statement) if name in found.subscriptions else statement
-    for each in declared:
-        found.statements[each.name] = each
-        found.places[each.name] = place
-
-
-def _alter(found: SchemaFiles, place: Place, alter: Statement) -> None:
-    table = found.statements.get(alter.name)
-    if table is None or table.kind is not Kind.TABLE:
-        raise ValueError(f"no file declares a table {alter.name}")
-    altered = table.with_additions(alter)
-    if altered is None:
-        raise ValueError(
-            "in a schema file, ALTER can only add a projection, index or constraint to a table that lists "
-            "its columns; make other changes in the CREATE TABLE"
-        )
-    found.statements[alter.name] = altered

@@ -1,33 +1,32 @@
-"""Turning a project's files into a Pipeline: they are deployed to scratch databases, and read back from there."""
+"""Turning a project's files into a Pipeline: they are played, deployed to scratch databases, and read back."""
 
-import difflib
-import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 
-from rollhouse.errors import EngineError, Problem, SchemaError, SettingsError
-from rollhouse.model.pipeline import Pipeline, Table, creation_order
-from rollhouse.project.catalog import build_pipeline, read_definitions, type_over
-from rollhouse.project.files import Place, SchemaFiles, add_generated, read_files
-from rollhouse.project.kafka_tables import Subscription
+from rollhouse.errors import InputError, Problem, SchemaError, SettingsError
+from rollhouse.model.pipeline import Pipeline, Table, declared_name
+from rollhouse.project.catalog import build_pipeline, type_over
+from rollhouse.project.files import Orphan, SchemaFiles, add_generated, as_deployed
+from rollhouse.project.isolation import isolate
+from rollhouse.project.kafka_tables import Subscription, as_null_table
+from rollhouse.project.migrations import Migrations
+from rollhouse.project.player import play
 from rollhouse.project.plugin import GeneratedSource
+from rollhouse.project.rehearsal import circle, rehearse
 from rollhouse.project.settings import DELETED, FILE, VERSION, Settings
+from rollhouse.project.sql_files import GENERATED, Place, SqlFiles
 from rollhouse.project.ttl_range import wrapping_ttls
+from rollhouse.project.versions import FormerTable, former_tables
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Expr, show
-from rollhouse.sql.faults import is_transient
+from rollhouse.sql.functions import Function, inline
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
 from rollhouse.sql.statement import Statement
 from rollhouse.sql.types import Type
-
-_SCRIPT, _CONNECTIONS = 16, 4
-"""How many CREATE statements share a connection, and how many connections are used at once."""
 
 
 @dataclass(frozen=True)
@@ -40,25 +39,84 @@ class Schema:
     """For each table that gets events from Kafka, its topics."""
     type_of: Callable[[Table, Expr], Type | None]
     """The type of an expression over a table's columns, if they are all that it needs."""
+    migrations: Migrations
+    """How the files came to this."""
+    former_tables: Callable[[Name], Sequence[FormerTable]] = lambda _: ()
+    problems: Sequence[Problem] = ()
+    """The mistakes. The objects that have one are not in `pipeline`."""
+    orphans: Sequence[Orphan] = ()
+    unchecked: Mapping[Name, tuple[str, list[Name]]] = field(default_factory=dict)
+    """What `isolate` has left out."""
 
     @property
     def kafka_tables(self) -> list[Name]:
         """The tables that are declared with ENGINE = Kafka."""
         return [name for name in self.subscriptions if self.pipeline.tables[name].is_null]
 
+    @property
+    def functions(self) -> list[Function]:
+        return [function for function, _ in self.migrations.functions.values()]
 
-EMPTY_SCHEMA = Schema(Pipeline({}, {}, {}), {}, {}, lambda *_: None)
+
+EMPTY_SCHEMA = Schema(Pipeline({}, {}, {}), {}, {}, lambda *_: None, Migrations())
 
 
-def read_schema(engine: Engine, project: Path, settings: Settings, generated: Sequence[GeneratedSource] = ()) -> Schema:
-    """Read and check the project's files, without touching what is deployed. Raises SchemaError with every mistake."""
-    files = read_files(engine, project, settings, generated)
-    pipeline = build_pipeline(_create_in_scratch(engine, files))
+def read_schema(
+    engine: Engine,
+    sql: SqlFiles,
+    settings: Settings,
+    generated: Sequence[GeneratedSource] = (),
+    *,
+    is_isolated: bool = False,
+) -> Schema:
+    """Read and try the project's files, without touching what is deployed.
+
+    If it `is_isolated`, no other system is asked, and what would ask one has a stand-in.
+    """
+    if sql.missing and not generated:
+        raise InputError(f"{sql.missing[0]} does not exist; start a project with `rollhouse init`")
+    written = sql.statements(engine.parser, settings.placeholders)
+    migrations = play(engine.parser, written, settings.database, partial(_columns_of, engine.local))
+    files = as_deployed(engine, migrations, settings, generated)
+    declared = dict(files.statements)
+    unchecked = isolate(files, migrations.database_engines) if is_isolated else {}
+    definitions, mistakes = rehearse(engine, files.statements)
+    for name, each in definitions.items():
+        if each.kind is Kind.DICTIONARY and is_isolated and declared[name].query:
+            definitions[name] = each.with_source_of(declared[name])
+    pipeline = build_pipeline(definitions)
     if any(each.is_for_a_cluster for each in files.written.values()):
         pipeline = replace(pipeline, as_written=files.written)
-    schema = Schema(pipeline, files.places, files.subscriptions, cache(partial(type_over, engine.local)))
-    if problems := [*_unsupported_views(schema), *_unsupported_ttls(engine, schema)]:
-        raise SchemaError(problems)
+    problems = [*files.problems, *(_placed(files, migrations, *each) for each in mistakes.items())]
+    problems += [*_unsupported_functions(engine, migrations), *_unsupported_ttls(engine, pipeline, files.places)]
+    problems += _unsupported_views(pipeline, files)
+    schema = Schema(
+        _without_circles(pipeline, files.places, problems),
+        files.places,
+        {name: each for name, each in files.subscriptions.items() if name in definitions},
+        cache(partial(type_over, engine.local)),
+        migrations,
+        cache(lambda name: list(former_tables(engine.local, migrations, name))),
+        sorted(dict.fromkeys(problems), key=lambda problem: (problem.file, problem.line)),
+        files.orphans,
+        unchecked,
+    )
+    if not (problems or unchecked):
+        _check_settings(schema, settings)
+    return schema
+
+
+def normalize(engine: Engine, texts: Iterable[str]) -> dict[Name, Statement]:
+    """Return generated CREATE statements as the engine would store them. The schema files are not read."""
+    files = SchemaFiles()
+    add_generated(engine, files, texts)
+    definitions, mistakes = rehearse(engine, files.statements)
+    if mistakes:
+        raise SchemaError([GENERATED.problem(each) for each in mistakes.values()])
+    return definitions
+
+
+def _check_settings(schema: Schema, settings: Settings) -> None:
     for text, source in settings.sources.items():
         table = schema.pipeline.tables.get(settings.name(text))
         if table is None:
@@ -80,144 +138,82 @@ def read_schema(engine: Engine, project: Path, settings: Settings, generated: Se
         table = schema.pipeline.tables.get(settings.name(text))
         if unknown := [name for name in columns if table is None or name not in table.columns]:
             raise SettingsError(f"{FILE}: renamed.{text}: there is no column {unknown[0]!r}; write new = 'old'")
-    return schema
 
 
-def normalize(engine: Engine, texts: Iterable[str]) -> dict[Name, Statement]:
-    """Return generated CREATE statements as the engine would store them. The schema files are not read."""
-    files = SchemaFiles()
-    add_generated(engine, files, texts)
-    return _create_in_scratch(engine, files)
+def _columns_of(engine: Engine, name: Name, declared: Mapping[Name, Statement]) -> Statement | None:
+    files = SchemaFiles({key: _for_its_columns(each.for_one_node().without_tiers()) for key, each in declared.items()})
+    isolate(files, {})
+    return rehearse(engine, files.statements).definitions.get(name)
 
 
-def _create_in_scratch(engine: Engine, files: SchemaFiles) -> dict[Name, Statement]:
-    """Create the objects in scratch databases, and return the definitions that the engine made, under their names."""
-    declared = files.statements
-    if not declared:
-        return {}
-    try:
-        order = creation_order(declared)
-    except CycleError as error:
-        raise SchemaError([_cycle(files.places, error, "need")]) from None
-    if not any(_undeclared(engine, each, declared) for each in declared.values()):
-        with _rehearsal(engine, declared) as rehearsal:
-            if all(_create_side_by_side(engine, rehearsal.statements(wave)) for wave in _waves(order, declared)):
-                return rehearsal.definitions(order)
-    # The engine does not say which statement failed, and tries none after it. So each now runs by itself.
-    problems: dict[Name, Problem | None] = {}
-    with _rehearsal(engine, declared) as rehearsal:
-        for name, sql in zip(order, rehearsal.statements(order), strict=True):
-            statement = declared[name]
-            if any(other in problems for other in (*statement.reads, statement.destination)):
-                problems[name] = None
-            elif mistake := _undeclared(engine, statement, declared) or _create(engine, sql):
-                problems[name] = files.places[name].problem(rehearsal.with_real_names(mistake))
-        if problems:
-            raise SchemaError(sorted(filter(None, problems.values()), key=lambda p: (p.file, p.line)))
-        return rehearsal.definitions(order)
+def _for_its_columns(statement: Statement) -> Statement:
+    """Return a simpler object with the same columns, since the engine may refuse the rest of an old definition."""
+    if statement.kind in (Kind.VIEW, Kind.REFRESHABLE):
+        return statement.as_plain_view()
+    if statement.engine == "Kafka":
+        return as_null_table(statement)
+    has_columns = statement.column_names or statement.infers_columns
+    return statement.as_null_table() if statement.engine in ("MergeTree", "Distributed") and has_columns else statement
 
 
-class _Rehearsal:
-    """The declared objects' way into scratch databases, and back."""
-
-    def __init__(self, engine: Engine, declared: Mapping[Name, Statement], scratch: Mapping[str, str]) -> None:
-        """`scratch` has the database that stands for each real one."""
-        self._engine, self._declared, self._scratch = engine, declared, scratch
-        self._real = {copy: database for database, copy in scratch.items()}
-
-    def statements(self, names: Iterable[Name]) -> list[str]:
-        copies = (self._declared[name].renamed(self._to_scratch).without_first_refresh() for name in names)
-        return Statement.sql_of_all(self._engine.parser, (each.with_login(self._engine.login) for each in copies))
-
-    def definitions(self, names: Iterable[Name]) -> dict[Name, Statement]:
-        made, found = read_definitions(self._engine, self._real), {}
-        for name in names:
-            each = made[self._to_scratch(name)]
-            if each.mentions_hidden and self._engine.hides_secret_in(each.sql):
-                each = each.with_secrets_of(self._declared[name])
-            found[name] = each.renamed(lambda n: Name(self._real.get(n.database, n.database), n.table))
-        return found
-
-    def with_real_names(self, message: str) -> str:
-        return re.sub(r"rollhouse_scratch_\w{20}", lambda m: self._real.get(m[0], m[0]), message)
-
-    def _to_scratch(self, name: Name) -> Name:
-        return Name(self._scratch[name.database], name.table) if name in self._declared else name
+def _placed(files: SchemaFiles, migrations: Migrations, name: Name, mistake: str) -> Problem:
+    """Place a mistake at the last statement that changed the object, or took away a column that it uses."""
+    place, statement = files.places[name], files.statements[name]
+    own = migrations.objects.get(declared_name(name))
+    changes = [version.place for version in own.versions] if own and statement.kind is Kind.TABLE else []
+    for other in filter(None, map(migrations.objects.get, statement.reads)):
+        lost = statement.words - set(other.statement.column_names)
+        changes += [at for at, before, _ in other.versions if lost.intersection(before.column_names)]
+    last = max([place, *changes], key=lambda each: each.number)
+    if last == place:
+        return place.problem(mistake)
+    return last.problem(f"{declared_name(name)}, from {place.file}:{place.line}, fails after this statement: {mistake}")
 
 
-@contextmanager
-def _rehearsal(engine: Engine, declared: Mapping[Name, Statement]) -> Iterator[_Rehearsal]:
-    with ExitStack() as stack:
-        databases = {name.database for name in declared}
-        yield _Rehearsal(engine, declared, {each: stack.enter_context(engine.scratch("Atomic")) for each in databases})
+def _unsupported_functions(engine: Engine, migrations: Migrations) -> Iterator[Problem]:
+    functions = {name: function for name, (function, _) in migrations.functions.items()}
+    for name, (function, place) in migrations.functions.items():
+        try:
+            if engine.parser.is_built_in(name):
+                raise ValueError(f"ClickHouse has a function {name} of its own")
+            inline(deepcopy(function.core), functions, "default")
+        except ValueError as error:
+            yield place.problem(str(error))
 
 
-def _waves(order: Iterable[Name], declared: Mapping[Name, Statement]) -> Iterator[list[Name]]:
-    """Cut an order of creation into runs of objects that do not need each other."""
-    wave: dict[Name, None] = {}
-    for name in order:
-        if any(other in wave for other in (*declared[name].reads, declared[name].destination)):
-            yield list(wave)
-            wave = {}
-        wave[name] = None
-    yield list(wave)
-
-
-def _create_side_by_side(engine: Engine, statements: Sequence[str]) -> bool:
-    """Run CREATE statements that do not need each other, and tell whether the engine took them all."""
-    scripts = [";\n".join(statements[n : n + _SCRIPT]) for n in range(0, len(statements), _SCRIPT)]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _CONNECTIONS)) as pool:
-        return not any(pool.map(partial(_create, engine), scripts))
-
-
-def _create(engine: Engine, sql: str) -> str | None:
-    """Run CREATE statements, and return the engine's complaint if it has one."""
-    try:
-        engine.output_for_user(sql, "Null", "default", {"fsync_metadata": 0, "max_query_size": 1 << 24})
-    except EngineError as error:
-        if is_transient(error):
-            raise
-        return re.sub(r"[.:]? [Ii]n scope .*?(?=\. Maybe you meant|$)", "", str(error), flags=re.DOTALL)
-    return None
-
-
-def _undeclared(engine: Engine, statement: Statement, declared: Mapping[Name, Statement]) -> str | None:
-    """Complain of an unknown object. A statement may read any that exists, but may write only to a declared one."""
-    for name in sorted({n for n in (*statement.reads, statement.destination) if n and n not in declared}):
-        if name == statement.destination or not engine.value(f"EXISTS {name.sql}"):
-            near = difflib.get_close_matches(str(name), map(str, declared.keys() - {statement.name}), 1, 0.8)
-            return f"no file declares {name}" + (f"; did you mean {near[0]}?" if near else "")
-    return None
-
-
-def _unsupported_views(schema: Schema) -> Iterator[Problem]:
-    """Find the views whose rows cannot be committed exactly once, and those that feed each other in a circle."""
-    pipeline = schema.pipeline
+def _unsupported_views(pipeline: Pipeline, files: SchemaFiles) -> Iterator[Problem]:
+    """Find the views whose rows cannot be committed exactly once."""
     for view in pipeline.views.values():
-        place, destination = schema.places[view.name], pipeline.tables.get(view.destination)
-        if view.destination in schema.subscriptions and destination and destination.is_null:
+        place, destination = files.places[view.name], pipeline.tables.get(view.destination)
+        if view.destination in files.subscriptions and destination and destination.is_null:
             yield place.problem(f"{view.destination} is a Kafka table; Rollhouse reads topics and writes none")
         elif destination is None or not (destination.has_parts or destination.is_null):
             yield place.problem(
                 f"{view.destination} cannot be written exactly once; "
                 "a view's destination must be a Null table or of the MergeTree family"
             )
-    feeding = {name: [view.source for view in pipeline.views_into(name)] for name in pipeline.tables}
-    try:
-        TopologicalSorter(feeding).prepare()
-    except CycleError as error:
-        yield _cycle(schema.places, error, "feed")
 
 
-def _unsupported_ttls(engine: Engine, schema: Schema) -> Iterator[Problem]:
-    for name, table in schema.pipeline.tables.items():
+def _without_circles(pipeline: Pipeline, places: Mapping[Name, Place], problems: list[Problem]) -> Pipeline:
+    """Return the pipeline without views into other than tables, or that feed each other. Add a problem for a circle."""
+    views = {name: view for name, view in pipeline.views.items() if view.destination in pipeline.tables}
+    while True:
+        try:
+            edges = replace(pipeline, views=views).views_into
+            TopologicalSorter({name: [view.source for view in edges(name)] for name in pipeline.tables}).prepare()
+            break
+        except CycleError as error:
+            problems.append(places[error.args[1][0]].problem(circle(error, "feed")))
+            views = {name: view for name, view in views.items() if view.destination not in error.args[1]}
+    gone = pipeline.views.keys() - views.keys()
+    kept = {name: each for name, each in pipeline.definitions.items() if name not in gone}
+    return replace(pipeline, definitions=kept, views=views) if gone else pipeline
+
+
+def _unsupported_ttls(engine: Engine, pipeline: Pipeline, places: Mapping[Name, Place]) -> Iterator[Problem]:
+    for name, table in pipeline.tables.items():
         for ttl in wrapping_ttls(engine, table):
-            yield schema.places[name].problem(
+            yield places[name].problem(
                 f"the TTL {show(ttl)} ends after the last year of its type, "
                 "so this version of ClickHouse would delete new rows at once; shorten it, or remove it"
             )
-
-
-def _cycle(places: Mapping[Name, Place], error: CycleError, verb: str) -> Problem:
-    names = error.args[1]
-    return places[names[0]].problem(f"these {verb} each other in a circle: {' -> '.join(map(str, names))}")

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from rollhouse.errors import SettingsError, UnknownNameError
 from rollhouse.project.toml import Names, Seconds, Section, read_toml
@@ -148,6 +148,34 @@ class AggregateSettings(Section):
         return f"{self.prefix}_{'state_events' if self.history else 'state'}"
 
 
+class FromEnvironment(Section):
+    """A placeholder's value that is read from the environment."""
+
+    env: str = Field(min_length=1)
+    default: str | None = None
+
+
+def _placeholder_values(values: Any) -> Any:
+    """Take numbers as text, and show a mistake without the value, which may be a secret."""
+    if not isinstance(values, dict) or not all(text.strip() and "\n" not in text for text in values):
+        raise ValueError('should be a table whose keys are texts of one line, as in "${DB}" = "shop"')
+    found: dict[str, str | FromEnvironment] = {}
+    for text, value in values.items():
+        try:
+            is_plain = isinstance(value, str | int | float)
+            found[text] = (
+                (str(value).lower() if isinstance(value, bool) else str(value))
+                if is_plain
+                else FromEnvironment.model_validate(value)
+            )
+        except ValidationError:
+            raise ValueError(f'{text:.80} needs a text, or {{ env = "NAME" }}; put the key in quotes') from None
+    return found
+
+
+Placeholders = Annotated[dict[str, str | FromEnvironment], BeforeValidator(_placeholder_values)]
+
+
 class TargetSettings(Section):
     """A ClickHouse server or cluster to deploy to."""
 
@@ -164,6 +192,8 @@ class TargetSettings(Section):
     gives up."""
     lease_seconds: float = Field(default=20, ge=1)
     """How long a worker that holds the fence may be silent before another takes over."""
+    placeholders: Placeholders = Field(default={}, repr=False)
+    """Values for this target, in the place of the project's."""
 
 
 class HttpSettings(Section):
@@ -218,6 +248,10 @@ class Settings(Section):
 
     database: str = Field(default="default", min_length=1)
     """The database of names that are written without one."""
+    schema_paths: Names = Field(default=["schema"], min_length=1)
+    """The folders and files of SQL, from the project's folder. They are played in this order."""
+    placeholders: Placeholders = Field(default={}, repr=False)
+    """Text to replace in the SQL, as in `{ "${DB}" = "shop", "?KEY" = { env = "KEY", default = "" } }`."""
     timezone: str = "UTC"
     """The zone of day buckets, and of times without an offset. The first `apply` fixes it."""
     fsync: bool = True

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from rollhouse.change.apply import applier, kafka_engine, other_writers
+from rollhouse.change.apply import applier, functions, kafka_engine, other_writers
+from rollhouse.change.apply.table_renames import TableRenames
 from rollhouse.change.plan import planner
-from rollhouse.check import findings
+from rollhouse.change.plan.renames import plan_renames
+from rollhouse.check import accepted, findings
 from rollhouse.errors import Problem, SchemaError
 from rollhouse.ingest.debezium import notes as debezium_notes
 from rollhouse.ingest.sources.readers import Sources
@@ -29,44 +31,69 @@ class Deployment:
         schema = self._project.read_schema()
         if offline_for and offline_for.cluster:
             other_writers.refuse_final_views(target, settings, schema.pipeline, is_cluster=True)
-        change = planner.plan_change(target, settings, schema.pipeline)
-        plan = applier.show(target, settings, change, offline_dialect(target, offline_for))
+        renames = plan_renames(target, settings, schema)
+        last_steps = [
+            *TableRenames(target, settings, schema.pipeline, renames).steps(),
+            *functions.steps(target, schema.functions),
+        ]
+        change = planner.plan_change(target, renames.settings, renames.interim)
+        plan = applier.show(target, renames.settings, change, offline_dialect(target, offline_for))
+        plan = replace(plan, steps=(*plan.steps, *last_steps), notes=(*plan.notes, *renames.notes))
         return self._with_notes(kafka_engine.with_steps(target, settings, schema, plan), schema)
 
     def apply(self, progress: Progress, *, allow_drop: bool, verify: bool) -> Plan:
         target, journal = self._target, self._target.journal
         with target.change_lock:
+            target.settle()
             settings, schema = self._project.settings, self._project.read_schema()
             errors = self._check(schema)
+            renames = plan_renames(target, settings, schema)
+            renaming = TableRenames(target, settings, schema.pipeline, renames)
+            last_steps = [*renaming.steps(), *functions.steps(target, schema.functions)]
             target.commit([journal.timezone.set(target.engine.timezone), journal.database.set(settings.database)])
-            with kafka_engine.stopped(target, settings, schema) as steps:
-                done = applier.apply(target, settings, schema.pipeline, progress, allow_drop=allow_drop, verify=verify)
+            with kafka_engine.stopped(target, settings, schema, renames) as steps:
+                done = applier.apply(
+                    target,
+                    renames.settings,
+                    renames.interim,
+                    progress,
+                    allow_drop=allow_drop,
+                    verify=verify,
+                    marks=renames.marks,
+                )
+                renaming.run()
+            functions.apply(target, schema.functions)
             self._project.plugin.after_apply(settings)
             self._sources.follow(schema)
-        return self._with_notes(replace(done, steps=(*done.steps, *steps), notes=(*map(str, errors),)), schema)
+        done = replace(done, steps=(*done.steps, *last_steps, *steps), notes=(*map(str, errors), *renames.notes))
+        return self._with_notes(done, schema)
 
     def _check(self, schema: Schema) -> list[Problem]:
         """Raise SchemaError for the errors that `check` finds, or only return them if the schema is deployed already.
 
         A service that applies and then runs must not be stopped by a rule that is newer than its pipeline.
         """
-        found = (each for each in findings.check(schema) if each.severity == "error")
+        found = (each for each in self._new(findings.check(schema)) if each.severity == "error")
         errors = [Problem(each.file, each.line, _explain(each)) for each in found]
         if errors and not planner.is_deployed(self._target, schema.pipeline):
             raise SchemaError(errors)
         return errors
+
+    def _new(self, found: list[Finding]) -> list[Finding]:
+        return [each for each in accepted.marked(self._project.origin.root, found) if not each.accepted]
 
     def _with_notes(self, plan: Plan, schema: Schema) -> Plan:
         notes = [f"{source.table}: {note}" for source in self._sources.declared(schema) for note in source.notes()]
         notes += self._target.notes_on(schema.pipeline) if plan.steps else []
         notes += debezium_notes.notes(self._project.settings, schema)
         notes += self._project.plugin.notes(self._project.settings)
-        for each in findings.of_scopes(schema, self._datasets.declared_scopes(schema.pipeline)):
+        found = findings.of_scopes(schema, self._datasets.declared_scopes(schema.pipeline))
+        for each in self._new([*found, *(each for each in findings.of_migrations(schema) if each.severity != "error")]):
             notes.append(f"{each.file}:{each.line}: {_explain(each)}")
         return replace(plan, notes=(*plan.notes, *notes))
 
 
 def _explain(finding: Finding) -> str:
     fix = f"; fix: {finding.fix}" if finding.fix else ""
-    if_meant = f"; if it is meant, write `-- rollhouse: ignore {finding.rule}`"
+    if_meant = f"; if it is meant, write `-- rollhouse: ignore {finding.rule}` or run `rollhouse check --accept`"
     return f"{finding.message}{fix}{if_meant * findings.can_be_silenced(finding.rule)}"

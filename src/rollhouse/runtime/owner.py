@@ -27,7 +27,7 @@ from rollhouse.ingest.writer import Writer
 from rollhouse.monitor.graph import Graph
 from rollhouse.monitor.status import StatusReader
 from rollhouse.monitor.trace import trace
-from rollhouse.project.project import Project
+from rollhouse.project.project import Origin, Project
 from rollhouse.project.settings import Settings, TargetSettings, read_settings
 from rollhouse.query.client_sql.statements import ClientSql
 from rollhouse.query.datasets import Datasets
@@ -70,7 +70,9 @@ class Owner:
             self.target = target
             self.faults = faults = Faults(target)
             self._plugin = plugin = EventSourcing(target, folder, faults)
-            self.project = project = Project(folder, settings, target.engine, plugin, kafka_config.check_formats)
+            self.project = project = Project(
+                folder, settings, chosen, target.engine, plugin, kafka_config.check_formats
+            )
             converters = stack.enter_context(closing(Converters(target, project, plugin.event_rules)))
             self.writer = Writer(target, converters, lambda table: plugin.before_batch(project.settings, table))
             self.sources = Sources(self.writer, target, project, faults, [*SOURCE_KINDS, *plugin.source_kinds])
@@ -110,9 +112,13 @@ class Owner:
         target, chosen = self.target, databases or [self._settings.database]
         return pull(target.engine, target.pipeline, self.project, chosen, is_ours=bool(target.journal.managed.all()))
 
-    def check(self, with_proof: bool, *, progress: Progress) -> list[Finding]:
+    def stand_for(self, project: Path, chosen: TargetSettings | None, paths: Sequence[str]) -> None:
+        """Make a scratch project read the SQL of `project`, or else `paths`, as it is meant for `chosen`."""
+        self.project.origin = Origin(project, chosen, paths)
+
+    def check(self, with_proof: bool, accepts: bool, *, progress: Progress) -> list[Finding]:
         """For a scratch project only, as are `test` and `run_case`."""
-        return check_project(self.target, self.project, self.datasets, progress, with_proof=with_proof)
+        return check_project(self.target, self.project, self.datasets, progress, with_proof=with_proof, accepts=accepts)
 
     def test(self, names: Sequence[str], update: bool) -> list[CaseResult]:
         from rollhouse.testing.case_files import run_files

@@ -58,14 +58,15 @@ def alter_commands(old: Outline, new: Outline, renamed: Mapping[str, str]) -> It
         yield "REMOVE TTL"
     yield from (f"RENAME COLUMN {quote(before)} TO {quote(after)}" for after, before in renamed.items())
     had, wanted = dict(old.columns), dict(new.columns)
-    kept = [name for name in wanted if renamed.get(name, name) in had]
+    added = {name for name in wanted if name not in renamed and (name not in had or name in renamed.values())}
+    kept = [name for name in wanted if name not in added]
     is_reordered = [renamed.get(name, name) for name in kept] != [
         n for n in had if n in wanted or n in renamed.values()
     ]
     place = "FIRST"
     for name, declaration in new.columns:
         before = renamed.get(name, name)
-        if before not in had:
+        if name in added:
             yield f"ADD COLUMN {declaration} {place}"
         elif is_reordered or had[before].removeprefix(quote(before)) != declaration.removeprefix(quote(name)):
             for gone in sorted(old.properties[before] - new.properties[name]):

@@ -23,8 +23,23 @@ NARROW_YEARS = (1900, 2299)
 """The first and the last year that Date32 and DateTime64 hold on an older server."""
 # The optimiser turns `sum(x / 3)` into `sum(x) / 3`, which rounds once for each batch, and not once for each row.
 _AS_WRITTEN = {"optimize_arithmetic_operations_in_aggregate_functions": 0}
+_LIFTED_GUARDS = (
+    *("suspicious_codecs", "suspicious_fixed_string_types", "suspicious_indices", "suspicious_low_cardinality_types"),
+    *("suspicious_primary_key", "suspicious_ttl_expressions", "suspicious_variant_types", "minmax_index_for_json"),
+    *("suspicious_types_in_group_by", "suspicious_types_in_order_by", "dynamic_type_in_join_keys"),
+    *("deprecated_error_prone_window_functions", "rank_dense_rank_arguments"),
+    *("experimental_funnel_functions", "experimental_hash_functions", "experimental_nlp_functions"),
+)
+LENIENT = {f"allow_{name}": 1 for name in _LIFTED_GUARDS}
+"""Settings under which the engine takes the DDL that older servers take, or that a migration switches on with SET."""
+LENIENT_TABLES = (
+    *("allow_dimensions_outside_sorting_key", "allow_summing_columns_in_partition_or_order_key"),
+    *("allow_suspicious_indices", "allow_minmax_index_for_json"),
+)
+"""The settings of a MergeTree table that do the same."""
 SETTINGS = {
     **_AS_WRITTEN,
+    **LENIENT,
     # Lets a copy of a table get the values of its MATERIALIZED columns from a view.
     "allow_materialized_view_with_bad_select": 1,
     "async_insert": 0,
@@ -65,6 +80,8 @@ class Engine(ABC):
     """Who this connection is, unless that is `default` without a password."""
     narrow_times: frozenset[str] = frozenset()
     """The types that hold only NARROW_YEARS here, and more in the local engine."""
+    has_tiers = True
+    """Whether it may have storage policies, and disks other than `default`."""
     prunes_before_final = False
     """Whether a filter on the partition key can hide a row's newest version from FINAL, and bring back an old one."""
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -70,7 +71,7 @@ class Parsed:
     @cached_property
     def kind(self) -> Kind:
         tree = self._tree
-        if tree["type"] != "CreateQuery" or tree["attach"] or tree.get("temporary"):
+        if tree["type"] != "CreateQuery" or tree["attach"] or tree.get("is_temporary"):
             return Kind.ALTER if tree["type"] == "AlterQuery" else Kind.OTHER
         if tree["is_materialized_view"]:
             return Kind.REFRESHABLE if "refresh_strategy" in tree else Kind.VIEW
@@ -157,7 +158,23 @@ class Parsed:
     def inserts_rows(self) -> bool:
         """Whether this is a CREATE TABLE that also fills the table."""
         tree = self._tree
-        return bool(("select" in tree and not tree["is_create_empty"]) or tree["is_clone_as"])
+        return self.kind is Kind.TABLE and (("select" in tree and not tree["is_create_empty"]) or tree["is_clone_as"])
+
+    @property
+    def structure_from(self) -> Name | None:
+        """The table in `CREATE TABLE ... AS table`."""
+        return Name(self._tree["as_database"], self._tree["as_table"]) if self._tree.get("as_table") else None
+
+    @property
+    def infers_columns(self) -> bool:
+        """Whether it has columns that are fixed when it is created, and that follow from other objects."""
+        tree = self._tree
+        if self.kind is Kind.PLAIN_VIEW:
+            is_starred = any("Asterisk" in node["type"] or "Matcher" in node["type"] for node in walk(tree["select"]))
+            return is_starred and not self.column_names
+        if self.kind is Kind.TABLE:
+            return "select" in tree or self.structure_from is not None
+        return "select" in tree and not self.column_names and not self.destination
 
     @property
     def engine(self) -> str:
@@ -181,10 +198,19 @@ class Parsed:
     @property
     def local_table(self) -> Name | None:
         """The table that a Distributed table reads and writes on each shard. None for any other engine."""
-        if self.engine != "Distributed":
+        if self.engine != "Distributed" or len(words := self.engine_words) < 3:
             return None
-        _, database, table = self.engine_words[:3]
-        return Name(self.name.database if database == "currentDatabase()" else database, table)
+        return Name(self.name.database if words[1] in ("currentDatabase()", "") else words[1], words[2])
+
+    @property
+    def table_behind(self) -> Name | None:
+        """The one table whose rows a Buffer table or a Merge table shows."""
+        if self.engine not in ("Buffer", "Merge") or len(words := self.engine_words) < 2:
+            return None
+        if self.engine == "Buffer":
+            return Name(words[0] or self.name.database, words[1]) if words[1] else None
+        table = re.sub(r"\\(.)", r"\1", words[1][1:-1])
+        return Name(words[0], table) if words[1] == f"^{re.escape(table)}$" else None
 
     @property
     def settings(self) -> dict[str, object]:

@@ -38,6 +38,7 @@ class _Word(NamedTuple):
     name: str
     aggregate: str
     """The aggregate function that it is, or is an alias of. Otherwise empty."""
+    alias_to: str
 
 
 class Parser:
@@ -151,10 +152,10 @@ class Parser:
     def _vocabulary(self) -> list[_Word]:
         """Read in one query, because each look at `system.functions` takes 20 ms."""
         query = """
-            SELECT 'engine', name, '' FROM system.table_engines UNION ALL
-            SELECT 'type', name, '' FROM system.data_type_families UNION ALL
-            SELECT 'function', name, multiIf(NOT is_aggregate, '', alias_to = '', name, alias_to)
-            FROM system.functions"""
+            SELECT 'engine', name, '', '' FROM system.table_engines UNION ALL
+            SELECT 'type', name, '', '' FROM system.data_type_families UNION ALL
+            SELECT 'function', name, multiIf(NOT is_aggregate, '', alias_to = '', name, alias_to), alias_to
+            FROM system.functions WHERE origin = 'System'"""
         return [_Word(*row) for row in self._rows(query)]
 
     @cached_property
@@ -166,7 +167,17 @@ class Parser:
     def spellings(self) -> dict[tuple[str, str], str]:
         """The canonical spelling of each table engine, type and function, by its kind and lower-case name."""
         uses = Counter((word.kind, word.name.lower()) for word in self._vocabulary)
-        return {(kind, name.lower()): name for kind, name, _ in self._vocabulary if uses[kind, name.lower()] == 1}
+        return {(kind, name.lower()): name for kind, name, *_ in self._vocabulary if uses[kind, name.lower()] == 1}
+
+    def canonical_function(self, name: str) -> str:
+        return self._aliases.get(name.lower(), name)
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        return {word.name.lower(): word.alias_to or word.name for word in self._vocabulary if word.kind == "function"}
+
+    def is_built_in(self, function: str) -> bool:
+        return any(word.kind == "function" and word.name == function for word in self._vocabulary)
 
     def tokens(self, text: str) -> list[Token]:
         """Return the tokens of `text`, leaving out spaces and comments."""
@@ -224,7 +235,7 @@ class Parser:
         """Shorten the engine's message to quote one word. The engine quotes all after a mistake, passwords too."""
         position = re.search(r"failed at position (\d+)", message)
         if "INSERT with inline data" in message:
-            return ParseError("load rows with `rollhouse load`, or run an INSERT with `rollhouse sql`", 0)
+            return ParseError("an INSERT with its rows cannot be read here", 0)
         if not position:
             return ParseError(message.partition(": In scope")[0], 0)
         data = text.rstrip().encode(errors="surrogateescape")
@@ -238,6 +249,8 @@ class Parser:
             (b"\nCREATE", b"\nALTER")
         ):
             explanation += ": end the statement before it with a semicolon"
+        elif word and word[0].upper() == "CODEC" and re.search(rb"(?i)\b(Nested|Tuple)\s*\([^)]*$", data[:offset]):
+            explanation += ": a codec goes after the whole Nested or Tuple type, not inside it"
         elif expected := re.search(r"Expected one of: (.*?)(: In scope|$)", message, re.DOTALL):
             explanation += f"; expected one of: {expected[1][:200]}"
         return ParseError(explanation, data.count(b"\n", 0, offset))

@@ -45,7 +45,7 @@ def redirect(tree: Node, database: str, rename: Rename) -> None:
         elif len(args) == 2 and MEMBERSHIP.fullmatch(node["name"]) and args[1]["type"] == "Identifier":
             rename_table(args[1])
         elif node["type"] == "FunctionWithKeyValueArguments" and node["name"].lower() == "clickhouse":
-            _redirect_dictionary_source(node, database, rename)
+            _redirect_dictionary_source(node, tree.get("database") or database, rename)
     for node in nodes:
         parts = node.get("name_parts", [])
         if node["type"] == "Identifier" and len(parts) > 2 and Name(*parts[:2]) in tables:

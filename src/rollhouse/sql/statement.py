@@ -2,19 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from rollhouse.sql import final_views, logins
+from rollhouse.sql import altering, final_views, functions, logins, remote
 from rollhouse.sql.parsed import Kind, Parsed, rename_all, set_name, target_of
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.sql.references import Rename, redirect
+from rollhouse.sql.references import Rename, may_qualify, redirect
 from rollhouse.sql.secrets import HIDDEN, restore_secrets
 from rollhouse.sql.tree import Node, arguments, items, name_parts, walk
 
-# Where an ALTER's additions go in a CREATE TABLE.
-_ADDITIONS = {
-    "ADD_PROJECTION": ("projection_decl", "projections"),
-    "ADD_INDEX": ("index_decl", "indices"),
-    "ADD_CONSTRAINT": ("constraint_decl", "constraints"),
-}
+_EMPTY_DICTIONARY = "CREATE DICTIONARY d (k UInt8) PRIMARY KEY k SOURCE(NULL()) LAYOUT(FLAT()) LIFETIME(0)"
 
 
 class Statement(Parsed):
@@ -133,10 +128,10 @@ class Statement(Parsed):
         return self._with(tree)
 
     def without_table_aliases(self) -> "Statement":
-        """Return a copy without aliases that only repeat a table's name. `renamed` leaves those behind."""
-        tree = self._copy()
-        for node in walk(tree):
-            if node["type"] == "TableIdentifier" and node.get("alias") == name_parts(node)[-1]:
+        """Return a copy without aliases that repeat a table's name, or that nothing uses. `renamed` leaves those."""
+        nodes = list(walk(tree := self._copy()))
+        for node in (each for each in nodes if each["type"] == "TableIdentifier" and "alias" in each):
+            if node["alias"] == name_parts(node)[-1] or not may_qualify(node["alias"], nodes):
                 del node["alias"]
         return self._with(tree)
 
@@ -197,17 +192,77 @@ class Statement(Parsed):
         _set_destination(feeder, self.name)
         return self._with(table), self._with(feeder)
 
-    def with_additions(self, alter: "Statement") -> "Statement | None":
-        """Return this table with the indexes, projections and constraints of `alter`, or None if it does more."""
-        tree = self._copy()
-        for command in items(alter._tree["command_list"]):
-            if command["command_type"] in _ADDITIONS and "columns_list" in tree:
-                field_name, group = _ADDITIONS[command["command_type"]]
-                added = [*items(tree["columns_list"].get(group)), command[field_name]]
-                tree["columns_list"][group] = {"type": "ExpressionList", "children": added}
-            elif command["command_type"] not in ("MATERIALIZE_PROJECTION", "MATERIALIZE_INDEX"):
-                return None
+    def without_rows(self) -> "Statement":
+        """Return a copy that creates an empty table, if this one also fills it."""
+        if not self.inserts_rows:
+            return self
+        return self._with(self._tree | {"is_create_empty": "select" in self._tree, "is_clone_as": False})
+
+    def in_session(self, session: Mapping[str, object]) -> "Statement":
+        """Return this table as it is created after SET statements."""
+        if not session or self.kind is not Kind.TABLE:
+            return self
+        altering.adopt_session(tree := self._copy(), session)
         return self._with(tree)
+
+    def altered(self, command: Node, session: Mapping[str, object]) -> "Statement":
+        """Return the object after one command of an ALTER. Raises ValueError if it cannot have the command."""
+        altering.alter(tree := self._copy(), command, session)
+        return self._with(tree)
+
+    def shaped_as(self, other: "Statement") -> "Statement":
+        """Return this table with all that it takes from `other`, a table that lists its columns, written out."""
+        altering.copy_structure(tree := self._copy(), other._tree)
+        return self._with(tree)
+
+    def with_columns_of(self, made: "Statement") -> "Statement":
+        """Return a copy that lists the columns of `made`. A table then no longer depends on where they came from."""
+        columns = {"type": "Columns definition", "columns": made._copy()["columns_list"]["columns"]}
+        tree = self._copy()
+        tree["columns_list"] = tree.get("columns_list", {}) | columns
+        if self.kind is Kind.TABLE:
+            tree = {key: value for key, value in tree.items() if key not in ("select", "as_table", "as_database")}
+            tree["is_create_empty"] = False
+        return self._with(tree)
+
+    def as_plain_view(self) -> "Statement":
+        """Return a view with the columns of this materialized one."""
+        tree = {key: value for key, value in self._tree.items() if key not in ("targets", "refresh_strategy")}
+        return self._with(tree | {"is_materialized_view": False, "is_ordinary_view": True, "is_create_empty": False})
+
+    def as_copy_of(self, table: Name) -> "Statement":
+        return self._with(self._tree | {"as_database": table.database, "as_table": table.table})
+
+    def inlining(self, called: Mapping[str, functions.Function], database: str) -> "Statement":
+        """Return a copy with the bodies of the functions in the place of their calls."""
+        return self._with(tree) if called and functions.inline(tree := self._copy(), called, database) else self
+
+    def without_tiers(self) -> "Statement":
+        remote.remove_tiers(tree := self._copy())
+        return self._with(tree)
+
+    @property
+    def remote_function(self) -> str | None:
+        return remote.remote_function(self._tree)
+
+    def without_remote_source(self) -> "Statement":
+        """Return a dictionary that loads nothing, if this one loads from anywhere but a named table of its server."""
+        if not remote.has_remote_source(self._tree):
+            return self
+        return self.with_source_of(self.parse(self._parser, _EMPTY_DICTIONARY, "default"))
+
+    def with_source_of(self, other: "Statement") -> "Statement":
+        return self._with(
+            self._tree | {"dictionary": self._tree["dictionary"] | {"source": other._tree["dictionary"]["source"]}}
+        )
+
+    def in_memory(self) -> "Statement":
+        """Return a Memory table in the place of one that shows another system's rows."""
+        virtual = [
+            f"{each} MATERIALIZED defaultValueOfTypeName('{each.split()[1]}')" for each in remote.VIRTUAL_COLUMNS
+        ]
+        tree = self.as_null_table(virtual).with_engine("Memory")._tree
+        return self._with({key: value for key, value in tree.items() if key != "as_table_function"})
 
     def _fragment(self, text: str) -> Node:
         return self._parser.parse(f"CREATE TABLE t {text}")

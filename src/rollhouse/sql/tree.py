@@ -68,4 +68,4 @@ def string_node(text: str) -> Node:
 
 def word_of(node: Node) -> str:
     """Return the text of an argument that may be a string or an identifier."""
-    return str(value_of(node["value"]) if node["type"] == "Literal" else node["name"])
+    return str(value_of(node["value"]) if node["type"] == "Literal" else node.get("name", ""))

@@ -1,7 +1,7 @@
 """The journal: a small transactional store, whose commit is a batch's commit. This is every record that it has."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from rollhouse.errors import WarehouseError
@@ -21,6 +21,7 @@ from rollhouse.state.values import (
     MessageCounts,
     OpenCommit,
     Partition,
+    Played,
     Snapshot,
     Staleness,
     TopicId,
@@ -52,6 +53,9 @@ class Journal(Storage):
         self.database = Record[str](self, "warehouse", "database")
         self.managed = Names(self, "object")
         """The objects that Rollhouse created or adopted. It changes no others."""
+        self.functions = Records[str, bool](self, "function", BY_TEXT)
+        """The same for the functions of CREATE FUNCTION."""
+        self.played = Record[Played](self, "warehouse", "played")
 
         # Commits
         self.last_part = Record[int](self, "parts", "committed")
@@ -139,6 +143,23 @@ class Journal(Storage):
     def without_change(self) -> list[Mark]:
         """Return the marks that forget the change in progress."""
         return [Mark("change", key, None) for key in self.read_all("change")]
+
+    def renamed(self, new_names: Mapping[Name, Name]) -> list[Mark]:
+        """Return the marks that move the records of each object to its new name, and clear that name's old ones."""
+        cleared, moved = [], []
+        for records in vars(self).values():
+            if isinstance(records, Names):
+                cleared += [records.remove(name) for name in records.all() & {*new_names, *new_names.values()}]
+                moved += [records.add(new_names[name]) for name in records.all() & new_names.keys()]
+            elif isinstance(records, Records) and records.keys is not BY_TEXT and records is not self.request_logs:
+                for key, value in records.all().items():
+                    table = key if isinstance(key, Name) else key[0]
+                    if table in new_names or table in new_names.values():
+                        cleared.append(records.remove(key))
+                    if new := new_names.get(table):
+                        other = key._replace(source=new) if isinstance(key, Partition) else (new, *key[1:])
+                        moved.append(records.set(new if isinstance(key, Name) else other, value))
+        return list({(mark.kind, mark.key): mark for mark in (*cleared, *moved)}.values())
 
     def without_files(self, table: Name) -> list[Mark]:
         """Return the marks after which each file that was loaded into `table` loads again."""

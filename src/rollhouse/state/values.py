@@ -175,3 +175,11 @@ class Staleness:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Staleness":
         return cls(**{**stored, "span": Span(*stored["span"])})
+
+
+class Played(TypedDict):
+    """The migrations at the last `apply`."""
+
+    files: list[str]
+    renames: list[str]
+    """The id of each rename that needs no more work."""

@@ -161,9 +161,10 @@ class Stage(ABC):
                     "set display_secrets_in_show_and_select there, and grant displaySecretsInShowAndSelect"
                 )
         if not (table.has_parts or table.is_null):
+            local = table.definition.local_table
             raise WarehouseError(
                 f"{table.name} has the engine {table.engine}, which cannot be written exactly once; "
-                "use a MergeTree engine, or insert with `rollhouse sql`"
+                f"{f'write to {local}' if local else 'use a MergeTree engine'}, or insert with `rollhouse sql`"
             )
 
     def _copy_from(self, top: Name) -> None:

@@ -1,9 +1,12 @@
 """All that `rollhouse check` looks at: the SQL, the rules, the datasets and, with `--prove`, sample rows."""
 
-from rollhouse.change.apply import applier
-from rollhouse.check import findings
-from rollhouse.errors import SchemaError
+from collections.abc import Iterable
+
+from rollhouse.change.apply import applier, functions
+from rollhouse.check import accepted, findings
+from rollhouse.errors import Problem, SchemaError
 from rollhouse.project.project import Project
+from rollhouse.project.schema import Schema
 from rollhouse.query.datasets import Datasets
 from rollhouse.query.declaration import dataset_files
 from rollhouse.reports import Finding, Progress
@@ -12,29 +15,42 @@ from rollhouse.testing import prove
 
 
 def check_project(
-    target: Target, project: Project, datasets: Datasets, progress: Progress, *, with_proof: bool
+    target: Target, project: Project, datasets: Datasets, progress: Progress, *, with_proof: bool, accepts: bool
 ) -> list[Finding]:
-    """Return the findings. `target` is a scratch warehouse, because a dataset is checked against deployed tables."""
-    try:
-        schema = project.read_schema()
-    except SchemaError as error:
-        return _errors("invalid-sql", error)
-    found = findings.check(schema, datasets.declared_scopes(schema.pipeline))
-    found += prove.prove(target, project.settings, schema, progress) if with_proof else []
-    for name in dataset_files(project.folder):
-        try:
-            deploy_unchecked(target, project)
-            datasets.named(name)
-        except SchemaError as error:
-            found += _errors("invalid-dataset", error)
-    return found
+    """Return the findings, the accepted ones too. If it `accepts`, all that can be are accepted first.
+
+    `target` is a scratch warehouse, because a dataset is checked against deployed tables.
+    """
+    schema, root, files = project.read_with_problems(is_isolated=True), project.origin.root, project.sql_files.find()
+    found = _errors(findings.INVALID_SQL, schema.problems)
+    found += findings.check(schema, datasets.declared_scopes(schema.pipeline))
+    found.sort(key=lambda each: ([*files, each.file].index(each.file), each.line))
+    if not schema.problems:
+        found += prove.prove(target, project.settings, schema, progress) if with_proof else []
+        for name in dataset_files(project.folder):
+            try:
+                deploy_unchecked(target, project, schema)
+                datasets.named(name)
+            except SchemaError as error:
+                found += _errors(findings.INVALID_DATASET, error.problems)
+
+    def was_looked_for(entry: accepted.Entry) -> bool:
+        is_read = not project.origin.paths or entry.file in files or not (root / entry.file).exists()
+        is_left_out = any(entry.object == str(name) for _, gone in schema.unchecked.values() for name in gone)
+        return is_read and not (schema.problems or is_left_out) and (with_proof or entry.rule != findings.PROVED)
+
+    if accepts:
+        accepted.accept(root, found, was_looked_for)
+    return accepted.marked(root, found, was_looked_for)
 
 
-def deploy_unchecked(target: Target, project: Project) -> None:
+def deploy_unchecked(target: Target, project: Project, schema: Schema | None = None) -> None:
     """Deploy the files to a scratch warehouse if it is still empty, even if they break a rule."""
     if not target.pipeline.without_internal().definitions:
-        applier.apply(target, project.settings, project.read_schema().pipeline, lambda *_: None)
+        schema = schema or project.read_schema()
+        applier.apply(target, project.settings, schema.pipeline, lambda *_: None)
+        functions.apply(target, schema.functions)
 
 
-def _errors(rule: str, error: SchemaError) -> list[Finding]:
-    return [Finding(rule=rule, severity="error", **vars(each)) for each in error.problems]
+def _errors(rule: str, problems: Iterable[Problem]) -> list[Finding]:
+    return [Finding(rule=rule, severity="error", **vars(each)) for each in problems]

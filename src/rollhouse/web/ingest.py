@@ -97,6 +97,10 @@ def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
                 json.dumps(shown, separators=(",", ":")), 200 if wait else 202, media_type="application/json"
             )
 
+    async def table_named(text: str) -> Name:
+        name = house.settings.name(text)
+        return name if house.known_matcher(name) else await run_in_threadpool(house.table_for_inserts, name)
+
     guard = Guard("write", house.settings)
     sender = Depends(guard)
 
@@ -112,7 +116,7 @@ def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
             wait = _BOOL.validate_python(request.query_params.get("wait", True))
         except ValidationError:
             raise HTTPException(400, "wait must be true or false") from None
-        return await store(house.settings.name(request.path_params["table"]), request, caller, wait=wait)
+        return await store(await table_named(request.path_params["table"]), request, caller, wait=wait)
 
     @routes.post("/v1/aggregates/{context}/{name}/commits", response_model=Stored)
     async def insert_commits(context: str, name: str, request: Request, caller: Annotated[Caller, sender]) -> Response:

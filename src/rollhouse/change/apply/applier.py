@@ -19,6 +19,7 @@ from rollhouse.project.settings import Settings
 from rollhouse.reports import Plan, Progress, Step
 from rollhouse.sql.faults import is_transient
 from rollhouse.sql.quoting import Name, literal
+from rollhouse.state.records import Mark
 from rollhouse.targets import database_engines, dictionaries
 from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl, DialectFor
 from rollhouse.targets.target import Target
@@ -57,10 +58,12 @@ def apply(
     allow_drop: bool = False,
     verify: bool = True,
     is_repair: bool = False,
+    marks: Sequence[Mark] = (),
 ) -> Plan:
     """Deploy `wanted`, and return the plan that was carried out. The caller makes sure that no other change runs.
 
-    See `plan_change` for `forced` and `is_repair`. `verify` checks each shadow table before the swap.
+    See `plan_change` for `forced` and `is_repair`. `verify` checks each shadow table before the swap, and `marks` are
+    committed with it.
     """
     other_writers.undo_interrupted(target)
     if stale_tables(target.journal, wanted) and (busy := wait_for_mutations(target, wanted.tables)):
@@ -76,7 +79,15 @@ def apply(
         raise ChangeRefusedError("\n".join([*change.losses, f"nothing was changed; {advice}"]))
     if _resume_views(target, settings, change.views_to_resume):
         return apply(
-            target, settings, wanted, progress, forced=forced, allow_drop=allow_drop, verify=verify, is_repair=is_repair
+            target,
+            settings,
+            wanted,
+            progress,
+            forced=forced,
+            allow_drop=allow_drop,
+            verify=verify,
+            is_repair=is_repair,
+            marks=marks,
         )
     other_writers.refuse_inexact(target, settings, change)
     tables = (Ddl(name, fill.table.definition.sql) for name, fill in change.fills.items())
@@ -90,11 +101,13 @@ def apply(
     # Each of the next two steps makes a part of the change, so the rest is planned again.
     if change.prerequisites:
         created = [target.journal.managed.add(ddl.subject) for ddl in change.prerequisites]
-        marks = [mark for mark in change.marks if mark in created]
-        target.commit(marks, change.in_dialect(target.dialect).prerequisites)
+        target.commit(
+            [mark for mark in change.marks if mark in created], change.in_dialect(target.dialect).prerequisites
+        )
         change = plan_change(target, settings, wanted, forced, is_repair=is_repair)
     if other_writers.add_views(target, settings, change, progress):
         change = plan_change(target, settings, wanted, forced, is_repair=is_repair)
+    change.marks += marks
 
     def fill_all() -> None:
         for fill in change.fills.values():

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 
 from rollhouse.change.plan.planner import plan_change
+from rollhouse.change.plan.renames import Renames
 from rollhouse.errors import ChangeRefusedError, RollhouseError
 from rollhouse.ingest.batch import Layout
 from rollhouse.ingest.sources.kafka_batches import Checkpoint, offset_marks
@@ -35,14 +36,14 @@ def with_steps(target: Target, settings: Settings, schema: Schema, plan: Plan) -
 
 
 @contextmanager
-def stopped(target: Target, settings: Settings, schema: Schema) -> Iterator[list[Step]]:
+def stopped(target: Target, settings: Settings, schema: Schema, renames: Renames) -> Iterator[list[Step]]:
     """Stop the Kafka tables while the caller applies `schema`, then start those that it declares. Yield their steps.
 
     If the change is refused, the tables that were running go on as they were.
     """
     wanted, running = _wanted(schema), _running(target, schema)
     steps = _steps(settings.database, wanted, running)
-    if not (steps or (running and plan_change(target, settings, schema.pipeline).steps)):
+    if not (steps or (running and plan_change(target, renames.settings, renames.interim).steps)):
         yield []
         return
     if target.spans_nodes():

@@ -51,7 +51,8 @@ class Differences:
             before, after = old.tables[name], new.tables[name]
             hints = next((each for table, each in settings.renamed.items() if settings.name(table) == name), {})
             renamed = {a: b for a, b in hints.items() if a in after.columns and a not in before.columns}
-            renamed = diff.renamed[name] = {a: b for a, b in renamed.items() if b in before.columns}
+            renamed = {a: b for a, b in renamed.items() if b in before.columns}
+            renamed = diff.renamed[name] = {**renamed, **new.renamed_columns.get(name, {})}
             changes_values = before.has_parts and diff.rewritten(name)
             if not changes_values and (commands := _try_alter(target.engine, before, after, renamed)):
                 diff.in_place[name] = commands
@@ -195,7 +196,7 @@ class Differences:
         if self.changes_meaning(new) or old.is_final != new.is_final:
             return False
         if before.features or after.features:  # The model does not describe a join or the like, so compare the text.
-            has_same_text = old.definition.select_sql({}) == new.definition.select_sql({})
+            has_same_text = len({each.definition.without_table_aliases().select_sql({}) for each in (old, new)}) == 1
             return has_same_text and [*before.outputs] == [*after.outputs]
         groups = None if before.group_by is None else {self.translate(old.source, key) for key in before.group_by}
         if groups != (None if after.group_by is None else set(after.group_by)):
@@ -257,6 +258,8 @@ def _try_alter(engine: Engine, before: Table, after: Table, renamed: Mapping[str
     """Return the ALTER commands if they give the new definition on an empty copy, which shows that they work."""
     if before.engine != after.engine or not (before.has_parts or before.is_null):
         return None
+    if renamed.keys() & before.columns.keys():
+        return None  # A column takes the name of another, which the commands may leave in its place.
     commands = list(alter_commands(before.definition.outline, after.definition.outline, renamed))
     with engine.scratch() as scratch:
         copy = Name(scratch, "copy")

@@ -25,7 +25,7 @@ from rollhouse.state.journal import Journal
 from rollhouse.targets.ddl import Ddl
 from rollhouse.verify.cutoffs import ttls_so_far
 
-_UNCHECKED = "SETTINGS check_table_dependencies = 0"
+UNCHECKED = "SETTINGS check_table_dependencies = 0"
 _CREATE_REPLACED = Ddl(Name(replaced_tables.DATABASE, ""), f"CREATE DATABASE IF NOT EXISTS {replaced_tables.DATABASE}")
 
 
@@ -81,7 +81,7 @@ class StepWriter:
             if not diff.is_foreign(view) and (name in gone or {view.source, view.destination} & touched)
         ]
         for name in dropped:
-            change.swap += pause.drop_buffer(name) if name in diff.paused else [_drop(old.definitions[name])]
+            change.swap += pause.drop_buffer(name) if name in diff.paused else [drop(old.definitions[name])]
             change.marks.append(journal.paused_views.remove(name))
         return dropped
 
@@ -138,7 +138,7 @@ class StepWriter:
         else:
             self._forget_old_rows(name)
         if old:
-            ddl = [Ddl(name, f"EXCHANGE TABLES {name.sql} AND {shadow.sql} {_UNCHECKED}"), *_set_aside(shadow, name)]
+            ddl = [Ddl(name, f"EXCHANGE TABLES {name.sql} AND {shadow.sql} {UNCHECKED}"), *_set_aside(shadow, name)]
         else:
             ddl = self._remove(name) if name in self._old.definitions else []
             ddl.append(Ddl(name, f"RENAME TABLE {shadow.sql} TO {name.sql}"))
@@ -192,7 +192,7 @@ class StepWriter:
         if name in self._old.views:
             return []  # `_drop_views` has done it.
         if name not in self._old.tables or self._old.tables[name].is_null:
-            return [_drop(self._old.definitions[name])]
+            return [drop(self._old.definitions[name])]
         self._forget_old_rows(name)
         self._change.marks += journal.without_files(name)
         self._change.marks += [journal.coverage_starts.remove(name), journal.former_ttls.remove(name)]
@@ -241,9 +241,9 @@ def _ttls(table: Table) -> tuple[object, object]:
 def _set_aside(table: Name, former_name: Name) -> list[Ddl]:
     """Return the DDL that moves `table` to the replaced tables."""
     place = replaced_tables.name_for(former_name)
-    return [_CREATE_REPLACED, Ddl(table, f"RENAME TABLE {table.sql} TO {place.sql} {_UNCHECKED}")]
+    return [_CREATE_REPLACED, Ddl(table, f"RENAME TABLE {table.sql} TO {place.sql} {UNCHECKED}")]
 
 
-def _drop(definition: Statement) -> Ddl:
+def drop(definition: Statement) -> Ddl:
     word = "DICTIONARY" if definition.kind is Kind.DICTIONARY else "TABLE"
-    return Ddl(definition.name, f"DROP {word} IF EXISTS {definition.name.sql} SYNC {_UNCHECKED}")
+    return Ddl(definition.name, f"DROP {word} IF EXISTS {definition.name.sql} SYNC {UNCHECKED}")

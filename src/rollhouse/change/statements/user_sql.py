@@ -11,11 +11,12 @@ from rollhouse.change.statements import staged_inserts
 from rollhouse.change.statements.staleness import StatementImpact, resolve_effect
 from rollhouse.errors import RollhouseError
 from rollhouse.model.coverage import FormerTtl, Span
+from rollhouse.model.fronts import table_for_inserts
 from rollhouse.model.pipeline import Pipeline, stores_seen_keys
 from rollhouse.project.settings import Settings
 from rollhouse.project.unique import seen_view
 from rollhouse.sql import output_clause
-from rollhouse.sql.effects import INSERTS, Action, Effect, read_effects
+from rollhouse.sql.effects import INSERTS, Action, Effect, read_effects, with_insert_into
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.stream import Reading
 from rollhouse.state.records import Mark
@@ -40,6 +41,10 @@ def run(target: Target, settings: Settings, query: str, format: str, options: Ma
         engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
     statements = read_effects(engine.parser, query, database)
     with target.between_batches(changes_schema=True, to_repair=True):
+        first = next((each for each in statements[0] if each.action is Action.INSERT), None) if statements else None
+        if first and (behind := table_for_inserts(target.pipeline, first.table)) != first.table:
+            query = with_insert_into(engine.parser, query, behind)
+            statements = read_effects(engine.parser, query, database)
         staged = staged_inserts.staged_table(target.pipeline, statements)
         if staged and len(texts := staged_inserts.one_by_one(engine.parser, query, staged, statements)) > 1:
             return b"".join(run(target, settings, text, format, options) for text in texts)

@@ -1,12 +1,12 @@
 """What the settings of a Kafka source mean: the configuration of its client, and the format of its messages."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaException
 
-from rollhouse.errors import SchemaError, SettingsError
+from rollhouse.errors import Problem, SettingsError
 from rollhouse.ingest.batch import Layout
 from rollhouse.ingest.formats import registry as formats
 from rollhouse.ingest.formats.base import Format
@@ -44,17 +44,14 @@ def layout_of(subscription: Subscription) -> Layout:
     return _format_of(subscription).kafka_layout(subscription.settings) if subscription.format else Layout()
 
 
-def check_formats(schema: Schema) -> None:
-    """Raise SchemaError if a Kafka table has an unknown format, or settings or columns that its format refuses."""
-    problems = []
+def check_formats(schema: Schema) -> Iterator[Problem]:
+    """Find each Kafka table that has an unknown format, or settings or columns that its format refuses."""
     for name, subscription in schema.subscriptions.items():
         try:
             layout_of(subscription)
             _format_of(subscription).check_table(schema.pipeline.tables[name])
         except ValueError as error:
-            problems.append(schema.places[name].problem(str(error)))
-    if problems:
-        raise SchemaError(problems)
+            yield schema.places[name].problem(str(error))
 
 
 def notes_on(subscription: Subscription) -> list[str]:

@@ -11,9 +11,9 @@ from rollhouse.ingest.sources.reporting import Faults, SourceLogger
 from rollhouse.ingest.sources.source import Source
 from rollhouse.ingest.writer import OvertakenError, Writer
 from rollhouse.model.pipeline import is_internal
-from rollhouse.project.files import GENERATED
 from rollhouse.project.project import Project
 from rollhouse.project.schema import Schema
+from rollhouse.project.sql_files import GENERATED
 from rollhouse.retry import waits
 from rollhouse.targets.target import Target
 

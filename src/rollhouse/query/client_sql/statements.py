@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rollhouse.errors import EngineError
+from rollhouse.model.fronts import table_for_inserts
 from rollhouse.model.pipeline import Pipeline, is_internal
 from rollhouse.project.project import Project
 from rollhouse.query.client_sql import inserts, introspection, settings
@@ -87,7 +88,7 @@ class ClientSql:
             raise unknown_table(insert.table)
         chosen = {**options.settings, **insert.settings}
         settings.check_for_insert(chosen, self._engine.timezone)
-        return replace(insert, settings=chosen)
+        return replace(insert, table=table_for_inserts(self._target.pipeline, insert.table), settings=chosen)
 
     def query(self, text: str, options: Options) -> Query | None:
         """Return what to run, or None for a CREATE ... IF NOT EXISTS of something that exists."""

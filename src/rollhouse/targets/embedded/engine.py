@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from rollhouse.errors import EngineUnavailableError, WarehouseError
-from rollhouse.sql.engine import SCRATCH_PREFIX, SETTINGS, USER_SETTINGS, LocalEngine
+from rollhouse.sql.engine import LENIENT_TABLES, SCRATCH_PREFIX, SETTINGS, USER_SETTINGS, LocalEngine
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.quoting import Name, literal, quote
 from rollhouse.sql.stream import Reading, Stream
@@ -45,6 +45,7 @@ _CONFIG = """<clickhouse>
         <cleanup_delay_period>5</cleanup_delay_period>
         <max_cleanup_delay_period>15</max_cleanup_delay_period>
         <cleanup_delay_period_random_add>1</cleanup_delay_period_random_add>
+        {lenient}
     </merge_tree>
 </clickhouse>
 """
@@ -54,6 +55,7 @@ class Embedded(LocalEngine):
     """chDB on one data directory. A process can have one open at a time."""
 
     frugal_settings = {"max_bytes_before_external_group_by": 128 << 20, "max_block_size": 8192}
+    has_tiers = False
     _slot: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(self, directory: Path, *, timezone: str = "UTC", fsync: bool = True) -> None:
@@ -166,7 +168,8 @@ class Embedded(LocalEngine):
         if "?" in str(self.directory) or "&" in str(self.directory):
             raise WarehouseError(f"the embedded engine cannot open a path with ? or &: {self.directory}")
         self.directory.mkdir(parents=True, exist_ok=True)
-        (self.directory / "config.xml").write_text(_CONFIG.format(fsync=int(fsync), reserve=RESERVE))
+        lenient = "".join(f"<{name}>1</{name}>" for name in LENIENT_TABLES)
+        (self.directory / "config.xml").write_text(_CONFIG.format(fsync=int(fsync), reserve=RESERVE, lenient=lenient))
         for path in self.directory.glob(f"metadata/{SCRATCH_PREFIX}*.sql"):
             if not path.stat().st_size:  # It was created on a full disk, and would keep the engine from starting.
                 path.unlink()

@@ -1,0 +1,81 @@
+"""Rules about what the files ask for and do not get: statements that are not run, and objects that are left out."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from rollhouse.check.rule import ERROR, WARNING, Fault
+from rollhouse.model.pipeline import declared_name
+from rollhouse.project import placeholders
+from rollhouse.project.schema import Schema
+from rollhouse.project.sql_files import Place
+from rollhouse.sql.parsed import Kind
+
+PlacedFaults = Iterator[tuple[Place, str, Fault]]
+"""Each fault with its statement, and the name of its object."""
+
+
+def data_not_moved(schema: Schema) -> PlacedFaults:
+    """Find INSERT, DELETE, UPDATE, TRUNCATE and other statements that move rows, which are never run. They give one
+    finding, at the last.
+    """
+    found = [(place, f"{each.verb} {each.table.table}".strip()) for place, each in schema.migrations.moved_data]
+    yield from _passed_over(found, "data-not-moved", "statements that move data are never run")
+
+
+def statement_not_run(schema: Schema) -> PlacedFaults:
+    """Find GRANT, CREATE USER, row policies and the like, which are never run. They give one finding, at the last."""
+    found = [(place, each.verb) for place, each in schema.migrations.administering]
+    yield from _passed_over(found, "statement-not-run", "statements about access and the server are never run")
+
+
+def orphaned_view(schema: Schema) -> PlacedFaults:
+    """Find a view or a dictionary whose table a migration dropped or renamed. It is left out. It is an error if its
+    source was renamed, or if inserts would fail.
+    """
+    for statement, _, needed, removal in schema.orphans:
+        name, new = declared_name(statement.name), removal.new_name
+        is_run = statement.kind is Kind.VIEW and statement.select(lambda _: {}).source in schema.pipeline.tables
+        effect = "in ClickHouse each insert above it fails" if is_run else "it does nothing any more"
+        yield (
+            removal.place,
+            str(name),
+            Fault(
+                ERROR if is_run or (new and statement.kind is Kind.VIEW) else WARNING,
+                f"{needed.table} is {f'renamed to {new.table}' if new else 'gone'}, and {name.table} still names it, "
+                f"so {effect}; it is left out",
+                f"drop {name.table}" + (f", and create it again over {new.table}" if new else ""),
+            ),
+        )
+
+
+def unfilled_placeholder(schema: Schema) -> PlacedFaults:
+    """Find `${NAME}` or `{{ name }}` in a string or a quoted name, where it would be deployed as it is."""
+    for text, place in schema.migrations.quoted_placeholders.items():
+        yield (
+            place,
+            "",
+            Fault(WARNING, f"{text} looks like a placeholder, and has no value", placeholders.setting_for(text)),
+        )
+
+
+def not_checked(schema: Schema) -> PlacedFaults:
+    """Find an object whose columns only another system knows. `check` connects to none; `apply` checks the object."""
+    for name, (system, gone) in schema.unchecked.items():
+        others = sorted({declared_name(each).table for each in gone} - {declared_name(name).table})
+        message = f"{declared_name(name).table} is not checked, since that would ask {system}"
+        fix = "declare a table with that engine and its columns, and read that"
+        yield (
+            schema.places[name],
+            str(declared_name(name)),
+            Fault(WARNING, message + f"; nor is {', '.join(others)}" * bool(others), fix),
+        )
+
+
+def _passed_over(found: Iterable[tuple[Place, str]], rule: str, words: str) -> PlacedFaults:
+    if told := [(place, text) for place, text in found if rule not in place.silenced]:
+        listed = (text + f" ({count} times)" * (count > 1) for text, count in Counter(t for _, t in told).items())
+        yield (
+            told[-1][0],
+            "",
+            Fault(WARNING, f"{words}: {'; '.join(listed)}", "if one is needed, run it with `rollhouse sql`"),
+        )
