@@ -9,6 +9,8 @@ from rollhouse.project import placeholders
 from rollhouse.project.schema import Schema
 from rollhouse.project.sql_files import Place
 from rollhouse.sql.parsed import Kind
+from rollhouse.sql.quoting import Name
+from rollhouse.sql.statement import Statement
 
 PlacedFaults = Iterator[tuple[Place, str, Fault]]
 """Each fault with its statement, and the name of its object."""
@@ -32,20 +34,19 @@ def orphaned_view(schema: Schema) -> PlacedFaults:
     """Find a view or a dictionary whose table a migration dropped or renamed. It is left out. It is an error if its
     source was renamed, or if inserts would fail.
     """
-    for statement, _, needed, removal in schema.orphans:
-        name, new = declared_name(statement.name), removal.new_name
-        is_run = statement.kind is Kind.VIEW and statement.select(lambda _: {}).source in schema.pipeline.tables
-        effect = "in ClickHouse each insert above it fails" if is_run else "it does nothing any more"
-        yield (
-            removal.place,
-            str(name),
-            Fault(
-                ERROR if is_run or (new and statement.kind is Kind.VIEW) else WARNING,
-                f"{needed.table} is {f'renamed to {new.table}' if new else 'gone'}, and {name.table} still names it, "
-                f"so {effect}; it is left out",
-                f"drop {name.table}" + (f", and create it again over {new.table}" if new else ""),
-            ),
+    causes: dict[tuple[Place, Name, Name | None], list[Statement]] = {}
+    for statement, needed, removal in schema.orphans:
+        causes.setdefault((removal.place, needed, removal.new_name), []).append(statement)
+    for (place, needed, new), statements in causes.items():
+        names = ", ".join(declared_name(each.name).table for each in statements)
+        sources = [each.select(lambda _: {}).source for each in statements if each.kind is Kind.VIEW]
+        would_fail = any(source in schema.pipeline.tables for source in sources)
+        message = (
+            f"{needed.table} is {f'renamed to {new.table}' if new else 'gone'}, but is still named by {names}, which "
+            f"{'would make inserts fail' if would_fail else 'can do nothing'} and will not be deployed"
         )
+        fix = f"drop {names}" + (f", and write it again for {new.table}" if new else "")
+        yield place, str(needed), Fault(ERROR if would_fail or (new and sources) else WARNING, message, fix)
 
 
 def unfilled_placeholder(schema: Schema) -> PlacedFaults:

@@ -23,7 +23,6 @@ class Orphan(NamedTuple):
     """A view or a dictionary that is left out, since a migration took away an object that it needs."""
 
     statement: Statement
-    place: Place
     needed: Name
     removal: Removal
 
@@ -138,15 +137,16 @@ def _declare(engine: Engine, found: SchemaFiles, place: Place, statement: Statem
 def _leave_out_orphans(found: SchemaFiles, migrations: Migrations) -> None:
     """ClickHouse keeps a view whose table is dropped or renamed, and knows that table only by its name."""
     gone = {name: removal for name, removal in migrations.removed.items() if name not in migrations.objects}
+    causes: dict[Name, tuple[Name, Removal]] = {}
     while orphans := [
-        Orphan(each, found.places[name], needed, gone[needed])
+        Orphan(each, *causes.get(needed, (needed, gone[needed])))
         for name, each in found.statements.items()
         if each.kind is not Kind.TABLE and found.places[name] is not GENERATED
         for needed in sorted(needs(each) & gone.keys())[:1]
     ]:
         found.orphans += orphans
         for each in orphans:
-            gone[each.statement.name] = Removal(each.removal.place, None, each.statement)
+            gone[each.statement.name], causes[each.statement.name] = each.removal, (each.needed, each.removal)
             del found.statements[each.statement.name]
 
 

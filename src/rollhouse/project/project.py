@@ -8,7 +8,7 @@ from rollhouse.errors import Problem, SchemaError
 from rollhouse.model.fronts import table_for_inserts
 from rollhouse.model.pipeline import Pipeline, is_internal
 from rollhouse.project.plugin import ProjectPlugin
-from rollhouse.project.schema import Schema, read_schema
+from rollhouse.project.schema import KnownDefinitions, Schema, read_schema
 from rollhouse.project.settings import Settings, TargetSettings
 from rollhouse.project.sql_files import SqlFiles
 from rollhouse.sql.engine import Engine
@@ -50,21 +50,21 @@ class Project:
     def sql_files(self) -> SqlFiles:
         return SqlFiles(self.origin.root, self.origin.paths or self.settings.schema_paths)
 
-    def read_schema(self) -> Schema:
+    def read_schema(self, known: KnownDefinitions = lambda _: None) -> Schema:
         """Read what the files and the settings declare. Raises SchemaError with every mistake."""
-        schema = self.read_with_problems()
+        schema = self.read_with_problems(known)
         if schema.problems:
             raise SchemaError(schema.problems)
         return schema
 
-    def read_with_problems(self, *, is_isolated: bool = False) -> Schema:
+    def read_with_problems(self, known: KnownDefinitions = lambda _: None, *, is_isolated: bool = False) -> Schema:
         settings, target = self.settings, self.origin.target
         placeholders = settings.placeholders | (target.placeholders if target else {})
         if self.origin.paths:  # The other settings are about the project's own tables.
             settings = Settings(database=settings.database, timezone=settings.timezone)
         settings = settings.model_copy(update={"placeholders": placeholders})
         generated = self.plugin.generate(settings)
-        schema = read_schema(self._engine, self.sql_files, settings, generated, is_isolated=is_isolated)
+        schema = read_schema(self._engine, self.sql_files, settings, generated, is_isolated=is_isolated, known=known)
         return replace(schema, problems=[*schema.problems, *self._check(schema)])
 
     def resolve(self, text: str, pipeline: Pipeline) -> Name:

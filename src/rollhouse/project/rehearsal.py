@@ -1,6 +1,7 @@
 """Trying CREATE statements in scratch databases, to learn their mistakes and the definitions that the engine makes."""
 
 import difflib
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from rollhouse.sql.statement import Statement
 _SCRIPT, _CONNECTIONS = 16, 4
 """How many CREATE statements share a connection, and how many connections are used at once."""
 _SETTINGS = {**LENIENT, "fsync_metadata": 0, "max_query_size": 1 << 24}
-_SURPLUS_RESULT = re.compile("which is not present in the target table")
+_SURPLUS_RESULT = "which is not found in the target table"
 _SUMMED_KEY = "listed both in columns to sum and in"
 
 
@@ -54,6 +55,10 @@ def rehearse(engine: Engine, declared: Mapping[Name, Statement]) -> Rehearsed:
             mistakes |= scratch.create([name for name in wave if name not in mistakes])
             failed.update(mistakes)
         return Rehearsed(scratch.definitions([name for name in order if name not in failed]), mistakes)
+
+
+def fingerprint(statements: Mapping[Name, Statement]) -> str:
+    return hashlib.sha256(" ".join(sorted(each.digest for each in statements.values())).encode()).hexdigest()
 
 
 def circle(error: CycleError, verb: str) -> str:
@@ -90,7 +95,7 @@ class _Scratch:
     def _create_alone(self, statement: Statement) -> str | None:
         """Lift a guard only once it has refused, since the same switch may turn off checks that are wanted."""
         complaint = self._run([statement])
-        if complaint and statement.kind is Kind.VIEW and _SURPLUS_RESULT.search(complaint):
+        if complaint and statement.kind is Kind.VIEW and _SURPLUS_RESULT in complaint:
             return self._run([statement], {"allow_materialized_view_with_bad_select": 1})
         if complaint and statement.engine.endswith("MergeTree"):
             text = complaint + " allow_summing_columns_in_partition_or_order_key" * (_SUMMED_KEY in complaint)

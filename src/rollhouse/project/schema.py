@@ -9,13 +9,13 @@ from graphlib import CycleError, TopologicalSorter
 from rollhouse.errors import InputError, Problem, SchemaError, SettingsError
 from rollhouse.model.pipeline import Pipeline, Table, declared_name
 from rollhouse.project.catalog import build_pipeline, type_over
-from rollhouse.project.files import Orphan, SchemaFiles, add_generated, as_deployed
+from rollhouse.project.files import Orphan, SchemaFiles, add_generated, as_deployed, needs
 from rollhouse.project.isolation import isolate
 from rollhouse.project.kafka_tables import Subscription, as_null_table
 from rollhouse.project.migrations import Migrations
 from rollhouse.project.player import play
 from rollhouse.project.plugin import GeneratedSource
-from rollhouse.project.rehearsal import circle, rehearse
+from rollhouse.project.rehearsal import circle, fingerprint, rehearse
 from rollhouse.project.settings import DELETED, FILE, VERSION, Settings
 from rollhouse.project.sql_files import GENERATED, Place, SqlFiles
 from rollhouse.project.ttl_range import wrapping_ttls
@@ -47,6 +47,8 @@ class Schema:
     orphans: Sequence[Orphan] = ()
     unchecked: Mapping[Name, tuple[str, list[Name]]] = field(default_factory=dict)
     """What `isolate` has left out."""
+    fingerprint: str = ""
+    """That of the statements. Empty if they read objects that no file declares, whose columns may change."""
 
     @property
     def kafka_tables(self) -> list[Name]:
@@ -58,6 +60,9 @@ class Schema:
         return [function for function, _ in self.migrations.functions.values()]
 
 
+KnownDefinitions = Callable[[str], dict[Name, Statement] | None]
+"""Returns what the engine makes of the statements with a fingerprint, if that is known without trying them."""
+
 EMPTY_SCHEMA = Schema(Pipeline({}, {}, {}), {}, {}, lambda *_: None, Migrations())
 
 
@@ -68,6 +73,7 @@ def read_schema(
     generated: Sequence[GeneratedSource] = (),
     *,
     is_isolated: bool = False,
+    known: KnownDefinitions = lambda _: None,
 ) -> Schema:
     """Read and try the project's files, without touching what is deployed.
 
@@ -80,7 +86,12 @@ def read_schema(
     files = as_deployed(engine, migrations, settings, generated)
     declared = dict(files.statements)
     unchecked = isolate(files, migrations.database_engines) if is_isolated else {}
-    definitions, mistakes = rehearse(engine, files.statements)
+    is_closed = all(needs(each) <= declared.keys() for each in declared.values())
+    own = fingerprint(files.statements) if is_closed else ""
+    found = known(own) if own else None
+    definitions, mistakes = (
+        ({name: found[name] for name in declared}, {}) if found else rehearse(engine, files.statements)
+    )
     for name, each in definitions.items():
         if each.kind is Kind.DICTIONARY and is_isolated and declared[name].query:
             definitions[name] = each.with_source_of(declared[name])
@@ -100,6 +111,7 @@ def read_schema(
         sorted(dict.fromkeys(problems), key=lambda problem: (problem.file, problem.line)),
         files.orphans,
         unchecked,
+        own,
     )
     if not (problems or unchecked):
         _check_settings(schema, settings)

@@ -1,10 +1,11 @@
 """`plan` and `apply` for a whole project: its files, the engine's Kafka tables, the plug-in and the running sources."""
 
 from dataclasses import replace
+from functools import partial
 
 from rollhouse.change.apply import applier, functions, kafka_engine, other_writers
 from rollhouse.change.apply.table_renames import TableRenames
-from rollhouse.change.plan import planner
+from rollhouse.change.plan import planner, unchanged
 from rollhouse.change.plan.renames import plan_renames
 from rollhouse.check import accepted, findings
 from rollhouse.errors import Problem, SchemaError
@@ -28,7 +29,7 @@ class Deployment:
     def plan(self, offline_for: TargetSettings | None) -> Plan:
         target, settings = self._target, self._project.settings
         target.settle()
-        schema = self._project.read_schema()
+        schema = self._project.read_schema(partial(unchanged.definitions_for, target))
         if offline_for and offline_for.cluster:
             other_writers.refuse_final_views(target, settings, schema.pipeline, is_cluster=True)
         renames = plan_renames(target, settings, schema)
@@ -45,7 +46,10 @@ class Deployment:
         target, journal = self._target, self._target.journal
         with target.change_lock:
             target.settle()
-            settings, schema = self._project.settings, self._project.read_schema()
+            settings, schema = (
+                self._project.settings,
+                self._project.read_schema(partial(unchanged.definitions_for, target)),
+            )
             errors = self._check(schema)
             renames = plan_renames(target, settings, schema)
             renaming = TableRenames(target, settings, schema.pipeline, renames)
@@ -63,6 +67,7 @@ class Deployment:
                 )
                 renaming.run()
             functions.apply(target, schema.functions)
+            unchanged.remember(target, schema)
             self._project.plugin.after_apply(settings)
             self._sources.follow(schema)
         done = replace(done, steps=(*done.steps, *last_steps, *steps), notes=(*map(str, errors), *renames.notes))

@@ -43,7 +43,7 @@ class Function:
                     node["name"] = parser.canonical_function(node["name"])
             return parser.format(core)
 
-        return canonical(self.core) == canonical(other.core)
+        return self == other or canonical(self.core) == canonical(other.core)
 
     def creating(self, parser: Parser, on_cluster: str = "") -> str:
         return " ".join(

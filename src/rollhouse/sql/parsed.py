@@ -192,13 +192,15 @@ class Parsed:
     @property
     def engine_words(self) -> list[str]:
         """The table engine's arguments, as text without quotes."""
-        parts = arguments(self._storage.get("engine", {}))
+        return self._words(arguments(self._storage.get("engine", {})))
+
+    def _words(self, parts: list[Node]) -> list[str]:
         return [self._parser.format(part) if part["type"] == "Function" else word_of(part) for part in parts]
 
     @property
     def local_table(self) -> Name | None:
         """The table that a Distributed table reads and writes on each shard. None for any other engine."""
-        if self.engine != "Distributed" or len(words := self.engine_words) < 3:
+        if self.engine != "Distributed" or len(words := self._words(arguments(self._storage["engine"])[:3])) < 3:
             return None
         return Name(self.name.database if words[1] in ("currentDatabase()", "") else words[1], words[2])
 
