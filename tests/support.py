@@ -187,3 +187,10 @@ def assert_bets_exact(house, bets):
 
 def count(house, table):
     return house.sql(f"SELECT count() FROM {table}").rows[0][0]
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder

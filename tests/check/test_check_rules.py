@@ -9,6 +9,7 @@ from support import write_project
 from rollhouse.check.findings import RULES, SCOPED, check
 from rollhouse.project.schema import read_schema
 from rollhouse.project.settings import Settings
+from rollhouse.project.sql_files import SqlFiles
 from rollhouse.targets.embedded.engine import Embedded as Engine
 
 pytestmark = pytest.mark.xdist_group("rules")
@@ -239,7 +240,13 @@ CASES = [
 def findings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rules")
     engine = Engine(folder / "engine", fsync=False)
-    yield lambda sql: check(read_schema(engine, write_project(folder, SALES + sql), Settings()))
+
+    def findings(sql):
+        schema = read_schema(engine, SqlFiles(write_project(folder, SALES + sql), ["schema"]), Settings())
+        assert not schema.problems
+        return check(schema)
+
+    yield findings
     engine.close()
 
 

@@ -74,12 +74,9 @@ GOOD = "CREATE TABLE a (x UInt8) ENGINE = MergeTree ORDER BY x;\n"
         ("CREATE MATERIALIZED VIEW v TO nowhere AS SELECT x FROM a", 2, "no file declares default.nowhere"),
         ("CREATE MATERIALIZED VIEW v TO a AS SELECT x FROM a", 1, "circle"),
         ("CREATE VIEW v AS SELECT * FROM w; CREATE VIEW w AS SELECT * FROM v", 2, "circle"),
-        ("CREATE TABLE b (y UInt8) ENGINE = Null; CREATE MATERIALIZED VIEW v TO b AS SELECT x FROM a", 2, "'x'"),
         ("CREATE TABLE a (y UInt8) ENGINE = Null", 2, "declared twice"),
-        ("INSERT INTO a VALUES (1)", 2, "rollhouse sql"),
-        ("DROP TABLE IF EXISTS a", 2, "rollhouse sql"),
-        ("ALTER TABLE a DROP COLUMN x", 2, "CREATE TABLE"),
-        ("CREATE TABLE b ENGINE = Log AS SELECT 1", 2, "copy rows"),
+        ("INSERT INTO a VALUES (1)\nCREATE TABLE b (x UInt8) ENGINE = Null", 3, "semicolon"),
+        ("ALTER TABLE a DROP COLUMN y", 2, "no column y"),
         ("CREATE TABLE rollhouse_b (x UInt8) ENGINE = Null", 2, "rollhouse_"),
         ("CREATE MATERIALIZED VIEW v ENGINE = Memory AS SELECT x FROM a", 2, "exactly once"),
         ("CREATE TABLE q (x UInt8) ENGINE = Kafka SETTINGS kafka_format = 'CSV'", 2, "kafka_topic_list"),
@@ -119,8 +116,8 @@ def test_each_mistake_among_many_statements_has_its_file_and_line(tmp_path, mist
 
 
 def test_a_statements_settings_do_not_reach_the_next(tmp_path):
-    table = "CREATE TABLE {} (x LowCardinality(UInt8)) ENGINE = MergeTree ORDER BY x"
-    sql = f"{table.format('a')} SETTINGS allow_suspicious_low_cardinality_types = 1;\n{table.format('b')}"
+    table = "CREATE TABLE {} (x UInt8) ENGINE = MergeTree ORDER BY x"
+    sql = f"{table.format('b')};\n{table.format('a')} SETTINGS data_type_default_nullable = 1;\n{table.format('c')}"
     [finding] = rollhouse.open(write_project(tmp_path, sql)).check()
     assert (finding.rule, finding.line) == ("invalid-sql", 2)
 

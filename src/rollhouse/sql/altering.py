@@ -180,7 +180,8 @@ def _modify_column(column: Node, command: Node) -> None:
 
 def _rename_column(tree: Node, column: Node, new: str) -> None:
     old = column["name"]
-    _is_new(_list(tree, "COLUMN"), "column", new, {})
+    if any(each["name"] == new for each in _list(tree, "COLUMN")):
+        raise ValueError(f"the column {new} exists already")
     column["name"] = new
     nodes = list(walk([tree["columns_list"], storage_of(tree)]))
     lambdas = (node for node in nodes if node["type"] == "Function" and node["name"] == "lambda")
@@ -202,8 +203,9 @@ def _named(declared: list[Node], word: str, name: str) -> list[Node]:
 
 
 def _find(declared: list[Node], word: str, name: str, command: Node) -> list[Node]:
-    found = _named(declared, word, name)
-    if not (found or command.get("if_exists")):
+    if command.get("if_exists"):
+        return [each for each in declared if each["name"] == name]
+    if not (found := _named(declared, word, name)):
         raise ValueError(f"there is no {word} {name} at this point")
     return found
 

@@ -34,20 +34,16 @@ class Function:
     def parameters(self) -> list[str]:
         return _parameters(self.core)
 
-    def does_the_same(self, other: "Function", parser: Parser) -> bool:
-        """The engine stores the names of functions in their canonical spelling."""
-
-        def canonical(core: Node) -> str:
-            for node in walk(core := deepcopy(core)):
-                if node["type"] == "Function":
-                    node["name"] = parser.canonical_function(node["name"])
-            return parser.format(core)
-
-        return self == other or canonical(self.core) == canonical(other.core)
+    def text(self, parser: Parser) -> str:
+        """Return the lambda as the engine stores it, with each function under its canonical name."""
+        for node in walk(core := deepcopy(self.core)):
+            if node["type"] == "Function":
+                node["name"] = parser.canonical_function(node["name"])
+        return parser.format(core)
 
     def creating(self, parser: Parser, on_cluster: str = "") -> str:
         return " ".join(
-            filter(None, ["CREATE OR REPLACE FUNCTION", quote(self.name), on_cluster, "AS", parser.format(self.core)])
+            filter(None, ["CREATE OR REPLACE FUNCTION", quote(self.name), on_cluster, "AS", self.text(parser)])
         )
 
 

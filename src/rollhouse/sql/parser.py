@@ -170,11 +170,12 @@ class Parser:
         return {(kind, name.lower()): name for kind, name, *_ in self._vocabulary if uses[kind, name.lower()] == 1}
 
     def canonical_function(self, name: str) -> str:
-        return self._aliases.get(name.lower(), name)
+        spelt = self.spellings.get(("function", name.lower()), name)
+        return self._aliases.get(spelt) or spelt
 
     @cached_property
     def _aliases(self) -> dict[str, str]:
-        return {word.name.lower(): word.alias_to or word.name for word in self._vocabulary if word.kind == "function"}
+        return {word.name: word.alias_to for word in self._vocabulary if word.kind == "function"}
 
     def is_built_in(self, function: str) -> bool:
         return any(word.kind == "function" and word.name == function for word in self._vocabulary)

@@ -149,7 +149,8 @@ class Journal(Storage):
     def renamed(self, new_names: Mapping[Name, Name]) -> list[Mark]:
         """Return the marks that move the records of each object to its new name, and clear that name's old ones."""
         cleared, moved = [], []
-        for records in vars(self).values():
+        kinds = {key.partition(" ")[0] for key in self.read_all("position")}
+        for records in (*vars(self).values(), *map(self.positions, kinds)):
             if isinstance(records, Names):
                 cleared += [records.remove(name) for name in records.all() & {*new_names, *new_names.values()}]
                 moved += [records.add(new_names[name]) for name in records.all() & new_names.keys()]
@@ -159,13 +160,23 @@ class Journal(Storage):
                     if table in new_names or table in new_names.values():
                         cleared.append(records.remove(key))
                     if new := new_names.get(table):
-                        other = key._replace(source=new) if isinstance(key, Partition) else (new, *key[1:])
-                        moved.append(records.set(new if isinstance(key, Name) else other, value))
+                        moved.append(records.set(_with_table(key, new), value))
         return list({(mark.kind, mark.key): mark for mark in (*cleared, *moved)}.values())
 
     def without_files(self, table: Name) -> list[Mark]:
         """Return the marks after which each file that was loaded into `table` loads again."""
         return [self.files.remove(key) for key in self.files.all() if str(key[0]) == str(table)]
+
+
+def _with_table(key: Any, table: Name) -> Any:
+    """Return a key that is a table, or starts with one, for another table."""
+    return (
+        table
+        if isinstance(key, Name)
+        else key._replace(source=table)
+        if isinstance(key, Partition)
+        else (table, *key[1:])
+    )
 
 
 def _fields(kind: Callable[..., _T]) -> Callable[[Any], _T]:

@@ -45,7 +45,7 @@ def _statements(target: Target, wanted: Sequence[Function]) -> Iterator[_Stateme
     for each in wanted:
         if each.name not in deployed:
             yield _Statement("create", each.name, "new function", each.creating(engine.parser, everywhere))
-        elif not each.does_the_same(deployed[each.name], engine.parser):
+        elif each != deployed[each.name] and each.text(engine.parser) != deployed[each.name].text(engine.parser):
             if each.name not in managed:
                 raise ChangeRefusedError(
                     f"the function {each.name} exists, and was not made by Rollhouse; drop it, or declare it as it is"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rollhouse.change.plan.differences import is_same
-from rollhouse.model.pipeline import SEEN_PREFIX, Pipeline
+from rollhouse.model.pipeline import FEEDER_PREFIX, SEEN_PREFIX, Pipeline
 from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.migrations import Renaming
 from rollhouse.project.schema import Schema
@@ -61,8 +61,9 @@ def plan_renames(target: Target, settings: Settings, schema: Schema) -> Renames:
     moved = {new: each for new, each in moved.items() if each.former in managed}
     former = {new: each.former for new, each in moved.items()}
     for new, old in list(former.items()):
-        seen, was = (Name(each.database, SEEN_PREFIX + each.table) for each in (new, old))
-        former |= {seen: was} if seen in wanted.tables and was in deployed.tables else {}
+        for prefix in (SEEN_PREFIX, FEEDER_PREFIX, FEEDER_PREFIX + SEEN_PREFIX):
+            own, was = (Name(each.database, prefix + each.table) for each in (new, old))
+            former |= {own: was} if own in wanted.definitions and was in deployed.definitions else {}
     vacated = wanted.definitions.keys() & set(former.values()) - former.keys()
     former |= {name: Name(name.database, f"{name.table} (new)") for name in vacated}
 
