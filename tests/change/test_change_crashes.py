@@ -113,6 +113,23 @@ def test_apply_killed_all_along_its_way(project):
     assert 3 < moment < 199
 
 
+def test_renames_killed_all_along_their_way(deploy, tmp_path):
+    tables = "CREATE TABLE a (x UInt8, y UInt8) ENGINE = MergeTree ORDER BY tuple(); CREATE TABLE b AS a;"
+    with deploy(tables) as house:
+        house.insert("a", [{"x": 1, "y": 2}, {"x": "bad"}])
+    swap = "ALTER TABLE {0} RENAME COLUMN x TO z, RENAME COLUMN y TO x; ALTER TABLE {0} RENAME COLUMN z TO y; EXCHANGE TABLES a AND b;"
+    for number in range(1, 99):
+        write_project(tmp_path, tables + "".join(swap.format("ab"[n % 2]) for n in range(number)))
+        has_survived = survives([COMMAND[0], "-c", DYING, str((2 * STRIDE + 1) * number), "apply"], tmp_path)
+        with rollhouse.open(tmp_path) as house:
+            house.apply()
+            assert house.sql(f"SELECT x, y FROM {'ab'[number % 2]}").rows == [(2, 1) if number % 2 else (1, 2)]
+            assert [each.source for each in house.dead_letters()] == ["ab"[number % 2]]
+        if has_survived:
+            break
+    assert 3 < number < 98
+
+
 def test_a_killed_apply_goes_on_after_its_last_chunk(project):
     reports = []
     project.house.insert("bets", more := make_bets(400, 30))

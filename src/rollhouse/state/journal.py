@@ -56,7 +56,7 @@ class Journal(Storage):
         self.functions = Records[str, bool](self, "function", BY_TEXT)
         """The same for the functions of CREATE FUNCTION."""
         self.played = Record[Played](self, "warehouse", "played")
-        self.applied = Record[tuple[str, str]](self, "warehouse", "applied")
+        self.applied = Record[tuple[str, str]](self, "warehouse", "applied", tuple)
         """The fingerprints of the statements that were last applied, and of the definitions that came of them."""
 
         # Commits
