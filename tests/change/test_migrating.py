@@ -78,6 +78,51 @@ def test_rows_stay_with_their_name_where_a_migration_copies_them(deploy, migrate
     assert "INSERT INTO events_2" in house.plan().notes[0]
 
 
+def test_a_copy_that_changes_rows_has_to_be_run_by_hand(deploy, migrate, tmp_path):
+    house = deploy(EVENTS)
+    house.insert("events", [{"id": 1, "a": 10, "b": 100}])
+    copy = "INSERT INTO cents SELECT id, a, b * 100 FROM events"
+    migrate(house, f"CREATE TABLE cents AS events; {copy}")
+    write_files(tmp_path, {"schema/next.sql": "EXCHANGE TABLES events AND cents"})
+    with pytest.raises(rollhouse.ChangeRefusedError, match="as it copies them"):
+        house.apply()
+    house.sql(copy)
+    house.apply()
+    assert (rows(house, "events"), rows(house, "totals")) == ([(1, 10, 10_000)], [(1, 10)])
+    assert "another table took the name" in house.status().problems[0]
+    # Going back to the files before it, and forward again, does not exchange them back.
+    for sql in ("", "EXCHANGE TABLES events AND cents"):
+        write_files(tmp_path, {"schema/next.sql": sql})
+        house.apply()
+    assert rows(house, "events") == [(1, 10, 10_000)]
+
+
+def test_a_rollup_outlives_the_table_that_is_rotated_away(deploy, migrate):
+    house = deploy(f"{EVENTS}; CREATE TABLE next AS events")
+    house.insert("events", [{"id": 1, "a": 10}])
+    migrate(house, "RENAME TABLE events TO archive, next TO events")
+    house.insert("events", [{"id": 2, "a": 5}])
+    assert (rows(house, "totals", "sum(a)"), count(house, "events"), count(house, "archive")) == ([(15,)], 1, 1)
+
+
+def test_a_column_that_takes_the_name_of_a_dropped_one_is_another(deploy, migrate, tmp_path):
+    house = deploy(
+        f"{EVENTS}; CREATE TABLE part (id UInt32) ENGINE = MergeTree ORDER BY id; CREATE MATERIALIZED VIEW w TO part AS SELECT * FROM events"
+    )
+    house.insert("events", [{"id": 1, "a": 10, "b": 100}])
+    assert migrate(house, "ALTER TABLE events ADD COLUMN c UInt32 DEFAULT a * 3") == [("alter", "events")]
+    write_files(
+        tmp_path,
+        {
+            "schema/next.sql": "ALTER TABLE events ADD COLUMN x UInt32 DEFAULT b + 1, DROP COLUMN x, DROP COLUMN a; ALTER TABLE events ADD COLUMN a UInt32 DEFAULT 7 AFTER id"
+        },
+    )
+    with pytest.raises(rollhouse.ChangeRefusedError, match="events would lose the column a"):
+        house.apply()
+    house.apply(allow_drop=True)
+    assert (rows(house, "events"), rows(house, "totals"), house.plan().steps) == ([(1, 7, 100, 30)], [(1, 7)], ())
+
+
 def test_a_refused_change_renames_nothing(deploy, tmp_path):
     house = deploy(EVENTS)
     house.insert("events", [{"id": 1, "a": 10, "b": 100}])

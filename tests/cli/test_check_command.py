@@ -37,6 +37,18 @@ def test_a_folder_needs_no_project_and_one_mistake_hides_no_other(tmp_path):
     assert (status, output.splitlines()[-1]) == (1, "1 error, 0 warnings, 1 accepted")
 
 
+def test_a_value_from_the_environment_is_never_shown(tmp_path, monkeypatch):
+    monkeypatch.setenv("SALT", "sword-fish")
+    sql = WRONG.format("sums").replace("x % 100", "sipHash64('${SALT}', x)")
+    write_files(tmp_path, {"schema/1.sql": sql, "rollhouse.toml": "[placeholders]\n'${SALT}' = { env = 'SALT' }"})
+    with rollhouse.open(tmp_path) as house:
+        shown = str(house.plan())
+        write_files(tmp_path, {"schema/2.sql": "CREATE USER u IDENTIFIED BY ${SALT}"})
+        shown += str(house.check(accept=True, with_accepted=True)) + (tmp_path / "accepted-findings.toml").read_text()
+    assert "sipHash64('${SALT}'" in shown
+    assert "sword" not in shown
+
+
 def test_accepted_findings_survive_moves_and_go_stale(tmp_path):
     toml = "schema_paths = 'db'\n[placeholders]\n'?T' = 'sums'\n[targets.prod]\nurl = 'http://127.0.0.1:9'\nplaceholders = { '?T' = 'theirs' }"
     write_files(tmp_path, {"db/1.sql": WRONG.format("?T"), "rollhouse.toml": toml})

@@ -115,6 +115,7 @@ UP, DOWN = add("a"), "DROP TABLE t"
         {"1.sql": f"-- +goose Up\n-- +goose StatementBegin\n{table('t')}\n-- +goose StatementEnd\n{UP};\n-- +goose Down\n{DOWN};", "2.sql": add("b")},
         {"1.sql": f"-- migrate:up transaction:false\r\n{table('t')}\r\n-- migrate:down\r\n{DOWN}\r\n-- migrate:up\r\n{UP};{add('b')}"},
         {"1.sql": f"{table('t')}\n--bun:split\n{UP}\n--> statement-breakpoint\n{add('b')}"},
+        {"t_up.sql": table("t"), "t_down.sql": f"{UP}; {add('b')}"},
         {"a.sql": f"{UP}; {add('b')}", "b.sql": table("t")},
     ],
 )  # fmt: skip
@@ -151,6 +152,9 @@ CREATE MATERIALIZED VIEW v TO sums AS SELECT k, sum(x) AS n FROM t GROUP BY k"""
         ("RENAME TABLE t TO u; CREATE TABLE t AS u", []),
         ("DROP TABLE t", ["warning orphaned-view"]),
         ("RENAME TABLE t TO u", ["error orphaned-view"]),
+        ("DROP TABLE tools_own; ALTER TABLE system.query_log MODIFY TTL event_date + 1", ["warning statement-not-run"]),
+        ("CREATE VIEW p AS SELECT g FROM t; ALTER TABLE t DROP COLUMN g", ["warning orphaned-view"]),
+        ("CREATE VIEW p AS SELECT query FROM system.query_log; CREATE VIEW q AS SELECT name FROM system.tables", ["warning not-checked"]),
         ("DROP TABLE sums", ["error orphaned-view"]),
         ("INSERT INTO sums SELECT k, 1 FROM t; TRUNCATE t; ALTER TABLE t DELETE WHERE 1; INSERT INTO t VALUES (1, 1, 1)", ["warning data-not-moved"]),
         ("CREATE TABLE c ENGINE = Log AS SELECT 1 AS k", ["warning data-not-moved"]),
@@ -199,7 +203,7 @@ def test_placeholders_are_filled_once_and_keep_the_lines(read, monkeypatch):
         "{{ t }}": {"env": "NAME"},
         "?ON": {"env": "UNSET", "default": ""},
     }
-    schema = read("CREATE TABLE {{ t }} ?ON (?C, c?CC UInt8) ENGINE = Null;\nDROP TABLE u", placeholders=values)
+    schema = read("CREATE TABLE {{ t }} ?ON (?C, c?CC UInt8) ENGINE = Null;\nRENAME TABLE u TO w", placeholders=values)
     assert schema.pipeline.definitions[Name("default", "t")].column_names == ["k", "?CC", "c7"]
     assert [each.line for each in schema.problems] == [2]
     with pytest.raises(rollhouse.SettingsError, match="needs the environment variable UNSET"):
@@ -225,6 +229,17 @@ def test_what_older_servers_take_is_taken(read):
         [("own", "names")],
         [("default", "t")],
     ]
+
+
+def test_rarer_statements_leave_what_the_engine_would(read):
+    schema = read(f"""{table("t", "k UInt32, x DEFAULT k + 1000")}; ALTER TABLE t MODIFY COLUMN x DEFAULT 5;
+        CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY APPEND TO t AS SELECT 1 AS k; ALTER TABLE r MODIFY REFRESH EVERY 1 HOUR;
+        CREATE DICTIONARY d (k UInt64) PRIMARY KEY k SOURCE(NULL()) LAYOUT(FLAT()) LIFETIME(0); CREATE TABLE shown (k UInt64) ENGINE = Dictionary(d);
+        CREATE VIEW m DEFINER = app SQL SECURITY DEFINER AS SELECT k, x FROM merge('default', '^t$'); ALTER TABLE m COMMENT COLUMN k 'key';
+        {table("u")}; CREATE MATERIALIZED VIEW v TO u (k UInt32) AS SELECT * FROM t""")
+    assert columns(schema) == {"t": "k x", "r": "k", "d": "", "shown": "k", "m": "k x", "u": "k", "v": "k x"}
+    assert schema.pipeline.tables[Name("default", "t")].columns["x"].type.sql == "UInt64"
+    assert schema.pipeline.definitions[Name("default", "r")].appends
 
 
 def test_other_systems_are_not_asked(read):

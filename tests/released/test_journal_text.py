@@ -20,7 +20,7 @@ RECORDS = [
     ("database", ["db"], "warehouse", "database", '"db"'),
     ("last_scheduled_verify", [1.5], "warehouse", "verified", "1.5"),
     ("functions", ["f", True], "function", "f", "true"),
-    ("played", [{"files": ["1.sql"], "renames": ["db.a db.b 1"]}], "warehouse", "played", '{"files": ["1.sql"], "renames": ["db.a db.b 1"]}'),
+    ("played", [{"files": ["1.sql"], "renames": {"db.a db.b 1": "1.sql"}, "earlier": [["id", "0.sql"]]}], "warehouse", "played", '{"files": ["1.sql"], "renames": {"db.a db.b 1": "1.sql"}, "earlier": [["id", "0.sql"]]}'),
     ("applied", [("files", "objects")], "warehouse", "applied", '["files", "objects"]'),
     ("last_part", [7], "parts", "committed", "7"),
     ("open_commit", [values.OpenCommit("s", "id", [["t", "d", "p"]], [])], "stage", "open", '["s", "id", [["t", "d", "p"]], []]'),

@@ -1,6 +1,6 @@
 """The file of findings that a project lives with, so that only new ones fail."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +28,10 @@ class Entry(Section):
     def of(cls, finding: Finding) -> "Entry":
         return cls(rule=finding.rule, object=finding.object, message=finding.message, file=finding.file)
 
+    def is_about(self, folder: Path, files: Collection[str]) -> bool:
+        """Whether it is not about other SQL in the same folder, whose objects may have the same names."""
+        return self.file in files or not (folder / self.file).is_file()
+
     @property
     def key(self) -> tuple[str, ...]:
         """A counterexample has other rows each time."""
@@ -43,10 +47,12 @@ WasLookedFor = Callable[[Entry], bool]
 """Tells whether a run of `check` would have made an entry's finding, if its fault were still there."""
 
 
-def marked(folder: Path, findings: Sequence[Finding], was_looked_for: WasLookedFor = lambda _: False) -> list[Finding]:
-    """Return `findings` with `accepted` set, and then a warning for each entry whose finding is gone."""
-    entries = _read(folder)
-    accepted, found = {each.key for each in entries}, {Entry.of(each).key for each in findings}
+def marked(
+    folder: Path, files: Collection[str], findings: Sequence[Finding], was_looked_for: WasLookedFor = lambda _: False
+) -> list[Finding]:
+    """Return the `findings` of `files` with `accepted` set, and then a warning for each entry whose finding is gone."""
+    entries, found = _read(folder), {Entry.of(each).key for each in findings}
+    accepted = {each.key for each in entries if each.is_about(folder, files)}
     text = (folder / FILE).read_bytes().splitlines() if entries else []
     lines = [n for n, line in enumerate(text, 1) if line.strip() == b"[[finding]]"]
     stale = (
@@ -60,7 +66,7 @@ def marked(folder: Path, findings: Sequence[Finding], was_looked_for: WasLookedF
             object=each.object,
         )
         for n, each in enumerate(entries)
-        if each.key not in found and was_looked_for(each)
+        if each.key not in found and each.is_about(folder, files) and was_looked_for(each)
     )
     return [
         *(replace(each, accepted=Entry.of(each).key in accepted and can_be_silenced(each.rule)) for each in findings),
@@ -68,10 +74,11 @@ def marked(folder: Path, findings: Sequence[Finding], was_looked_for: WasLookedF
     ]
 
 
-def accept(folder: Path, findings: Sequence[Finding], was_looked_for: WasLookedFor) -> None:
+def accept(folder: Path, files: Collection[str], findings: Sequence[Finding], was_looked_for: WasLookedFor) -> None:
     """Write the file anew, with each of `findings` that can be accepted."""
-    kept = [each for each in _read(folder) if not was_looked_for(each)]
-    entries = {each.key: each for each in (*kept, *(Entry.of(each) for each in findings if can_be_silenced(each.rule)))}
+    kept = [each for each in _read(folder) if not (each.is_about(folder, files) and was_looked_for(each))]
+    new = (Entry.of(each) for each in findings if can_be_silenced(each.rule))
+    entries = {(*each.key, each.file): each for each in (*kept, *new)}
     document = tomlkit.document().add(tomlkit.comment(_HEADING)).add("format", _FORMAT)
     if entries:
         document["finding"] = [entries[key].model_dump() for key in sorted(entries, key=lambda key: (key[1], key))]

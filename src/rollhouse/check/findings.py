@@ -153,7 +153,9 @@ def check(schema: Schema, scoped: Iterable[scopes.Scope] = ()) -> list[Finding]:
 
 def of_migrations(schema: Schema) -> list[Finding]:
     faults = ((_name(rule), *each) for rule in _FOR_FILES for each in rule(schema))
-    return [_placed(place, name, rule, fault) for rule, place, name, fault in faults if rule not in place.silenced]
+    return [
+        _placed(schema, place, name, rule, fault) for rule, place, name, fault in faults if rule not in place.silenced
+    ]
 
 
 def of_scopes(schema: Schema, scoped: Iterable[scopes.Scope]) -> list[Finding]:
@@ -171,22 +173,23 @@ def finding(schema: Schema, name: Name, rule: str, fault: Fault, cause: Place | 
     place = cause or schema.places[name]
     if rule in place.silenced | schema.places[name].silenced and can_be_silenced(rule):
         return None
-    return _placed(place, str(declared_name(name)), rule, fault)
+    return _placed(schema, place, str(declared_name(name)), rule, fault)
 
 
 def can_be_silenced(rule: str) -> bool:
     return rule not in _NEVER_SILENT
 
 
-def _placed(place: Place, name: str, rule: str, fault: Fault) -> Finding:
-    return Finding(rule=rule, file=place.file, line=place.line, object=name, **fault._asdict())
+def _placed(schema: Schema, place: Place, name: str, rule: str, fault: Fault) -> Finding:
+    fault = fault._replace(message=schema.hiding(fault.message), fix=fault.fix and schema.hiding(fault.fix))
+    return Finding(rule=rule, file=place.file, line=place.line, object=schema.hiding(name), **fault._asdict())
 
 
 def _of_unknown_rules(schema: Schema) -> Iterator[Finding]:
     for name, place in schema.places.items():
         for unknown in sorted(place.silenced - {*RULES, PROVED}) if "unknown-rule" not in place.silenced else ():
             fault = Fault(WARNING, f"a comment silences {unknown}, which is not a rule")
-            yield _placed(place, str(declared_name(name)), "unknown-rule", fault)
+            yield _placed(schema, place, str(declared_name(name)), "unknown-rule", fault)
 
 
 def _faults(

@@ -20,14 +20,16 @@ def data_not_moved(schema: Schema) -> PlacedFaults:
     """Find INSERT, DELETE, UPDATE, TRUNCATE and other statements that move rows, which are never run. They give one
     finding, at the last.
     """
-    found = [(place, f"{each.verb} {each.table.table}".strip()) for place, each in schema.migrations.moved_data]
+    found = [(place, f"{each.verb} {each.table.short('default')}") for place, each in schema.migrations.moved_data]
     yield from _passed_over(found, "data-not-moved", "statements that move data are never run")
 
 
 def statement_not_run(schema: Schema) -> PlacedFaults:
-    """Find GRANT, CREATE USER, row policies and the like, which are never run. They give one finding, at the last."""
+    """Find GRANT, CREATE USER, row policies, and changes to tables that no file creates, which are never run. They give
+    one finding, at the last.
+    """
     found = [(place, each.verb) for place, each in schema.migrations.administering]
-    yield from _passed_over(found, "statement-not-run", "statements about access and the server are never run")
+    yield from _passed_over(found, "statement-not-run", "these statements are never run")
 
 
 def orphaned_view(schema: Schema) -> PlacedFaults:
@@ -41,16 +43,15 @@ def orphaned_view(schema: Schema) -> PlacedFaults:
         names = ", ".join(declared_name(each.name).table for each in statements)
         sources = [each.select(lambda _: {}).source for each in statements if each.kind is Kind.VIEW]
         would_fail = any(source in schema.pipeline.tables for source in sources)
-        message = (
-            f"{needed.table} is {f'renamed to {new.table}' if new else 'gone'}, but is still named by {names}, which "
-            f"{'would make inserts fail' if would_fail else 'can do nothing'} and will not be deployed"
-        )
+        fate = f"renamed to {new.short(needed.database)}" if new else "gone"
+        effect = "would make inserts fail" if would_fail else "can do nothing"
+        message = f"{needed.table} is {fate}, but is still named by {names}, which {effect} and will not be deployed"
         fix = f"drop {names}" + (f", and write it again for {new.table}" if new else "")
         yield place, str(needed), Fault(ERROR if would_fail or (new and sources) else WARNING, message, fix)
 
 
 def unfilled_placeholder(schema: Schema) -> PlacedFaults:
-    """Find `${NAME}` or `{{ name }}` in a string or a quoted name, where it would be deployed as it is."""
+    """Find `${NAME}`, `$NAME` or `{{ name }}` in a string or a quoted name, where it would be deployed as it is."""
     for text, place in schema.migrations.quoted_placeholders.items():
         yield (
             place,
@@ -78,5 +79,9 @@ def _passed_over(found: Iterable[tuple[Place, str]], rule: str, words: str) -> P
         yield (
             told[-1][0],
             "",
-            Fault(WARNING, f"{words}: {'; '.join(listed)}", "if one is needed, run it with `rollhouse sql`"),
+            Fault(
+                WARNING,
+                f"{words}: {'; '.join(listed)}",
+                "`apply` fills and rebuilds tables by itself; run anything else that is needed with `rollhouse sql`",
+            ),
         )

@@ -237,7 +237,7 @@ class Pipeline:
     as_written: Mapping[Name, Statement] = field(default_factory=dict)
     """The statements as they are in the files, if the files are written for a cluster."""
     renamed_columns: Mapping[Name, Mapping[str, str]] = field(default_factory=dict)
-    """In a pipeline that is to be deployed, the name that a column has in the warehouse, if that is another."""
+    """In a pipeline that is to be deployed, a column's name in the warehouse if that differs; '' if it is new."""
 
     def storage_table(self, table: Name) -> Name:
         """Return the table that has the parts of `table`: its `.inner` table, or itself."""

@@ -16,6 +16,7 @@ from rollhouse.project.sql_files import GENERATED, Place
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal
+from rollhouse.sql.references import first_matching
 from rollhouse.sql.statement import Statement
 
 
@@ -103,23 +104,16 @@ def _with_implied_tables(statement: Statement, declared: Declared, objects: Mapp
         return statement
     shown = statement.local_table or statement.table_behind
     if not shown and statement.engine.lower() == "merge" and len(words := statement.engine_words) == 2:
-        shown = next((n for n in objects if n != statement.name and n.database == words[0] and _has(words[1], n)), None)
+        shown = first_matching(words[1], (n for n in objects if n != statement.name and n.database == words[0]))
     return statement.as_copy_of(shown) if shown in objects and shown else statement
-
-
-def _has(pattern: str, name: Name) -> bool:
-    try:
-        return bool(re.search(pattern, name.table))
-    except re.error:
-        return False  # The engine reports it.
 
 
 def _declare(engine: Engine, found: SchemaFiles, place: Place, statement: Statement, settings: Settings) -> None:
     name, is_kafka = statement.name, statement.engine.lower() == "kafka"
     if first := found.places.get(name):
         raise ValueError(f"{name} is declared twice; the first is at {first.file}:{first.line}")
-    deployed = own = statement.for_one_node() if engine.has_tiers else statement.for_one_node().without_tiers()
-    declared = [deployed]
+    deployed = own = statement.for_one_node() if engine.is_configured else statement.for_one_node().unconfigured()
+    declared = [deployed.without_column_list() if deployed.is_starred else deployed]
     if is_kafka:
         declared = [as_null_table(deployed)]
     elif deployed.kind is Kind.VIEW and deployed.destination is None:

@@ -1,6 +1,6 @@
 """Standing in for the tables and dictionaries of other systems, so that `check` connects to none."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from rollhouse.project.catalog import LOCAL_ENGINES
 from rollhouse.project.files import SchemaFiles, needs
@@ -10,16 +10,22 @@ from rollhouse.sql.remote import is_remote_engine
 from rollhouse.sql.statement import Statement
 
 
-def isolate(files: SchemaFiles, database_engines: Mapping[str, str]) -> dict[Name, tuple[str, list[Name]]]:
+def isolate(
+    files: SchemaFiles, database_engines: Mapping[str, str], exists: Callable[[Name], bool]
+) -> dict[Name, tuple[str, list[Name]]]:
     """Replace each such object, or leave it out if only the other system knows its columns.
 
+    `exists` tells of the system tables that this engine has.
     Return each one that is left out, with what it would have asked, and the others that go with it.
     """
     local = {each.lower() for each in LOCAL_ENGINES}
     remote = {name: engine for name, engine in database_engines.items() if engine.lower() not in local}
+    remote["system"] = ""
     unknown = {}
     for name, each in list(files.statements.items()):
-        databases = sorted(n.database for n in needs(each) - files.statements.keys() if n.database in remote)
+        databases = sorted(
+            n.database for n in needs(each) - files.statements.keys() if n.database in remote and not exists(n)
+        )
         if system := f"the database {databases[0]}" if databases else _needed_system(each):
             unknown[name] = system
         else:

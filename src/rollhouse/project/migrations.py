@@ -1,7 +1,7 @@
 """What a project's statements leave when they are played in order, and how it came to be."""
 
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rollhouse.errors import Problem
 from rollhouse.project.sql_files import Place
@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Renaming(Generic[_T]):
-    """One time that a table or a column got another name."""
+    """One time that a table or a column got another name, or a column gave its name up."""
 
     id: str
     """It stays the same when files are edited, moved or added."""
@@ -44,8 +44,9 @@ class Declared:
     versions: list[Version] = field(default_factory=list)
     renamings: list[Renaming[Name]] = field(default_factory=list)
     column_renamings: dict[str, list[Renaming[str]]] = field(default_factory=dict)
-    origins: list["Declared"] = field(default_factory=list)
-    """The tables from which a statement that is not run would have copied rows into it."""
+    dropped_columns: list[Renaming[str]] = field(default_factory=list)
+    origins: list[tuple["Declared", Place, bool]] = field(default_factory=list)
+    """Each table that a statement would have copied rows from, and whether it takes them all as they are."""
     is_unreadable: bool = False
     """Whether its columns follow from something that cannot be looked at."""
 
@@ -66,6 +67,7 @@ class Migrations:
     """Whatever calls one keeps its body."""
     database_engines: dict[str, str] = field(default_factory=dict)
     removed: dict[Name, Removal] = field(default_factory=dict)
+    renamings: list[Renaming[Any]] = field(default_factory=list)
     files: set[str] = field(default_factory=set)
     moved_data: list[tuple[Place, MoveData]] = field(default_factory=list)
     administering: list[tuple[Place, Administer]] = field(default_factory=list)
@@ -73,6 +75,9 @@ class Migrations:
     problems: list[Problem] = field(default_factory=list)
     broken: set[Name] = field(default_factory=set)
     """The objects of statements that have a problem. Nothing more is said about them."""
+
+    from_environment: dict[str, str] = field(default_factory=dict)
+    """Each value that the environment gave, with its placeholder."""
 
     def inlined(self, declared: Declared) -> Statement:
         """Return an object's statement with the latest body of each function. Raises ValueError."""

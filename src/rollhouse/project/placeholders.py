@@ -3,14 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
 from rollhouse.errors import SettingsError
 from rollhouse.project.settings import FILE, FromEnvironment, Placeholders
 from rollhouse.sql.parser import Parser
+from rollhouse.sql.quoting import literal
 
-_IN_TEXT = r"\$\{[\w.:-]+\}|\{\{[ .-]*[A-Za-z_][^{}\n]{0,80}\}\}"
+_IN_TEXT = r"\$\{[\w.:-]+\}|\{\{[ .-]*[A-Za-z_][^{}\n]{0,80}\}\}|<%=.{1,80}?%>|(?<![\w$])\$[A-Z][A-Z_0-9]{2,}\b"
 _QUOTED = re.compile(_IN_TEXT.encode())
 _PARSABLE = re.compile(rb"\{\s*\w+\s*:\s*Identifier\s*\}|(?<![\w$])\$[A-Za-z_]\w*(?=\.)")
 """The parser takes these, and would silently drop the one and keep the other as a database's name."""
@@ -19,6 +20,8 @@ _ANY = re.compile(
     + rb"|\$\{[^}\n]*\}|\{[{%].*?[%}]\}|\$\(\w+\)|\$[A-Za-z_]\w*|\?\([A-Z_]+\)|\?[A-Z_]{2,}\b|%\(\w+\)s|%\w+%|%s\b"
     rb"|\{[A-Za-z_][\w.]*\}|<[A-Za-z_][\w-]*>|@\w+@|(?<![\w:]):[A-Za-z_]\w*"
 )
+_SHORTEST_SECRET = 4
+_SECRET = re.compile("pass|pw|secret|token|key|auth|salt|cred|dsn", re.IGNORECASE)
 
 
 def fill(text: str, values: Placeholders) -> str:
@@ -74,3 +77,20 @@ def _value(placeholder: str, value: str | FromEnvironment) -> str:
     if (found := os.environ.get(value.env, value.default)) is None:
         raise SettingsError(f"{FILE}: the placeholder {placeholder} needs the environment variable {value.env}")
     return found
+
+
+def from_environment(values: Placeholders) -> dict[str, str]:
+    """Return each value that the environment gives, with its placeholder."""
+    given = ((os.environ.get(each.env, ""), text) for text, each in values.items() if not isinstance(each, str))
+    return {value: text for value, text in given if len(value) >= _SHORTEST_SECRET}
+
+
+def hide(text: str, given: Mapping[str, str], *, only_secrets: bool = False) -> str:
+    """Put the placeholders back for values from the environment, or for those whose placeholder suggests a secret."""
+    for value, placeholder in sorted(given.items(), key=lambda pair: -len(pair[0])):
+        if not only_secrets or _SECRET.search(placeholder):
+            # A syntax error quotes one word.
+            words = [f"(?<=at '){re.escape(word)}(?=')" for word in re.findall(r"\w+", value)]
+            whole = (rf"(?<![^\W_]){re.escape(each)}(?![^\W_])" for each in (value, literal(value)[1:-1]))
+            text = re.sub("|".join([*whole, *words]), placeholder.replace("\\", r"\\"), text)
+    return text

@@ -6,8 +6,9 @@ No statement is run. An object is tried only as it ends up, so CREATE statements
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import assert_never
+from typing import TypeVar, assert_never
 
 from rollhouse.model.pipeline import OWN_PREFIX, is_internal
 from rollhouse.project import placeholders
@@ -20,6 +21,7 @@ from rollhouse.sql.quoting import Name
 from rollhouse.sql.statement import Statement
 from rollhouse.sql.tree import Node
 
+_T = TypeVar("_T")
 _SUBJECT = re.compile(
     r"(?:CREATE|ALTER)\b[\w\s]*?\b(?:TABLE|VIEW|DICTIONARY)\s+(?:IF\s+NOT\s+EXISTS\s+)?([\w.`\"]+)", re.IGNORECASE
 )
@@ -58,7 +60,8 @@ class _Player:
         unknown = {alter.name: at for alter, at in reversed(self._waiting) if alter.name not in self._state.broken}
         if not self._unfilled:
             self._state.problems += [at.problem(f"no file declares a table {name}") for name, at in unknown.items()]
-        self._follow_copies()
+        for each in (each for each in self._objects.values() if each.statement.kind is Kind.PLAIN_VIEW):
+            self._fix_merging_view(each)
 
     def _statement(self, written: Written, tree: Node | ParseError) -> None:
         try:
@@ -93,10 +96,10 @@ class _Player:
             case commands.Alter():
                 self._alter(command, place)
             case commands.Drop(name, if_exists):
-                for each in self._named(name, must_exist=not if_exists):
-                    self._set_aside[each] = self._remove(each, place)
-            case commands.Detach(name):
-                for each in self._named(name, must_exist=True):
+                is_unknown = name.table and name not in {*self._objects, *self._state.removed, *self._state.broken}
+                if is_unknown and not if_exists:
+                    self._run(commands.Administer(f"DROP of {name}, which no file creates"), place)
+                for each in self._named(name, must_exist=not (if_exists or is_unknown)):
                     self._set_aside[each] = self._remove(each, place)
             case commands.Restore(name):
                 for each in [each for each in self._set_aside if each == name and each not in self._objects]:
@@ -120,10 +123,11 @@ class _Player:
                 self._database = database
             case commands.Set(settings):
                 self._session |= settings
-            case commands.MoveData(_, table, origins):
+            case commands.MoveData(_, table, origins, is_plain):
                 self._state.moved_data.append((place, command))
                 if table in self._objects:
-                    self._objects[table].origins += [self._objects[each] for each in origins if each in self._objects]
+                    known = filter(None, map(self._objects.get, origins))
+                    self._objects[table].origins += [(each, place, is_plain) for each in known]
             case commands.Administer():
                 self._state.administering.append((place, command))
             case _:
@@ -158,12 +162,21 @@ class _Player:
         if not (declared := self._objects.get(name)):
             if name in self._state.removed:
                 raise ValueError(self._absence(name))
-            self._waiting.append((alter, place))
+            if name.database == "system":
+                self._run(commands.Administer(f"ALTER TABLE {name}"), place)
+            else:
+                self._waiting.append((alter, place))
             return
         self._fix_dependents(name, only_copies=not alter.changes_columns)
         self._fix_columns(declared)
         if declared.is_unreadable:
             return
+        if (
+            alter.changes_columns
+            and declared.statement.has_untyped_columns
+            and (made := self._made(declared.statement))
+        ):
+            declared.statement = declared.statement.with_types_of(made)
         before, declared.statement = declared.statement, declared.statement.altered(alter.command, self._session)
         if not declared.versions or declared.versions[-1].place != place:
             declared.versions.append(Version(place, before))
@@ -172,7 +185,9 @@ class _Player:
         trails = declared.column_renamings
         if alter.renamed_column and before != declared.statement:
             old, new = alter.renamed_column
-            trails[new] = [*trails.pop(old, []), Renaming(self._new_id(name, old, new), old, place)]
+            trails[new] = [*trails.pop(old, []), self._renaming(old, place, name, old, new)]
+        elif (gone := alter.dropped_column) and before != declared.statement:
+            declared.dropped_columns.append(self._renaming(gone, place, name, gone, "dropped"))
         declared.column_renamings = {n: each for n, each in trails.items() if n in declared.statement.column_names}
 
     def _move(self, move: commands.Move, place: Place) -> None:
@@ -187,7 +202,7 @@ class _Player:
         moving = {old: self._remove(old, place, new) for old, new in pairs.items()}
         for old, new in pairs.items():
             moving[old].statement = moving[old].statement.named(new)
-            moving[old].renamings.append(Renaming(self._new_id(old, new), old, place))
+            moving[old].renamings.append(self._renaming(old, place, old, new))
             self._put(new, moving[old], place)
         self._state.broken |= {move.new} if move.old in self._state.broken else set()
 
@@ -232,13 +247,24 @@ class _Player:
             if other.statement.kind is Kind.TABLE and other.statement.column_names:
                 declared.statement = statement.shaped_as(other.statement)
                 return
-        needed = self._needed([statement.name])
-        if made := self._columns_of(
-            statement.name, {name: self._state.inlined(self._objects[name]) for name in needed}
-        ):
+        if made := self._made(statement):
             declared.statement = statement.with_columns_of(made)
         else:
             declared.is_unreadable = statement.kind is Kind.TABLE
+
+    def _fix_merging_view(self, declared: Declared) -> None:
+        """Give a view over `merge()` its columns, since nothing would create the tables that it matches before it."""
+        statement = declared.statement
+        one = statement.with_merges_resolved(
+            [name for name in self._objects if name != statement.name], declared.database
+        )
+        if one != statement and not statement.column_names and (made := self._made(one)):
+            declared.statement = statement.with_columns_of(made)
+
+    def _made(self, statement: Statement) -> Statement | None:
+        needed = {name: self._objects[name] for name in self._needed([statement.name, *statement.reads])}
+        needed[statement.name] = replace(needed[statement.name], statement=statement)
+        return self._columns_of(statement.name, {name: self._state.inlined(each) for name, each in needed.items()})
 
     def _needed(self, names: Iterable[Name]) -> set[Name]:
         """Return those of `names` that exist, with all that they are made from."""
@@ -250,18 +276,10 @@ class _Player:
                 queue += [*statement.reads, *filter(None, [statement.destination])]
         return found
 
-    def _new_id(self, *parts: object) -> str:
+    def _renaming(self, former: _T, place: Place, *parts: object) -> Renaming[_T]:
         self._renamings[text := " ".join(map(str, parts))] += 1
-        return f"{text} {self._renamings[text]}"
-
-    def _follow_copies(self) -> None:
-        """Where a table is copied, and the copy takes its name, the rows stay with the name. Nobody runs the copy."""
-        for name, declared in self._objects.items():
-            for origin in declared.origins:
-                formers = [each.former for each in origin.renamings]
-                if name in formers and origin is not declared:
-                    declared.renamings, origin.renamings = origin.renamings[: formers.index(name)], []
-                    declared.column_renamings = origin.column_renamings | declared.column_renamings
+        self._state.renamings.append(found := Renaming(f"{text} {self._renamings[text]}", former, place))
+        return found
 
 
 def _refuse_reserved(name: Name) -> None:

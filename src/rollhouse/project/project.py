@@ -65,7 +65,8 @@ class Project:
         settings = settings.model_copy(update={"placeholders": placeholders})
         generated = self.plugin.generate(settings)
         schema = read_schema(self._engine, self.sql_files, settings, generated, is_isolated=is_isolated, known=known)
-        return replace(schema, problems=[*schema.problems, *self._check(schema)])
+        problems = (*schema.problems, *self._check(schema))
+        return replace(schema, problems=[replace(each, message=schema.hiding(each.message)) for each in problems])
 
     def resolve(self, text: str, pipeline: Pipeline) -> Name:
         """Return the object that a user means by `text`. A name in `pipeline` wins over an alias of the plug-in."""

@@ -139,11 +139,11 @@ def _waves(order: Iterable[Name], declared: Mapping[Name, Statement]) -> Iterato
 def _undeclared(engine: Engine, statement: Statement, declared: Mapping[Name, Statement]) -> str | None:
     """Complain of an unknown object. A statement may read any that exists, but may write only to a declared one."""
     for name in sorted(needs(statement) - declared.keys()):
-        if name == statement.destination or not _exists(engine, name):
+        if name == statement.destination or not exists(engine, name):
             near = difflib.get_close_matches(str(name), map(str, declared.keys() - {statement.name}), 1, 0.8)
             return f"no file declares {name}" + (f"; did you mean {near[0]}?" if near else "")
     return None
 
 
-def _exists(engine: Engine, name: Name) -> bool:
+def exists(engine: Engine, name: Name) -> bool:
     return all(name) and bool(engine.value(f"EXISTS {name.sql}"))

@@ -8,14 +8,15 @@ from graphlib import CycleError, TopologicalSorter
 
 from rollhouse.errors import InputError, Problem, SchemaError, SettingsError
 from rollhouse.model.pipeline import Pipeline, Table, declared_name
+from rollhouse.project import placeholders
 from rollhouse.project.catalog import build_pipeline, type_over
 from rollhouse.project.files import Orphan, SchemaFiles, add_generated, as_deployed, needs
 from rollhouse.project.isolation import isolate
 from rollhouse.project.kafka_tables import Subscription, as_null_table
-from rollhouse.project.migrations import Migrations
+from rollhouse.project.migrations import Migrations, Removal
 from rollhouse.project.player import play
 from rollhouse.project.plugin import GeneratedSource
-from rollhouse.project.rehearsal import circle, fingerprint, rehearse
+from rollhouse.project.rehearsal import circle, exists, fingerprint, rehearse
 from rollhouse.project.settings import DELETED, FILE, VERSION, Settings
 from rollhouse.project.sql_files import GENERATED, Place, SqlFiles
 from rollhouse.project.ttl_range import wrapping_ttls
@@ -55,6 +56,10 @@ class Schema:
         """The tables that are declared with ENGINE = Kafka."""
         return [name for name in self.subscriptions if self.pipeline.tables[name].is_null]
 
+    def hiding(self, text: str, *, only_secrets: bool = False) -> str:
+        """Return `text` without the values that placeholders took from the environment."""
+        return placeholders.hide(text, self.migrations.from_environment, only_secrets=only_secrets)
+
     @property
     def functions(self) -> list[Function]:
         return [function for function, _ in self.migrations.functions.values()]
@@ -83,9 +88,10 @@ def read_schema(
         raise InputError(f"{sql.missing[0]} does not exist; start a project with `rollhouse init`")
     written = sql.statements(engine.parser, settings.placeholders)
     migrations = play(engine.parser, written, settings.database, partial(_columns_of, engine.local))
+    migrations.from_environment = placeholders.from_environment(settings.placeholders)
     files = as_deployed(engine, migrations, settings, generated)
     declared = dict(files.statements)
-    unchecked = isolate(files, migrations.database_engines) if is_isolated else {}
+    unchecked = isolate(files, migrations.database_engines, partial(exists, engine)) if is_isolated else {}
     is_closed = all(needs(each) <= declared.keys() for each in declared.values())
     own = fingerprint(files.statements) if is_closed else ""
     found = known(own) if own else None
@@ -98,6 +104,7 @@ def read_schema(
     pipeline = build_pipeline(definitions)
     if any(each.is_for_a_cluster for each in files.written.values()):
         pipeline = replace(pipeline, as_written=files.written)
+    mistakes = {name: each for name, each in mistakes.items() if not _orphan(files, migrations, name)}
     problems = [*files.problems, *(_placed(files, migrations, *each) for each in mistakes.items())]
     problems += [*_unsupported_functions(engine, migrations), *_unsupported_ttls(engine, pipeline, files.places)]
     problems += _unsupported_views(pipeline, files)
@@ -153,8 +160,8 @@ def _check_settings(schema: Schema, settings: Settings) -> None:
 
 
 def _columns_of(engine: Engine, name: Name, declared: Mapping[Name, Statement]) -> Statement | None:
-    files = SchemaFiles({key: _for_its_columns(each.for_one_node().without_tiers()) for key, each in declared.items()})
-    isolate(files, {})
+    files = SchemaFiles({key: _for_its_columns(each.for_one_node().unconfigured()) for key, each in declared.items()})
+    isolate(files, {}, partial(exists, engine))
     return rehearse(engine, files.statements).definitions.get(name)
 
 
@@ -173,13 +180,29 @@ def _placed(files: SchemaFiles, migrations: Migrations, name: Name, mistake: str
     place, statement = files.places[name], files.statements[name]
     own = migrations.objects.get(declared_name(name))
     changes = [version.place for version in own.versions] if own and statement.kind is Kind.TABLE else []
-    for other in filter(None, map(migrations.objects.get, statement.reads)):
-        lost = statement.words - set(other.statement.column_names)
-        changes += [at for at, before, _ in other.versions if lost.intersection(before.column_names)]
+    changes += [removal.place for _, removal in _lost_columns(migrations, statement, place)]
     last = max([place, *changes], key=lambda each: each.number)
     if last == place:
         return place.problem(mistake)
     return last.problem(f"{declared_name(name)}, from {place.file}:{place.line}, fails after this statement: {mistake}")
+
+
+def _orphan(files: SchemaFiles, migrations: Migrations, name: Name) -> bool:
+    """Make an orphan of a plain view that nothing needs, if it fails since a column has been taken away."""
+    statement = files.statements[name]
+    if statement.kind is not Kind.PLAIN_VIEW or any(name in needs(each) for each in files.statements.values()):
+        return False
+    lost = list(_lost_columns(migrations, statement, files.places[name]))[-1:]
+    files.orphans += [Orphan(statement, *each) for each in lost]
+    return bool(lost)
+
+
+def _lost_columns(migrations: Migrations, statement: Statement, since: Place) -> Iterator[tuple[Name, Removal]]:
+    for other in filter(None, map(migrations.objects.get, sorted(statement.reads))):
+        lost, (database, table) = statement.words - set(other.statement.column_names), other.statement.name
+        for at, before, _ in other.versions:
+            for column in sorted(lost.intersection(before.column_names)) if at.number > since.number else ():
+                yield Name(database, f"{table}.{column}"), Removal(at, None, before)
 
 
 def _unsupported_functions(engine: Engine, migrations: Migrations) -> Iterator[Problem]:

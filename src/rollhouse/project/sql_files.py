@@ -19,6 +19,7 @@ _BREAK = re.compile(
     r"\s*--\s*((bun|migration|gopg):split\s*$|> statement-breakpoint|\+(goose|migrate) statementend|changeset \S+:\S)",
     re.IGNORECASE,
 )
+_CHANGING = re.compile(r"\b(DROP|RENAME|EXCHANGE|MODIFY|REPLACE)\s", re.IGNORECASE)
 _VERSION = re.compile(r"v?(\d+(?:[._]\d+)*)")
 _UNDOING = {
     r"(?<![a-z])down(?![a-z])": "up",
@@ -77,7 +78,7 @@ class SqlFiles:
         found: dict[str, Path] = {}
         for each in self.paths:
             top = self.root / each
-            names = [PurePath()] if top.is_file() else _without_undoing(_sql_below(top))
+            names = [PurePath()] if top.is_file() else _without_undoing(top, _sql_below(top))
             if not (top.is_file() and _is_down(top)):
                 found |= {(each / name).as_posix(): top / name for name in sorted(names, key=_natural_order)}
         return found
@@ -128,16 +129,16 @@ def _is_down(name: PurePath) -> bool:
     return name.name.lower().endswith(".down.sql")
 
 
-def _without_undoing(names: list[PurePath]) -> list[PurePath]:
-    """Leave out each `*.down.sql`, and any other file that undoes one of `names`. `drill_down.sql` alone stays."""
-    texts = {name: name.as_posix().lower() for name in names}
-    every = set(texts.values())
+def _without_undoing(folder: Path, names: list[PurePath]) -> list[PurePath]:
+    """Leave out each `*.down.sql`, and any other file that undoes one of `names`. Two files of CREATEs both stay."""
+    named = {name.as_posix().lower(): name for name in names}
 
     def undoes(text: str) -> bool:
         found = ((each, other) for pattern, other in _UNDOING.items() for each in re.finditer(pattern, text))
-        return any(text[: each.start()] + other + text[each.end() :] in every for each, other in found)
+        twins = [named[twin] for at, other in found if (twin := text[: at.start()] + other + text[at.end() :]) in named]
+        return bool(twins) and any(_CHANGING.search(_read(folder / each)) for each in (named[text], *twins))
 
-    return [name for name, text in texts.items() if not (_is_down(name) or undoes(text))]
+    return [name for name in names if not (_is_down(name) or undoes(name.as_posix().lower()))]
 
 
 def _natural_order(name: PurePath) -> list[tuple[object, ...]]:

@@ -31,7 +31,7 @@ def former_tables(engine: Engine, migrations: Migrations, name: Name) -> Iterato
         for n, each in enumerate(versions)
         if each.before.kind is Kind.TABLE and each.before.engine.lower() != "distributed"
     }
-    statements = {key: stand_in(each.before.for_one_node().without_tiers()) for key, each in numbered.items()}
+    statements = {key: stand_in(each.before.for_one_node().unconfigured()) for key, each in numbered.items()}
     tried = {
         key: (as_null_table(each) if each.engine == "Kafka" else each).named(key) for key, each in statements.items()
     }

@@ -6,14 +6,15 @@ from functools import partial
 from rollhouse.change.apply import applier, functions, kafka_engine, other_writers
 from rollhouse.change.apply.table_renames import TableRenames
 from rollhouse.change.plan import planner, unchanged
-from rollhouse.change.plan.renames import plan_renames
+from rollhouse.change.plan.renames import Renames, plan_renames
 from rollhouse.check import accepted, findings
-from rollhouse.errors import Problem, SchemaError
+from rollhouse.errors import ChangeRefusedError, Problem, SchemaError
 from rollhouse.ingest.debezium import notes as debezium_notes
+from rollhouse.ingest.sources import request_log
 from rollhouse.ingest.sources.readers import Sources
 from rollhouse.project.project import Project
 from rollhouse.project.schema import Schema
-from rollhouse.project.settings import TargetSettings
+from rollhouse.project.settings import Settings, TargetSettings
 from rollhouse.query.datasets import Datasets
 from rollhouse.reports import Finding, Plan, Progress
 from rollhouse.targets.registry import offline_dialect
@@ -32,7 +33,7 @@ class Deployment:
         schema = self._project.read_schema(partial(unchanged.definitions_for, target))
         if offline_for and offline_for.cluster:
             other_writers.refuse_final_views(target, settings, schema.pipeline, is_cluster=True)
-        renames = plan_renames(target, settings, schema)
+        renames = self._renames(settings, schema)
         last_steps = [
             *TableRenames(target, settings, schema.pipeline, renames).steps(),
             *functions.steps(target, schema.functions),
@@ -46,12 +47,10 @@ class Deployment:
         target, journal = self._target, self._target.journal
         with target.change_lock:
             target.settle()
-            settings, schema = (
-                self._project.settings,
-                self._project.read_schema(partial(unchanged.definitions_for, target)),
-            )
+            settings = self._project.settings
+            schema = self._project.read_schema(partial(unchanged.definitions_for, target))
             errors = self._check(schema)
-            renames = plan_renames(target, settings, schema)
+            renames = self._renames(settings, schema)
             renaming = TableRenames(target, settings, schema.pipeline, renames)
             last_steps = [*renaming.steps(), *functions.steps(target, schema.functions)]
             target.commit([journal.timezone.set(target.engine.timezone), journal.database.set(settings.database)])
@@ -85,7 +84,8 @@ class Deployment:
         return errors
 
     def _new(self, found: list[Finding]) -> list[Finding]:
-        return [each for each in accepted.marked(self._project.origin.root, found) if not each.accepted]
+        root, files = self._project.origin.root, self._project.sql_files.find() if found else ()
+        return [each for each in accepted.marked(root, files, found) if not each.accepted]
 
     def _with_notes(self, plan: Plan, schema: Schema) -> Plan:
         notes = [f"{source.table}: {note}" for source in self._sources.declared(schema) for note in source.notes()]
@@ -95,7 +95,30 @@ class Deployment:
         found = findings.of_scopes(schema, self._datasets.declared_scopes(schema.pipeline))
         for each in self._new([*found, *(each for each in findings.of_migrations(schema) if each.severity != "error")]):
             notes.append(f"{each.file}:{each.line}: {_explain(each)}")
-        return replace(plan, notes=(*plan.notes, *notes))
+        hiding = partial(schema.hiding, only_secrets=True)
+        steps = (replace(each, reason=hiding(each.reason), sql=tuple(map(hiding, each.sql))) for each in plan.steps)
+        return replace(plan, steps=tuple(steps), notes=(*plan.notes, *notes))
+
+    def _renames(self, settings: Settings, schema: Schema) -> Renames:
+        """Events keep the names that they were sent with, so none may be left waiting for a rename."""
+        renames, project = plan_renames(self._target, settings, schema), self._project
+        columns = {
+            table: {a: b for a, b in each.items() if b} for table, each in renames.interim.renamed_columns.items()
+        }
+        if tables := {*renames.former_names.values(), *(table for table, each in columns.items() if each)}:
+            for table, lag in request_log.lags(request_log.log_path(project.folder, project.origin.target)).items():
+                is_taken = self._sources.is_running and not self._target.journal.paused_sources.has(table)
+                if table in tables and lag.events and not is_taken:
+                    raise ChangeRefusedError(
+                        f"requests wait for {table}; let `rollhouse run` take them before a rename"
+                    )
+        for table in (each for each in columns if not renames.interim.views_into(each)):
+            mapped = renames.settings.source(table).fields
+            if lost := [f'{a} = "{b}"' for a, b in columns[table].items() if a not in mapped]:
+                renames.notes.append(
+                    f"{table}: for events that keep the old names, set fields = {{ {', '.join(lost)} }}"
+                )
+        return renames
 
 
 def _explain(finding: Finding) -> str:

@@ -17,6 +17,8 @@ _KEYS = ("partition_by", "primary_key", "order_by", "sample_by")
 def alter(tree: Node, command: Node, session: Mapping[str, object]) -> None:
     """Carry out one command of an ALTER, in place. Raises ValueError where ClickHouse would refuse it."""
     verb, _, what = command["command_type"].partition("_")
+    if (verb, what) == ("COMMENT", "COLUMN") and not _is_table(tree):
+        return
     if what in _LISTS:
         if "columns_list" not in tree or not _is_table(tree):
             raise ValueError(f"{tree['table']} has no list of columns that ALTER can change")
@@ -31,7 +33,7 @@ def alter(tree: Node, command: Node, session: Mapping[str, object]) -> None:
             if target_of(tree).get("table_name"):
                 tree.pop("columns_list", None)
         case "MODIFY", "REFRESH" if "refresh_strategy" in tree:
-            tree["refresh_strategy"] = command["refresh"]
+            tree["refresh_strategy"] = command["refresh"] | {"append": tree["refresh_strategy"].get("append", False)}
         case "MODIFY", "SQL_SECURITY" | "COMMENT":
             tree[what.lower()] = command[what.lower()]
         case _, "STATISTICS":

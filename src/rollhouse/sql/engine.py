@@ -80,8 +80,8 @@ class Engine(ABC):
     """Who this connection is, unless that is `default` without a password."""
     narrow_times: frozenset[str] = frozenset()
     """The types that hold only NARROW_YEARS here, and more in the local engine."""
-    has_tiers = True
-    """Whether it may have storage policies, and disks other than `default`."""
+    is_configured = True
+    """Whether it may have storage policies, and disks and users other than `default`."""
     prunes_before_final = False
     """Whether a filter on the partition key can hide a row's newest version from FINAL, and bring back an old one."""
 

@@ -166,12 +166,21 @@ class Parsed:
         return Name(self._tree["as_database"], self._tree["as_table"]) if self._tree.get("as_table") else None
 
     @property
+    def is_starred(self) -> bool:
+        """Whether its query takes columns by `*` or by a pattern."""
+        lists = (node["select"] for node in walk(self._tree.get("select")) if node["type"] == "SelectQuery")
+        return any("Asterisk" in each["type"] or "Matcher" in each["type"] for node in lists for each in items(node))
+
+    @property
+    def has_untyped_columns(self) -> bool:
+        return any("data_type" not in node for node in self._declared("columns"))
+
+    @property
     def infers_columns(self) -> bool:
         """Whether it has columns that are fixed when it is created, and that follow from other objects."""
         tree = self._tree
         if self.kind is Kind.PLAIN_VIEW:
-            is_starred = any("Asterisk" in node["type"] or "Matcher" in node["type"] for node in walk(tree["select"]))
-            return is_starred and not self.column_names
+            return self.is_starred and not self.column_names
         if self.kind is Kind.TABLE:
             return "select" in tree or self.structure_from is not None
         return "select" in tree and not self.column_names and not self.destination

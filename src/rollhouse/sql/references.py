@@ -1,7 +1,7 @@
 """Find and rename the tables, views and dictionaries that a statement reads."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 from rollhouse.sql.expr import LOOKUP
 from rollhouse.sql.quoting import Name, quote
@@ -39,7 +39,7 @@ def redirect(tree: Node, database: str, rename: Rename) -> None:
         args = arguments(node) if node["type"] == "Function" else []
         if node["type"] == "TableIdentifier":
             rename_table(node)
-        elif args and _looks_up(node["name"]) and args[0]["type"] in ("Literal", "Identifier"):
+        elif args and _looks_up(node["name"], node.get("kind")) and args[0]["type"] in ("Literal", "Identifier"):
             new = rename(Name.parse(word_of(args[0]).replace("`", ""), database))
             args[0] = string_node(".".join(p if p.isidentifier() else quote(p) for p in new))
         elif len(args) == 2 and MEMBERSHIP.fullmatch(node["name"]) and args[1]["type"] == "Identifier":
@@ -60,8 +60,25 @@ def may_qualify(table: str, nodes: list[Node]) -> bool:
     return any(table in name_parts(node)[:-1] for node in nodes if node["type"] == "Identifier")
 
 
-def _looks_up(function: str) -> bool:
-    return function == "dictionary" or bool(LOOKUP.fullmatch(function))
+def resolve_merges(tree: Node, tables: Sequence[Name], database: str) -> None:
+    for node in [each for each in walk(tree) if each.get("table_function", {}).get("name", "").lower() == "merge"]:
+        *own, pattern = [word_of(each) for each in arguments(node["table_function"])] or [""]
+        inside = own[0] if own and own[0].lower() != "currentdatabase" else database
+        if first := first_matching(pattern, (name for name in tables if name.database == inside)):
+            alias = {key: value for key, value in node.pop("table_function").items() if key == "alias"}
+            table = {"type": "TableIdentifier", "name": str(first), "name_parts": list(first)}
+            node["database_and_table_name"] = table | alias
+
+
+def first_matching(pattern: str, tables: Iterable[Name]) -> Name | None:
+    try:
+        return next((name for name in tables if re.search(pattern, name.table)), None)
+    except re.error:
+        return None  # The engine reports it.
+
+
+def _looks_up(function: str, kind: str | None) -> bool:
+    return (function.lower() if kind else function) == "dictionary" or bool(LOOKUP.fullmatch(function))
 
 
 def _redirect_dictionary_source(source: Node, database: str, rename: Rename) -> None:

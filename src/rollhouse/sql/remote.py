@@ -55,3 +55,9 @@ def remove_tiers(tree: Node) -> None:
             storage[key][part] = kept
         else:
             storage.pop(key, None)
+
+
+def remove_definer(tree: Node) -> None:
+    definer = tree.get("sql_security", {}).get("definer")
+    if definer and not any(node.get("name", node.get("value", {}).get("value")) == "default" for node in walk(definer)):
+        del tree["sql_security"]

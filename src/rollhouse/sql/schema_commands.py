@@ -47,13 +47,17 @@ class Alter:
         return (self.command["column"]["name"], self.command["rename_to"]["name"]) if is_rename else None
 
     @property
+    def dropped_column(self) -> str | None:
+        return self.command["column"]["name"] if self.command["command_type"] == "DROP_COLUMN" else None
+
+    @property
     def changes_columns(self) -> bool:
         return self.command["command_type"].rpartition("_")[2] in ("COLUMN", "QUERY")
 
 
 @dataclass(frozen=True)
 class Drop:
-    """A name without a table means a whole database."""
+    """DROP, or DETACH ... PERMANENTLY: a restart undoes any other. A name without a table means a whole database."""
 
     name: Name
     if_exists: bool
@@ -62,13 +66,6 @@ class Drop:
 @dataclass(frozen=True)
 class DropFunction:
     name: str
-
-
-@dataclass(frozen=True)
-class Detach:
-    """Only DETACH ... PERMANENTLY, since the next restart undoes any other."""
-
-    name: Name
 
 
 @dataclass(frozen=True)
@@ -106,6 +103,8 @@ class MoveData:
     table: Name
     origins: frozenset[Name] = frozenset()
     """The tables that it copies rows from."""
+    is_plain: bool = True
+    """Whether it copies all of their rows, and changes no value."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ class Administer:
 
 
 Command = (
-    Create | CreateFunction | CreateDatabase | Alter | Drop | DropFunction | Detach | Restore | Move | Use | Set
+    Create | CreateFunction | CreateDatabase | Alter | Drop | DropFunction | Restore | Move | Use | Set
     | MoveData | Administer
 )  # fmt: skip
 
@@ -159,12 +158,10 @@ def _from_tree(parser: Parser, text: str, tree: Node, database: str) -> Iterator
         case "DropQuery" if not tree.get("is_temporary"):
             several = [Name(*[database, *name_parts(each)][-2:]) for each in items(tree.get("database_and_tables"))]
             for each in several or [name]:
-                if tree["kind"] == "Drop":
+                if tree["kind"] == "Drop" or tree.get("permanently"):
                     yield Drop(each, bool(tree.get("if_exists")))
                 elif tree["kind"] == "Truncate":
                     yield MoveData("TRUNCATE", each)
-                elif tree.get("permanently"):
-                    yield Detach(each)
         case "RenameQuery":
             for each in tree["elements"]:
                 old, new = _name(each, database, "from_"), _name(each, database, "to_")
@@ -174,7 +171,8 @@ def _from_tree(parser: Parser, text: str, tree: Node, database: str) -> Iterator
         case "SetQuery":
             yield Set({each["name"]: value_of(each["value"]) for each in tree.get("changes", [])})
         case "InsertQuery":
-            yield MoveData("INSERT INTO", name, _tables_in(tree.get("select", {}), database))
+            query = tree.get("select", {})
+            yield MoveData("INSERT INTO", name, _tables_in(query, database), _only_lists_columns(query))
         case "DeleteQuery" | "UpdateQuery":
             yield MoveData("DELETE FROM" if tree["type"] == "DeleteQuery" else "UPDATE", name)
         case "OptimizeQuery" if tree.get("deduplicate"):
@@ -203,7 +201,12 @@ def _creating(parser: Parser, tree: Node, name: Name, database: str) -> Iterator
         statement = Statement(rename_all(tree, lambda each: each, database), parser)
         yield Create(statement.without_rows(), _if_exists(tree))
         if statement.inserts_rows:
-            yield MoveData("CREATE TABLE ... AS, for the rows of", name, statement.reads)
+            yield MoveData(
+                "CREATE TABLE ... AS, for the rows of",
+                name,
+                statement.reads,
+                _only_lists_columns(tree.get("select", {})),
+            )
 
 
 def _is_evaluated(tree: Node) -> bool:
@@ -217,7 +220,11 @@ def _altering(command: Node, name: Name, database: str) -> Iterator[Command]:
         yield MoveData("MOVE PARTITION into", _name(command, database, "to_"), frozenset([name]))
     elif _MOVING_ROWS.fullmatch(kind) or command.get("clear_column"):
         origins = [_name(command, database, "from_")] if command.get("from_table") else []
-        verb = "CLEAR COLUMN" if kind == "DROP_COLUMN" else kind.replace("_", " ")
+        verb = {
+            "DROP_COLUMN": "CLEAR COLUMN",
+            "DROP_PARTITION": "DETACH PARTITION" if command.get("detach") else "",
+            "REPLACE_PARTITION": "" if command.get("replace") else "ATTACH PARTITION",
+        }.get(kind) or kind.replace("_", " ")
         yield MoveData(f"{verb} in", name, frozenset(origins))
     elif not (_HOUSEKEEPING.fullmatch(kind) or command.get("clear_index") or command.get("clear_projection")):
         yield Alter(name, command)
@@ -260,6 +267,12 @@ def _name(node: Node, database: str, prefix: str = "") -> Name:
 def _if_exists(tree: Node) -> IfExists:
     replaces = any(tree.get(key) for key in ("or_replace", "replace_view", "replace_table", "create_or_replace"))
     return "replace" if replaces else "keep" if tree.get("if_not_exists") else "fail"
+
+
+def _only_lists_columns(query: Node) -> bool:
+    return not any(
+        "alias" in n or n["type"] in ("Function", "Literal", "TableJoin") or "where" in n for n in walk(query)
+    )
 
 
 def _tables_in(query: Node, database: str) -> frozenset[Name]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from rollhouse.sql import altering, final_views, functions, logins, remote
 from rollhouse.sql.parsed import Kind, Parsed, rename_all, set_name, target_of
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.sql.references import Rename, may_qualify, redirect
+from rollhouse.sql.references import Rename, may_qualify, redirect, resolve_merges
 from rollhouse.sql.secrets import HIDDEN, restore_secrets
 from rollhouse.sql.tree import Node, arguments, items, name_parts, walk
 
@@ -225,6 +225,24 @@ class Statement(Parsed):
             tree["is_create_empty"] = False
         return self._with(tree)
 
+    def with_types_of(self, made: "Statement") -> "Statement":
+        """Return a copy in which each column that names no type has the one that it has in `made`."""
+        types = {node["name"]: node["data_type"] for node in made._declared("columns")}
+        for node in items((tree := self._copy())["columns_list"]["columns"]):
+            node.update({"data_type": types[node["name"]]} if "data_type" not in node else {})
+        return self._with(tree)
+
+    def without_column_list(self) -> "Statement":
+        """Return a view with TO without its list of columns. ClickHouse goes by those of the destination."""
+        if self.kind is not Kind.VIEW or not self.destination:
+            return self
+        return self._with({key: value for key, value in self._tree.items() if key != "columns_list"})
+
+    def with_merges_resolved(self, tables: Sequence[Name], database: str) -> "Statement":
+        """Return a copy that reads, in the place of each `merge()`, the first of `tables` that it matches."""
+        resolve_merges(tree := self._copy(), tables, database)
+        return self._with(tree)
+
     def as_plain_view(self) -> "Statement":
         """Return a view with the columns of this materialized one."""
         tree = {key: value for key, value in self._tree.items() if key not in ("targets", "refresh_strategy")}
@@ -237,8 +255,10 @@ class Statement(Parsed):
         """Return a copy with the bodies of the functions in the place of their calls."""
         return self._with(tree) if called and functions.inline(tree := self._copy(), called, database) else self
 
-    def without_tiers(self) -> "Statement":
+    def unconfigured(self) -> "Statement":
+        """Return a copy without the disks and the users that only a server's configuration can give."""
         remote.remove_tiers(tree := self._copy())
+        remote.remove_definer(tree)
         return self._with(tree)
 
     @property

@@ -181,5 +181,7 @@ class Played(TypedDict):
     """The migrations at the last `apply`."""
 
     files: list[str]
-    renames: list[str]
-    """The id of each rename that needs no more work."""
+    renames: dict[str, str]
+    """The id of each of their renames that needs no more work, with its file."""
+    earlier: list[list[str]]
+    """The same for those of earlier files."""

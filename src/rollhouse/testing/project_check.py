@@ -35,13 +35,14 @@ def check_project(
                 found += _errors(findings.INVALID_DATASET, error.problems)
 
     def was_looked_for(entry: accepted.Entry) -> bool:
-        is_read = not project.origin.paths or entry.file in files or not (root / entry.file).exists()
-        is_left_out = any(entry.object == str(name) for _, gone in schema.unchecked.values() for name in gone)
-        return is_read and not (schema.problems or is_left_out) and (with_proof or entry.rule != findings.PROVED)
+        is_left_out = any(
+            entry.object == schema.hiding(str(name)) for _, gone in schema.unchecked.values() for name in gone
+        )
+        return not (schema.problems or is_left_out) and (with_proof or entry.rule != findings.PROVED)
 
     if accepts:
-        accepted.accept(root, found, was_looked_for)
-    return accepted.marked(root, found, was_looked_for)
+        accepted.accept(root, files, found, was_looked_for)
+    return accepted.marked(root, files, found, was_looked_for)
 
 
 def deploy_unchecked(target: Target, project: Project, schema: Schema | None = None) -> None:

@@ -1,11 +1,14 @@
 """Renaming tables in one commit, with their views, their records in the journal and their dead letters."""
 
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from rollhouse.change.plan.coverage_starts import starts_at
 from rollhouse.change.plan.renames import Renames
 from rollhouse.change.plan.steps import UNCHECKED, drop
 from rollhouse.errors import ChangeRefusedError
+from rollhouse.model.coverage import Span
 from rollhouse.model.pipeline import Pipeline, creation_order, declared_name, is_internal
 from rollhouse.project.files import needs
 from rollhouse.project.settings import Settings
@@ -13,6 +16,8 @@ from rollhouse.reports import Step
 from rollhouse.sql.quoting import Name, literal, quote
 from rollhouse.sql.secrets import hide_secrets
 from rollhouse.state.dead_letters import LOG
+from rollhouse.state.records import Mark
+from rollhouse.state.values import Staleness
 from rollhouse.targets import database_engines, dictionaries
 from rollhouse.targets.ddl import Ddl
 from rollhouse.targets.target import Target
@@ -46,8 +51,21 @@ class TableRenames:
         target, journal, names = self.target, self.target.journal, self._new_names
         if names:
             with target.between_batches(changes_schema=True):
-                target.commit([*journal.renamed(names), *self.renames.last_marks], self._ddl())
+                target.commit([*journal.renamed(names), self.renames.last_mark, *self._rebound_marks()], self._ddl())
                 dictionaries.reload_loaded(target, self.wanted.definitions.keys())
+
+    def _rebound_marks(self) -> Iterator[Mark]:
+        """A rollup keeps what it has from its source's former table, as it does in ClickHouse."""
+        journal = self.target.journal
+        for view in self.renames.rebound:
+            source = self.renames.former_names[view.source]
+            if not self.wanted.tables[view.source].has_parts:
+                continue
+            if self.target.engine.value(f"SELECT count() FROM {source.sql}"):
+                reason = f"another table took the name {view.source.table}"
+                yield journal.stale.set(view.destination, Staleness(reason, Span()))
+            else:
+                yield starts_at(journal, view.source, int(time.time()))
 
     @property
     def _new_names(self) -> dict[Name, Name]:

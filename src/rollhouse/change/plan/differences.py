@@ -45,14 +45,16 @@ class Differences:
         old = target.deployed()
         diff = cls(old, new, target.journal.managed.all(), {name: old.views[name] for name in target.paused_views()})
         for name, definition in new.definitions.items():
-            if name in old.definitions and not is_same(old.definitions[name], definition):
+            if name in old.definitions and (
+                new.renamed_columns.get(name) or not is_same(old.definitions[name], definition)
+            ):
                 diff.changed.add(name)
         for name in diff.changed & old.tables.keys() & new.tables.keys():
             before, after = old.tables[name], new.tables[name]
             hints = next((each for table, each in settings.renamed.items() if settings.name(table) == name), {})
             renamed = {a: b for a, b in hints.items() if a in after.columns and a not in before.columns}
             renamed = {a: b for a, b in renamed.items() if b in before.columns}
-            renamed = diff.renamed[name] = {**renamed, **new.renamed_columns.get(name, {})}
+            renamed = diff.renamed[name] = renamed | {a: b for a, b in new.renamed_columns.get(name, {}).items() if b}
             changes_values = before.has_parts and diff.rewritten(name)
             if not changes_values and (commands := _try_alter(target.engine, before, after, renamed)):
                 diff.in_place[name] = commands
@@ -82,6 +84,7 @@ class Differences:
     def dropped_columns(self, table: Name) -> list[str]:
         """Return the old columns whose values will not be stored any more."""
         kept = {b for a, b in self.old_names(table).items() if self.new.tables[table].columns[a].stored}
+        kept -= self._replaced(table)
         return [column.name for column in self.old.tables[table].stored if column.name not in kept]
 
     def describe_dropped(self, table: Name) -> str:
@@ -117,7 +120,11 @@ class Differences:
         def is_retyped(name: str) -> bool:
             return name in old_names and new.columns[name].type.plain != old[old_names[name]].type.plain
 
-        return set(filter(changes, old_names))
+        return set(filter(changes, old_names)) | self._replaced(table)
+
+    def _replaced(self, table: Name) -> set[str]:
+        """Return the new columns that have the name of one which a migration drops."""
+        return {name for name, former in self.new.renamed_columns.get(table, {}).items() if not former}
 
     def redefined(self, table: Name) -> set[str]:
         """Return the columns in which the table's views will see other values, although no stored row is rewritten."""
@@ -195,13 +202,14 @@ class Differences:
             return False
         if self.changes_meaning(new) or old.is_final != new.is_final:
             return False
+        kept = self.new.tables[new.destination].columns
         if before.features or after.features:  # The model does not describe a join or the like, so compare the text.
             has_same_text = len({each.definition.without_table_aliases().select_sql({}) for each in (old, new)}) == 1
-            return has_same_text and [*before.outputs] == [*after.outputs]
+            return has_same_text and before.outputs.keys() & kept.keys() == after.outputs.keys() & kept.keys()
         groups = None if before.group_by is None else {self.translate(old.source, key) for key in before.group_by}
         if groups != (None if after.group_by is None else set(after.group_by)):
             return False
-        outputs = {name: expr for name, expr in after.outputs.items() if not self._is_new_pass_through(new, name)}
+        outputs = {n: expr for n, expr in after.outputs.items() if n in kept and not self._is_new_pass_through(new, n)}
         old_where = before.where and self.translate(old.source, before.where)
         return after.where == old_where and outputs == self.old_outputs(old)
 
@@ -227,12 +235,12 @@ def drift(deployed: Pipeline, wanted: Pipeline, managed: Set[Name]) -> Iterator[
 
 
 def is_same(a: Statement, b: Statement) -> bool:
-    """Tell whether two statements define the same object. Table aliases and hidden secrets do not count."""
+    """Tell whether two statements define the same object. Aliases, a view's list of columns and secrets aside."""
     if a == b:
         return True
     if a.kind is b.kind is Kind.TABLE and a.outline == b.outline:
         return True
-    texts = [each.without_table_aliases().sql for each in (a, b)]
+    texts = [each.without_table_aliases().without_column_list().sql for each in (a, b)]
     return texts[0] == texts[1] or may_stand_for(*texts) or may_stand_for(*reversed(texts))
 
 

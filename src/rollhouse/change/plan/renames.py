@@ -4,17 +4,20 @@ A change with renamed tables has two parts. First all else is applied, with each
 commit renames them.
 """
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rollhouse.change.plan.differences import is_same
-from rollhouse.model.pipeline import FEEDER_PREFIX, SEEN_PREFIX, Pipeline
+from rollhouse.change.plan.played import Played
+from rollhouse.errors import ChangeRefusedError
+from rollhouse.model.pipeline import FEEDER_PREFIX, SEEN_PREFIX, Pipeline, Table, View
 from rollhouse.project.catalog import build_pipeline
-from rollhouse.project.migrations import Renaming
+from rollhouse.project.migrations import Declared, Renaming
 from rollhouse.project.schema import Schema
 from rollhouse.project.settings import Settings
 from rollhouse.sql.quoting import Name
+from rollhouse.sql.statement import Statement
 from rollhouse.state.records import Mark
 from rollhouse.targets.target import Target
 
@@ -29,97 +32,113 @@ class Renames:
     """The settings for the first part."""
     former_names: Mapping[Name, Name]
     """The name that an object has in `interim`, if that is another."""
+    rebound: list[View]
+    """The views that stay as they are, while another table takes their source's name."""
     marks: list[Mark]
     """To commit with the first part."""
-    last_marks: list[Mark]
+    last_mark: Mark
     """To commit with the second."""
     notes: list[str]
 
 
 def plan_renames(target: Target, settings: Settings, schema: Schema) -> Renames:
-    journal, wanted, deployed = target.journal, schema.pipeline, target.deployed()
-    managed, played = journal.managed.all(), journal.played.get()
-    files = sorted(schema.migrations.files)
-    done, objects = set(played["renames"]) if played else set(), schema.migrations.objects
-    # If the files are all new here, the warehouse may have come from a history that had these renames already.
-    is_same_history = not played or bool(set(played["files"]).intersection(files))
-    tables = {name: objects[name] for name in wanted.tables if name in objects}
-    notes: list[str] = []
+    wanted, deployed, managed = schema.pipeline, target.deployed(), target.journal.managed.all()
+    played = Played(target.journal, schema.migrations)
+    played.note_doubts()
+    tables = {name: each for name, each in schema.migrations.objects.items() if name in wanted.tables}
 
-    def has_come(new: Name, old: Name) -> bool:
-        """Whether a table with the new name is there because something else has run the rename."""
-        if new not in managed or not is_same_history:
-            return True
+    def has_come(new: Name, old: Name, _: bool) -> bool:
         pairs = [(deployed.definitions[n], wanted.definitions[n]) for n in (new, old) if n in wanted.definitions]
-        return (
-            len(pairs) == 2
-            and all(is_same(*each) for each in pairs)
-            and not is_same(pairs[0][0].named(old), pairs[1][0])
-        )
+        is_visible = len(pairs) == 2 and not is_same(pairs[0][0].named(old), pairs[1][0])
+        return new not in managed or (is_visible and all(is_same(*each) for each in pairs))
 
-    moved = _pending({n: each.renamings for n, each in tables.items()}, done, deployed.tables.keys(), has_come, notes)
-    moved = {new: each for new, each in moved.items() if each.former in managed}
-    former = {new: each.former for new, each in moved.items()}
+    former = played.claims(_trails(target, wanted, tables, played), deployed.tables.keys(), has_come)
+    if foreign := sorted(set(former.values()) - managed):
+        raise ChangeRefusedError(
+            f"a migration renames {foreign[0]}, which was not made by Rollhouse; first apply the files without it"
+        )
+    waiting = {each.id for name in former for each in played.pending(tables[name].renamings)}
+    columns = {
+        before.name: _former_columns(declared, before, wanted.definitions[name], played)
+        for name, declared in tables.items()
+        if (before := deployed.tables.get(former.get(name, name)))
+        and (declared.column_renamings or declared.dropped_columns)
+    }
     for new, old in list(former.items()):
         for prefix in (SEEN_PREFIX, FEEDER_PREFIX, FEEDER_PREFIX + SEEN_PREFIX):
             own, was = (Name(each.database, prefix + each.table) for each in (new, old))
             former |= {own: was} if own in wanted.definitions and was in deployed.definitions else {}
     vacated = wanted.definitions.keys() & set(former.values()) - former.keys()
     former |= {name: Name(name.database, f"{name.table} (new)") for name in vacated}
-
-    columns = {}
-    for name, declared in tables.items():
-        if declared.column_renamings and (before := deployed.tables.get(former.get(name, name))):
-            is_there = not is_same_history or is_same(before.definition.named(name), wanted.definitions[name])
-            found = _pending(declared.column_renamings, done, before.columns.keys(), _always(is_there), notes)
-            columns[before.name] = {new: each.former for new, each in found.items()}
-
-    every = {each.id for table in tables.values() for each in table.renamings}
-    every |= {each.id for table in tables.values() for trail in table.column_renamings.values() for each in trail}
-    waiting = {each.id for name in moved for each in tables[name].renamings} - done
-    first, last = (journal.played.set({"files": files, "renames": sorted(ids)}) for ids in (every - waiting, every))
+    interim, rebound = _interim(wanted, deployed, former)
+    first = played.mark(without=waiting)
     return Renames(
-        replace(_under(wanted, former), renamed_columns=columns),
+        replace(interim, renamed_columns=columns),
         _settings_under(settings, former),
         former,
-        [] if journal.holds(first) else [first],
-        [last],
-        notes,
+        rebound,
+        [] if target.journal.holds(first) else [first],
+        played.mark(),
+        list(dict.fromkeys(played.notes)),
     )
 
 
-def _pending(
-    trails: Mapping[_T, Sequence[Renaming[_T]]],
-    done: Set[str],
-    deployed: Set[_T],
-    has_come: Callable[[_T, _T], bool],
-    notes: list[str],
-) -> dict[_T, Renaming[_T]]:
-    """Return, for each table or column that is deployed under another name, the first rename that it has yet to get."""
-    firsts = {
-        new: left[0] for new, trail in trails.items() if (left := [each for each in trail if each.id not in done])
-    }
-    found: dict[_T, Renaming[_T]] = {}
-    taken = set()
-    for new, each in sorted(firsts.items(), key=lambda pair: pair[1].place.number):
-        if each.former in deployed and each.former not in taken:
-            taken.add(each.former)
-            if each.former != new and not (new in deployed and has_come(new, each.former)):
-                found[new] = each
-            elif each.former != new:
-                notes.append(f"{each.place.file}:{each.place.line}: {new} exists, so this rename counts as done")
+def _trails(
+    target: Target, wanted: Pipeline, tables: Mapping[Name, Declared], played: Played
+) -> dict[Name, list[Renaming[Name]]]:
+    """Return each table's pending renames. Where a copy takes its original's name, the rows stay with the name."""
+    trails = {name: played.pending(each.renamings) for name, each in tables.items()}
+    stored = {name for name, table in target.deployed().tables.items() if table.has_parts}
+
+    def has_rows(name: Name) -> bool:
+        return name in stored and bool(target.engine.value(f"SELECT count() FROM {name.sql}"))
+
+    for name, copy in tables.items():
+        for origin, place, is_plain in copy.origins:
+            left, is_gone = played.pending(origin.renamings), origin not in tables.values()
+            names = [*(each.former for each in left), *([origin.statement.name] * is_gone)]
+            if origin is copy or name not in names or not (left or trails[name]):
+                continue
+            if not is_plain and not wanted.views_into(name):
+                if trails[name] and has_rows(trails[name][0].former):
+                    continue  # Someone has run the copy.
+                if has_rows(names[0]):
+                    raise ChangeRefusedError(
+                        f"{place.file}:{place.line}: this changes the rows of {name} as it copies them, and is never "
+                        "run. Apply the files without the RENAME or EXCHANGE, run the copy with `rollhouse sql`, and "
+                        "then apply the rest"
+                    )
+            trails[name] = left[: names.index(name)]
+            trails |= {} if is_gone else {origin.statement.name: []}
+    return trails
+
+
+def _former_columns(table: Declared, before: Table, wanted: Statement, played: Played) -> dict[str, str]:
+    """Return the deployed name of each renamed column, and '' for one that only has the name of a dropped one."""
+    trails = {name: played.pending(each) for name, each in table.column_renamings.items()}
+    deployed, is_as_wanted = before.columns.keys(), is_same(before.definition.named(wanted.name), wanted)
+    found = played.claims(trails, deployed, lambda _, __, moves_on: is_as_wanted and (played.is_first or not moves_on))
+    if played.is_same_history and not played.is_first:
+        dropped = {each.former for each in played.pending(table.dropped_columns)}
+        again = dropped.intersection(deployed, table.statement.column_names) - {*found, *found.values()}
+        found |= dict.fromkeys(again, "")
     return found
 
 
-def _always(answer: bool) -> Callable[[str, str], bool]:
-    return lambda *_: answer
-
-
-def _under(pipeline: Pipeline, names: Mapping[Name, Name]) -> Pipeline:
+def _interim(wanted: Pipeline, deployed: Pipeline, names: Mapping[Name, Name]) -> tuple[Pipeline, list[View]]:
     if not names:
-        return pipeline
-    renamed = (each.renamed(lambda name: names.get(name, name)) for each in pipeline.definitions.values())
-    return replace(build_pipeline({each.name: each for each in renamed}), as_written=pipeline.as_written)
+        return wanted, []
+    renamed = (each.renamed(lambda name: names.get(name, name)) for each in wanted.definitions.values())
+    definitions = {each.name: each for each in renamed}
+    rebound = [
+        view
+        for name, view in wanted.views.items()
+        if view.source in names and view.source in definitions and not ({name, view.destination} & names.keys())
+        if name in deployed.views and is_same(deployed.definitions[name], view.definition) and not view.is_final
+        if view.select.columns.issubset(definitions[view.source].column_names)
+    ]
+    definitions |= {view.name: view.definition for view in rebound}
+    return replace(build_pipeline(definitions), as_written=wanted.as_written), rebound
 
 
 def _settings_under(settings: Settings, names: Mapping[Name, Name]) -> Settings:

@@ -4,6 +4,7 @@ The swap first drops each view that changes or whose tables do, and then the obj
 creates, alters, exchanges or replaces each object after those that it depends on, which also puts those views back.
 """
 
+import textwrap
 from collections.abc import Sequence
 
 from rollhouse.change import pause, replaced_tables
@@ -162,7 +163,7 @@ class StepWriter:
                 raise ChangeRefusedError(
                     f"{view.name}, which Rollhouse does not manage, reads a column that {name} loses"
                 )
-        reason = "; ".join(" ".join(command.split())[:100] for command in commands)
+        reason = "; ".join(textwrap.shorten(command, 100, placeholder=" ...") for command in commands)
         if "MATERIALIZE TTL" in materializations and table.ttl_rules:
             expired = " OR ".join(expired_by(rule, self._history.now).sql for rule in table.ttl_rules)
             old_names = diff.old_names(name)

@@ -55,7 +55,7 @@ class Embedded(LocalEngine):
     """chDB on one data directory. A process can have one open at a time."""
 
     frugal_settings = {"max_bytes_before_external_group_by": 128 << 20, "max_block_size": 8192}
-    has_tiers = False
+    is_configured = False
     _slot: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(self, directory: Path, *, timezone: str = "UTC", fsync: bool = True) -> None:
