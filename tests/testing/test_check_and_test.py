@@ -86,6 +86,17 @@ def test_prove_finds_what_no_rule_knows_and_nothing_in_a_right_pipeline(tmp_path
         assert house.check(prove=True) == []
 
 
+def test_prove_reaches_a_join_behind_filters_and_a_ttl_and_blames_its_view(tmp_path):
+    sql = """CREATE TABLE notes (id UInt8, name String, text String, at DateTime) ENGINE = MergeTree ORDER BY id TTL at + 60;
+        CREATE TABLE fees (fee Float64, at DateTime DEFAULT now()) ENGINE = MergeTree ORDER BY fee TTL at + 60;
+        CREATE MATERIALIZED VIEW joined TO fees AS SELECT toFloat64(text) AS fee FROM notes
+            JOIN (SELECT id FROM notes WHERE name LIKE '%paid%') AS paid USING id WHERE startsWith(name, 'fee');
+        CREATE MATERIALIZED VIEW plain TO fees AS SELECT 1 AS fee FROM notes WHERE name = 'flat'"""
+    with rollhouse.open(write_project(tmp_path, sql)) as house:
+        found = [(each.rule, each.line) for each in house.check(prove=True) if each.severity == "error"]
+    assert found == [("reads-own-source", 3), ("counterexample", 3)]
+
+
 def test_a_case_runs_four_ways_and_update_writes_what_they_agree_on(tmp_path):
     write_project(tmp_path, MEAN)
     (tmp_path / "tests").mkdir()

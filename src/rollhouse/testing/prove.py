@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from rollhouse.change.apply import applier
 from rollhouse.change.statements import staged_inserts
-from rollhouse.check.findings import PROVED, finding
+from rollhouse.check.findings import PROVED, check, finding
 from rollhouse.check.rule import ERROR, Fault
 from rollhouse.errors import EngineError
-from rollhouse.model.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline, View
 from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.schema import Schema
 from rollhouse.project.settings import Settings
@@ -35,6 +35,7 @@ def prove(target: Target, settings: Settings, schema: Schema, progress: Progress
         name
         for name, table in declared.tables.items()
         if not declared.views_into(name) and (table.is_null or table.has_parts)
+        if any(name in each.reads for each in declared.definitions.values())
     ]
     # A Null source keeps its rows here, so that there is something to compute from.
     keeping = {
@@ -43,23 +44,42 @@ def prove(target: Target, settings: Settings, schema: Schema, progress: Progress
         if declared.tables[name].is_null
     }
     applier.apply(target, settings, build_pipeline({**declared.definitions, **keeping}), progress)
+    _remove_ttls(target)
     pipeline, rng = target.pipeline.without_internal(), random.Random(0)
     found: dict[Name, Finding | None] = {}
     for round in range(_ROUNDS):
         progress("proving", round, _ROUNDS)
-        rows = {name: make_rows(pipeline, pipeline.tables[name], rng, 3 * _INSERTS) for name in roots}
+        texts = "123" if round % 2 else "abc"  # A view may read a text as a number.
+        rows = {name: make_rows(pipeline, pipeline.tables[name], rng, 3 * _INSERTS, texts=texts) for name in roots}
         inserts = [(name, rows[name][n::_INSERTS]) for n in range(_INSERTS) for name in rng.sample(roots, len(roots))]
-        for name in _differing(target, settings, pipeline, inserts, None).keys() - found.keys():
-            small, verdict = _shrink(target, settings, pipeline, inserts, name)
-            view = declared.views_into(name)[-1]
-            found[name] = finding(schema, view.name, PROVED, Fault(ERROR, _describe(small, verdict)))
+        while refusing := _insert(target, pipeline, inserts):
+            inserts = [each for each in inserts if each[0] != refusing]
+        for name, verdict in _differing(target, settings, None).items():
+            if name not in found:
+                message = _describe(*_shrink(target, settings, pipeline, inserts, name, verdict))
+                found[name] = finding(schema, _suspect(schema, name).name, PROVED, Fault(ERROR, message))
     return list(filter(None, found.values()))
 
 
-def _differing(
-    target: Target, settings: Settings, pipeline: Pipeline, inserts: Inserts, only: Name | None
-) -> dict[Name, TableVerdict]:
-    stored = [name for name in pipeline.below({name for name, _ in inserts}) if pipeline.tables[name].has_parts]
+def _remove_ttls(target: Target) -> None:
+    """Let no row expire, so that each difference is a proof."""
+    for name, table in target.pipeline.without_internal().tables.items():
+        if table.ttl_rules:
+            target.engine.execute(f"ALTER TABLE {name.sql} REMOVE TTL")
+    target.forget_schema()
+
+
+def _suspect(schema: Schema, table: Name) -> View:
+    """Return the last view into `table` that breaks a rule, or else the last one."""
+    views = schema.pipeline.views_into(table)
+    faulty = {(each.file, each.line) for each in check(schema) if each.severity == ERROR}
+    return max(
+        reversed(views), key=lambda view: (schema.places[view.name].file, schema.places[view.name].line) in faulty
+    )
+
+
+def _insert(target: Target, pipeline: Pipeline, inserts: Inserts) -> Name | None:
+    """Empty the tables and run the inserts. Return the table that refuses one, if any, which proves nothing."""
     scratch_tables.empty(target.engine, [name for name, table in pipeline.tables.items() if table.has_parts])
     for name, rows in inserts:
         values = ", ".join(f"({', '.join(row.values())})" for row in rows)
@@ -70,31 +90,40 @@ def _differing(
             else:
                 target.engine.execute(sql)
         except EngineError:
-            return {}  # The pipeline refuses these rows, which proves nothing about its sums.
+            return name
         dictionaries.reload(target, pipeline.dictionaries_over({name}))
+    stored = [name for name in pipeline.below({name for name, _ in inserts}) if pipeline.tables[name].has_parts]
     with suppress(EngineError):
         scratch_tables.merge(target.engine, stored)
+    return None
+
+
+def _differing(target: Target, settings: Settings, only: Name | None) -> dict[Name, TableVerdict]:
     verdicts = tables.verify(target, settings, [only] if only else [], lambda *_: None)
     return {name: verdict for name, verdict in verdicts.items() if verdict.status == "differing"}
 
 
 def _shrink(
-    target: Target, settings: Settings, pipeline: Pipeline, inserts: Inserts, table: Name
+    target: Target, settings: Settings, pipeline: Pipeline, inserts: Inserts, table: Name, verdict: TableVerdict
 ) -> tuple[Inserts, TableVerdict]:
-    """Leave out inserts, and then rows, for as long as the table still differs."""
-    verdict = _differing(target, settings, pipeline, inserts, table)[table]
+    """Leave out tables, then inserts, and then rows, for as long as the table still differs."""
     tried = 0
-    for smaller in (_without_an_insert, _without_a_row):
+    for smaller in (_without_a_table, _without_an_insert, _without_a_row):
         position = 0
         while tried < _MOST_SHRINK_RUNS and (
             candidate := next((c for n, c in enumerate(smaller(inserts)) if n == position), None)
         ):
             tried += 1
-            if again := _differing(target, settings, pipeline, candidate, table).get(table):
+            if not _insert(target, pipeline, candidate) and (again := _differing(target, settings, table).get(table)):
                 inserts, verdict, position = candidate, again, 0
             else:
                 position += 1
     return inserts, verdict
+
+
+def _without_a_table(inserts: Inserts) -> Iterator[Inserts]:
+    names = dict.fromkeys(name for name, _ in inserts)
+    return ([each for each in inserts if each[0] != name] for name in names if len(names) > 1)
 
 
 def _without_an_insert(inserts: Inserts) -> Iterator[Inserts]:

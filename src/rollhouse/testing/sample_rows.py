@@ -2,60 +2,76 @@
 
 import random
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from rollhouse.model.pipeline import Pipeline, Table
-from rollhouse.sql.expr import Call, Const, Ref, subexpressions
-from rollhouse.sql.quoting import literal
+from rollhouse.sql.expr import Call, Const, Expr, Ref, subexpressions
+from rollhouse.sql.query import Union
+from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.types import Type
 
 Row = dict[str, str]
 """The SQL literal for each column."""
 
+_START = datetime(2026, 3, 10, 12, tzinfo=UTC)
+_TESTS = re.compile(r"(not)?(equals|in|i?like)|(less|greater)(orequals)?|position\w*|(starts|ends)with|hastoken\w*")
+_TEXTS = {
+    "IPv4": ["10.0.0.1", "10.0.0.2"],
+    "IPv6": ["::1", "::2"],
+    "Bool": ["true", "false"],
+    "UUID": [f"00000000-0000-0000-0000-00000000000{n}" for n in "123"],
+}
 
-def make_rows(pipeline: Pipeline, table: Table, rng: random.Random, count: int) -> list[Row]:
+
+def make_rows(pipeline: Pipeline, table: Table, rng: random.Random, count: int, *, texts: str = "abc") -> list[Row]:
+    """Return rows for `table`. Each character of `texts` is a value for its strings."""
     named = _named_values(pipeline, table)
-    pools = {column.name: [*named.get(column.name, []), *_values(column.type)] for column in table.insertable}
+    pools = {column.name: _values(column.type, texts) for column in table.insertable}
     pools |= (
         {table.deleted.name: ["0", "0", "1"]} if isinstance(table.deleted, Ref) and table.deleted.name in pools else {}
     )
     # Some columns get one value and some get all, so that rows agree in any combination of them.
     pools = {name: rng.sample(pool, min(len(pool), rng.choice([1, 2, 3, 9]))) for name, pool in pools.items() if pool}
+    for name in sorted(named.keys() & pools.keys()):
+        pools[name] = [*named[name], *pools[name][: max(2, len(named[name]) // 2)]]
     return [{name: rng.choice(pool) for name, pool in pools.items()} for _ in range(count)]
 
 
 def _named_values(pipeline: Pipeline, table: Table) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+    """Return the constants that the views below `table` test each of its columns against."""
+    found: dict[str, dict[str, None]] = {}
     for view in (view for name in pipeline.below([table.name]) for view in pipeline.views_from(name)):
-        for expr in filter(None, [view.select.where, *view.select.outputs.values()]):
-            for call in subexpressions(expr):
-                if isinstance(call, Call) and call.name in ("equals", "in", "greaterOrEquals", "lessOrEquals"):
-                    column, value = call.args
-                    if isinstance(column, Ref) and isinstance(value, Const):
-                        found.setdefault(column.name, []).extend(re.findall(r"'(?:[^'\\]|\\.)*'|-?[\d.]+", value.sql))
-    return found
+        for call in (part for expr in _expressions(view.definition.query) for part in subexpressions(expr)):
+            match call:
+                case Call(test, (Ref(name), Const(sql)) | (Const(sql), Ref(name))) if _TESTS.fullmatch(test.lower()):
+                    values = re.findall(r"'(?:[^'\\]|\\.)*'|-?[\d.]+", sql.replace("%", "") if "ike" in test else sql)
+                    found.setdefault(name.rpartition(".")[2], {}).update(dict.fromkeys(values))
+    return {name: list(values) for name, values in found.items()}
 
 
-def _values(type: Type) -> list[str]:
+def _expressions(union: Union) -> Iterator[Expr]:
+    for query in union:
+        yield from (*query.where, *query.having, *(expr for _, expr in query.outputs))
+        for inner in (*query.subqueries, *(each.rows for each in query.inputs)):
+            yield from () if isinstance(inner, Name) else _expressions(inner)
+
+
+def _values(type: Type, texts: str) -> list[str]:
     bare = type.bare
     if bare.name.startswith("Enum"):
         return list(map(literal, bare.labels[:3]))
     if bare.is_time:
-        # Recent, so that no TTL takes them.
-        start = datetime.now(UTC).replace(minute=0, second=0) - timedelta(hours=1)
-        moments = [start + timedelta(minutes=step) for step in (0, 20, -70, -1500)]
+        moments = [_START + timedelta(minutes=step) for step in (0, 20, -70, -1500)]
         return [literal(f"{moment:%Y-%m-%d %H:%M:%S}"[: None if "Time" in bare.name else 10]) for moment in moments]
     if bare.is_number:
         whole = ["1", "10", "20", "60"] if bare.is_integer else ["1.25", "10.14", "20", "60.5"]
         return whole if bare.name.startswith("UInt") else [*whole, "-1"]
+    if bare.name in ("String", "FixedString"):
+        return list(map(literal, texts))
+    if bare.name not in ("Array", "Map", "Tuple"):
+        return list(map(literal, _TEXTS.get(bare.name, [])))
+    inner = [_values(each, texts) for each in bare.inner]
     if bare.name == "Array":
-        return [f"[{', '.join(_values(bare.inner[0])[start : start + 2])}]" for start in (0, 1)]
-    if bare.name == "Map":
-        return [f"map({k}, {v})" for k, v in zip(*map(_values, bare.inner), strict=False)]
-    texts = {"String": "abc", "FixedString": "abc", "IPv4": ["10.0.0.1", "10.0.0.2"], "Bool": ["true", "false"]}
-    return list(
-        map(
-            literal,
-            texts.get(bare.name, [f"00000000-0000-0000-0000-00000000000{n}" for n in "123" if bare.name == "UUID"]),
-        )
-    )
+        return [f"[{', '.join(inner[0][start : start + 2])}]" for start in (0, 1)]
+    return [f"{bare.name.lower()}({', '.join(parts)})" for parts in zip(*inner, strict=False)]
