@@ -30,7 +30,7 @@ from rollhouse.verify.compare import Outcome, by_key, compare, stored_rows
 from rollhouse.verify.parts import last_blocks, snapshot
 from rollhouse.verify.row_counts import has_every_row
 from rollhouse.verify.view_chains import chain_query
-from rollhouse.verify.what_to_compare import TableCheck, choose_checks
+from rollhouse.verify.what_to_compare import TTL_IGNORES_KEY, TableCheck, choose_checks
 
 _RUNNING_INSERTS = "SELECT count() FROM system.processes WHERE query_kind = 'Insert'"
 
@@ -116,6 +116,8 @@ def _run(
         sides = [_expected_and_stored(engine, pipeline, check, read_from, shard) for shard in shards or [0]]
         outcome = reduce(Outcome.__add__, (compare(engine, check.comparison, *each) for each in sides))
         causes = check.other_causes if outcome.differing else []
+        if outcome.differing and any(_has_due_rows(engine, check, expected) for expected, _ in sides):
+            causes = [*causes, TTL_IGNORES_KEY]
         if causes and check.causes_explain_only_surplus and any(_lacks_events(engine, check, *each) for each in sides):
             check.notes.append("it lacks events that are still stored, which no expiry explains")
             causes = []
@@ -161,6 +163,10 @@ def _expected_and_stored(
         f"SELECT * FROM ({' UNION ALL '.join(recomputed)}) WHERE {where}",
         f"SELECT * FROM ({stored_rows(table, read_from[table.name], types, shard)}) WHERE {where}",
     )
+
+
+def _has_due_rows(engine: Engine, check: TableCheck, expected: str) -> bool:
+    return any(engine.rows(f"SELECT 1 FROM ({expected}) WHERE {condition} LIMIT 1") for condition in check.is_due)
 
 
 def _lacks_events(engine: Engine, check: TableCheck, expected: str, stored: str) -> bool:

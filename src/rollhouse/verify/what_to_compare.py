@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 
 from rollhouse.errors import InputError
 from rollhouse.model.coverage import ExpiryCutoff, keys_after, ttl_is_due
-from rollhouse.model.pipeline import Pipeline, Table, stores_seen_keys
+from rollhouse.model.pipeline import Merge, Pipeline, Table, stores_seen_keys
 from rollhouse.model.signed import signed_columns
 from rollhouse.project.unique import never_replaces
-from rollhouse.sql.expr import Ref
+from rollhouse.sql.expr import Ref, aggregates_of, columns_of, is_repeatable
 from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
 from rollhouse.sql.select import Feature
@@ -21,6 +21,8 @@ from rollhouse.targets.target import Target
 from rollhouse.verify.cutoffs import bucket_end, former_ttls, late_starts, ttl_cutoffs
 from rollhouse.verify.measures import Comparison, comparison_for
 from rollhouse.verify.view_chains import NoStoredRowsError, ViewChain, chains_into
+
+TTL_IGNORES_KEY = "its TTL does not follow its key"
 
 
 @dataclass
@@ -39,6 +41,8 @@ class TableCheck:
     """What could make the table differ although it is right. With any, a difference proves nothing."""
     causes_explain_only_surplus: bool = False
     """`other_causes` can explain that the table has more than the rows above it give, but not that it has less."""
+    is_due: list[str] = field(default_factory=list)
+    """SQL conditions that the table's own TTL applies to a recomputed row. If a row meets one, that is a cause too."""
 
     @property
     def tables(self) -> list[Table]:
@@ -69,8 +73,11 @@ class TableCheck:
                 self.conditions.append(f"NOT {ttl_is_due(rule.at, now).sql}")
                 self.notes.append("only rows that its own TTL has not reached")
             else:
-                self.other_causes.append("its TTL does not follow its key")
                 self.causes_explain_only_surplus = False
+                if all(self._recomputes_each_value(name) for name in columns_of(rule.at)):
+                    self.is_due.append(ttl_is_due(rule.at, now).sql)
+                else:
+                    self.other_causes.append(TTL_IGNORES_KEY)
 
     def limit_to_buckets(self, cutoffs: Mapping[Name, ExpiryCutoff], operator: str) -> None:
         """Keep only the keys that `keys_after` selects with `operator`, for each input table that has a cutoff."""
@@ -79,6 +86,12 @@ class TableCheck:
             cutoff = cutoffs.get(chain.table.name)
             if cutoff and (condition := keys_after(cutoff, self.table, keys, chain.lineage, operator)):
                 self.conditions.append(condition)
+
+    def _recomputes_each_value(self, column: str) -> bool:
+        """Tell whether the recomputed rows have every value that `column` has had in the table."""
+        values = (chain.lineage.get(column) if chain.table.keeps_every_row else None for chain in self.chains)
+        is_kept = self.table.merges.get(column) not in (Merge.SUM, Merge.FUNCTION)
+        return is_kept and all(each and is_repeatable(each) and not aggregates_of(each) for each in values)
 
     def _skip_keys_that_input_lacks(self, target: Target, chain: ViewChain, now: int, *, has_every_row: bool) -> None:
         engine, journal, table, name = target.engine, target.journal, self.table, chain.table.name
@@ -149,7 +162,9 @@ def _ttl_only_removes(chain: ViewChain) -> bool:
     """Tell whether a TTL on the chain's table can only take events out of a recomputation, and alter none."""
     table = chain.table
     deletes = not any(rule.is_group_by for rule in table.ttl_rules) and not any(c.ttl for c in table.stored)
-    by_row = all(view.select.features <= {Feature.ARRAY_JOIN} and not view.lookups for view in chain.views)
+    by_row = all(
+        view.select.features <= {Feature.ARRAY_JOIN, Feature.UNION} and not view.lookups for view in chain.views
+    )
     return table.keeps_every_row and deletes and by_row
 
 
