@@ -131,7 +131,11 @@ PICKS = ("min", "max", "any", "anyLast", "argMin", "argMax")
 _CAST = re.compile(r"to(U?Int|Float|Decimal)\d+|CAST|_CAST|accurateCast|toNullable|assumeNotNull|materialize|identity")
 _ROUNDINGS = ("round", "roundBankers", "floor", "ceil", "ceiling", "trunc", "truncate")
 _ZEROS = (Const("0"), Const("0.0"), Const("NULL"))
-_EMPTY = (Const("[]"), Call("array"), Call("map"))
+_EMPTY = re.compile(r"(_?CAST\()?(\[\]|array\(\)|map\(\)|emptyArray\w+\(\))(, '.*'\))?")
+_LIST, _SET = "groupArrayArray", "groupUniqArrayArray"
+_REORDERINGS = ("arraySort", "arrayReverseSort", "arrayReverse", "reverse")
+_BY_ELEMENT = ("arrayFilter", "arrayMap", "arrayFlatten", "flatten", *_REORDERINGS)
+_KEEPS_WHOLE = ("plus", "minus", "multiply", "modulo", "negate", "abs", "least", "greatest", "toFloat64", "ifNull")
 
 
 @cache
@@ -237,14 +241,18 @@ def fraction_digits(expr: Expr, type_of: TypeOf) -> int | None:
     type = type_of(expr)
     if type and (type.is_integer or type.is_decimal):
         return type.scale
+    if isinstance(expr, Const):
+        return 0 if re.fullmatch(r"-?\d+(\.0*)?", expr.sql) else None
     if not isinstance(expr, Call) or not expr.args:
         return None
-    if expr.name in _ROUNDINGS and expr.args[1:] in ((), (Const("0"),)):
+    if expr.name in _ROUNDINGS and all(re.fullmatch(r"0|-\d+", digits.sql) for digits in expr.args[1:]):
         return 0
     if expr.aggregate and expr.aggregate.base in ("sum", *PICKS):
         parts = expr.args[:1]
+    elif expr.name in ("if", "multiIf"):
+        parts = (*expr.args[1::2], expr.args[-1])
     else:
-        parts = expr.args if expr.name in ("plus", "minus", "multiply", "negate", "toFloat64") else ()
+        parts = expr.args if expr.name in _KEEPS_WHOLE else ()
     return 0 if parts and all(fraction_digits(part, type_of) == 0 for part in parts) else None
 
 
@@ -264,13 +272,40 @@ def merges_by(expr: Expr, function: str, type_of: TypeOf = untyped) -> bool:
     if expr.name in ("if", "multiIf") and not any(map(has_aggregates, expr.args[:-1:2])):
         # A branch without an aggregate is merged in once for each partial result.
         fixed = (arg for arg in (*expr.args[1::2], expr.args[-1]) if arg not in varying)
-        is_harmless = traits(wanted).ignores_repeats or all(arg in (*_ZEROS, *_EMPTY) for arg in fixed)
+        is_harmless = traits(wanted).ignores_repeats or all(arg in _ZEROS or _EMPTY.fullmatch(arg.sql) for arg in fixed)
         return is_harmless and bool(varying) and all(merges_by(arg, function, type_of) for arg in varying)
     if expr.name == "map" and wanted.endswith("Map") and not any(map(has_aggregates, expr.args[::2])):
         return all(merges_by(each, wanted.removesuffix("Map"), type_of) for each in expr.args[1::2])
     if (expr.name, wanted) in (("greatest", "max"), ("least", "min")):
         return bool(varying) and all(merges_by(arg, function, type_of) for arg in varying)
+    if wanted == _LIST or (wanted == _SET and expr.name == "arrayDistinct"):
+        return _joins_by_element(expr, as_set=wanted == _SET, type_of=type_of)
     return len(varying) == 1 and _commutes(expr, varying[0], wanted, type_of) and merges_by(varying[0], wanted, type_of)
+
+
+def _joins_by_element(expr: Expr, *, as_set: bool, type_of: TypeOf) -> bool:
+    """Tell whether the partial results of the list `expr` together have the elements of its result for all rows.
+
+    Their order does not count, and `as_set`, neither does how often each occurs.
+    """
+    if not isinstance(expr, Call) or not has_aggregates(expr):
+        return bool(_EMPTY.fullmatch(expr.sql)) or as_set
+    if expr.aggregate:
+        return traits_of(expr).merged_by in (_LIST, _SET)[: 1 + as_set]
+    lists = [arg for arg in expr.args if has_aggregates(arg)]
+    if expr.name in ("if", "multiIf") and not any(map(has_aggregates, expr.args[:-1:2])):
+        lists = [*expr.args[1::2], expr.args[-1]]
+    elif expr.name == "arrayConcat":
+        lists = list(expr.args)
+    elif expr.name in _BY_ELEMENT and expr.args[2:]:
+        # Several lists are read side by side, so each needs an element for each row.
+        return not has_aggregates(expr.args[0]) and all(
+            isinstance(each, Call) and each.name == "groupArray" and not _is_nullable(each.args[0], type_of)
+            for each in expr.args[1:]
+        )
+    elif not (expr.name in _BY_ELEMENT or _CAST.fullmatch(expr.name) or (as_set and expr.name == "arrayDistinct")):
+        return False
+    return all(_joins_by_element(each, as_set=as_set, type_of=type_of) for each in lists)
 
 
 def _is_any(function: str) -> bool:
@@ -289,9 +324,7 @@ def _commutes(step: Call, value: Expr, function: str, type_of: TypeOf) -> bool:
         return is_rounded or is_monotonic_in(
             replace(step, args=tuple(_as_function_of_x(arg, value) for arg in step.args)), "x"
         )
-    if function == "groupUniqArrayArray":
-        return step.name in ("arrayFilter", "arraySort")
-    return function == "groupArrayArray" and step.name in ("arrayFilter", "arrayMap", "arraySort")
+    return function == _SET and step.name in ("arrayFilter", *_REORDERINGS)
 
 
 def _as_function_of_x(arg: Expr, value: Expr) -> Expr:
