@@ -78,6 +78,21 @@ FOLDINGS = [
 WINDOW = " SETTINGS non_replicated_deduplication_window = 9"
 CURRENT = "FROM orders FINAL GROUP BY shop"
 SIGNED = view("shop, toInt64(1) AS n FROM orders FINAL", name="up")
+LISTS = [
+    ("groupArrayArray", "arrayFilter(x -> x != <max(kind)|''>, groupArray(kind))"),
+    ("groupArrayArray", "arrayConcat(arrayFlatten(groupArray([kind])), <['a']|emptyArrayString()>)"),
+    ("groupArrayArray", "arrayFilter((x, y) -> y != '', groupArray(kind), groupArray(<note|shop>))"),
+    ("groupUniqArrayArray", "arrayDistinct(<arrayPopBack|arrayReverse>(groupArray(kind)))"),
+]
+DEPENDENT = " SETTINGS allow_dimensions_outside_sorting_key = 1"
+FACETS = "SummingMergeTree ORDER BY (facet, choice)"
+BY_SHOP = "'shop' AS facet, shop AS choice, count() AS n FROM sales GROUP BY choice"
+
+
+def united(first, second, outer="*", rest="", engine=FACETS):
+    return view(f"{outer} FROM (SELECT {first} UNION ALL SELECT {second}) {rest}", engine)
+
+
 ANEW, REPLACING = "x UInt64, v UInt8, gone UInt8", "ReplacingMergeTree(v, gone) ORDER BY shop"
 
 # The rule, and SQL in which `<wrong|right>` marks the difference.
@@ -232,6 +247,29 @@ CASES = [
     ("refresh-forgets-history", table("d Date", "MergeTree ORDER BY d <TTL d + 9|>") + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY ENGINE = Memory AS SELECT count() FROM t"),
     ("refresh-appends-again", table("n UInt64", "SummingMergeTree ORDER BY tuple()") + "CREATE MATERIALIZED VIEW r REFRESH EVERY 1 DAY <APPEND|> TO t AS SELECT count() AS n FROM sales"),
     ("deduplication-differs", by_shop("count() AS n", f"{SUMMING}<{WINDOW}|>")),
+    *(("merged-another-way", into(f"x SimpleAggregateFunction({function}, Array(String))", f"{value} AS x", AGGREGATING)) for function, value in LISTS),
+    ("narrowing-type", into("x Int64", "if(qty = 1, abs(floor(price, -1)) * <0.5|1e3>, 0) AS x", "MergeTree ORDER BY shop", "FROM sales")),
+    ("key-misses-group", view("floor(delta / 60) * 60 AS m, toString(floor(delta / <90|3600>)) AS h, count() AS n FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY m")),
+    ("key-misses-group", view("[kind, shop] AS both, arrayJoin(both) AS one, count() AS n FROM sales GROUP BY ALL", "SummingMergeTree ORDER BY (both<|, one>)")),
+    ("union-in-view", ORDERS + united(BY_SHOP, "'id', toString(qty) AS k, count() FROM <orders|sales> GROUP BY k")),
+    ("not-additive", united(BY_SHOP, "'kind', kind AS n, <uniq(buyer)|count()> AS choice FROM sales GROUP BY 2")),
+    ("having-per-insert", united(BY_SHOP, "'kind', kind, count() FROM sales GROUP BY kind HAVING count() != <1|0>")),
+    ("limit-per-insert", united(BY_SHOP, "'kind', kind, 1 FROM sales< LIMIT 9|>")),
+    ("key-misses-group", united("'a' AS facet, 'A' AS title, shop AS choice FROM sales", "'<a|b>', 'B', kind FROM sales", "*, count() AS n", "GROUP BY ALL")),
+    ("distinct-per-insert", by_shop("countState() AS n", AGGREGATING, "FROM (SELECT shop FROM sales UNION <DISTINCT|ALL> SELECT kind FROM sales) GROUP BY shop")),
+    ("distinct-per-insert", view("DISTINCT shop, count() AS n FROM sales GROUP BY shop<, kind|>")),
+    ("aggregate-of-aggregate", united("shop, count() AS n FROM sales GROUP BY shop", "kind, <1|0> FROM sales GROUP BY kind", "shop, sum(n) AS n", "GROUP BY shop", SUMMING)),
+    ("aggregate-of-aggregate", by_shop("n", rest="FROM (SELECT shop, count() AS n FROM sales GROUP BY shop<, kind|>) GROUP BY shop, n")),
+    ("aggregate-of-aggregate", by_shop("n", AGGREGATING, "FROM (SELECT shop, <sum|max>SimpleState(qty) AS n FROM sales GROUP BY shop, kind) GROUP BY shop, n")),
+    ("having-per-insert", by_shop("countIf(qty = 1) AS n<, count() AS m|>", rest="FROM sales GROUP BY shop HAVING n != 0")),
+    ("reads-partial-rows", BY_KIND + by_shop("sum(n) AS x", rest="FROM up WHERE n != <1|0> GROUP BY shop")),
+    ("reads-partial-rows", BY_KIND + by_shop("toUInt64(<1|n>) AS x", rest="FROM up")),
+    ("reads-partial-rows", table("shop String, n UInt64", SUMMING) + by_shop("<count()|sum(n)> AS x", rest="FROM t GROUP BY shop", name="u")),
+    ("keeps-replaced-values", ORDERS + view("shop, qty FROM <orders|sales>", "Null", "s") + by_shop("sum(qty) AS x", rest="FROM s GROUP BY shop")),
+    ("counts-duplicates", view("DISTINCT <*|shop, kind> FROM sales", "ReplacingMergeTree ORDER BY shop", "copy") + by_shop("count() AS n")),
+    ("counts-duplicates", view("buyer, at<, qty|> FROM sales", "ReplacingMergeTree(at) ORDER BY buyer", "copy") + by_shop("count() AS n")),
+    ("arbitrary-value", table("shop String, kind String", f"{AGGREGATING}<|{DEPENDENT}>")),
+    ("unused-result", into("n UInt64", "count() AS n<, 'a' AS remark|>")),
 ]  # fmt: skip
 
 
@@ -264,6 +302,31 @@ def test_a_cast_is_an_error_only_if_it_is_certain_to_spoil_values(findings, give
     sql = f"CREATE TABLE s (x {given}) ENGINE = Null;" + table(f"x {stored}", "MergeTree ORDER BY tuple()")
     [finding] = findings(f"{sql} CREATE MATERIALIZED VIEW v TO t AS SELECT x FROM s WHERE {where}")
     assert (finding.rule, finding.severity) == ("narrowing-type", severity)
+
+
+GROUPS = "kind, note, count() AS n FROM sales GROUP BY ALL"
+PEAK = "CREATE TABLE up (shop String, x SimpleAggregateFunction(max, UInt64), u AggregateFunction(uniq, UInt8)) ENGINE = AggregatingMergeTree ORDER BY shop;"
+
+
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        (view(f"shop, {GROUPS}"), "error key-misses-group kind and note"),
+        (view(f"shop, {GROUPS}", SUMMING + DEPENDENT), "warning key-misses-group kind and note"),
+        (view(f"shop, buyer, {GROUPS}", SUMMING + DEPENDENT), "error key-misses-group buyer, kind and note"),
+        (by_shop("count() AS n, sum(qty) AS x", "ReplacingMergeTree ORDER BY shop"), "error aggregate-replaced n and x"),
+        (into("n UInt64, a String, b String", "count() AS n"), "warning unfilled-column a and b"),
+        (into("n UInt64", "count() AS n, 1 AS a, max(at) AS b"), "warning unused-result a and b"),
+        (into("n UInt64, kind String DEFAULT ''", "count() AS n, any(kind) AS kinds"), "error unused-result kinds"),
+        (into("n UInt64", "count() AS total"), "error unused-result total"),
+        (into("n UInt16", "count() AS n"), "warning narrowing-type UInt16"),
+        (PEAK + "CREATE MATERIALIZED VIEW v TO up AS SELECT shop, min(qty) AS x FROM sales GROUP BY shop -- rollhouse: ignore unfilled-column\n;" + by_shop("maxSimpleState(x) AS top, uniqMergeState(u) AS u", AGGREGATING, "FROM up GROUP BY shop"), "error merged-another-way min(qty)"),
+    ],
+)  # fmt: skip
+def test_one_cause_gives_one_finding(findings, sql, expected):
+    [finding] = findings(sql)
+    severity, rule, words = expected.split(" ", 2)
+    assert (finding.severity, finding.rule, words in finding.message) == (severity, rule, True)
 
 
 def test_every_rule_has_a_case_and_a_line_in_the_manual():

@@ -119,6 +119,53 @@ def test_a_rollup_follows_a_change_to_a_default_that_its_view_relies_on(deploy, 
     assert (totals(house), statuses(house)) == ([2, 2, 2], ["exact"])
 
 
+def test_a_union_is_followed_through_every_branch(deploy, tmp_path):
+    def schema(second):
+        return f"""CREATE TABLE ev (at DateTime, due DateTime, n UInt64) ENGINE = MergeTree ORDER BY at TTL at + INTERVAL 7 DAY;
+            CREATE MATERIALIZED VIEW totals ENGINE = SummingMergeTree ORDER BY k AS SELECT k, sum(n) AS v
+            FROM (SELECT toDate(at) AS k, n FROM ev UNION ALL SELECT {second} FROM ev) GROUP BY k"""
+
+    house = deploy(schema("toDate(at), n"))
+    house.insert("ev", {"at": ago(1), "due": ago(0), "n": 1})
+    write_project(tmp_path, schema("toDate(due), n * 10"))
+    house.apply()
+    assert (totals(house), statuses(house)) == ([1, 10], ["exact"])
+    # A row that has expired has added to a recent day, which no cutoff in `at` may claim to recompute.
+    house.insert("ev", {"at": ago(30), "due": ago(0), "n": 2})
+    house.sql("OPTIMIZE TABLE ev FINAL")
+    write_project(tmp_path, schema("toDate(due), n * 100"))
+    assert (totals(house), statuses(house), bool(house.plan().losses)) == ([2, 1, 30], ["not checkable"], True)
+
+
+@pytest.mark.both
+def test_a_result_without_a_column_is_ignored_until_the_column_is_added(deploy, tmp_path):
+    raw = "CREATE TABLE ev (k UInt8, n UInt64) ENGINE = MergeTree ORDER BY k;"
+    sql = f"""{raw} CREATE TABLE totals (k UInt8, v UInt64) ENGINE = SummingMergeTree ORDER BY k;
+        CREATE MATERIALIZED VIEW fill TO totals AS SELECT k, count() AS events, sum(n) AS v FROM ev GROUP BY k"""
+    write_dataset(tmp_path, "d", 'table = "ev"\nmeasures.v = "sum(n)"\nmeasures.events = "count()"')
+    house = deploy(raw)
+    house.insert("ev", {"k": 1, "n": 5})
+    write_project(tmp_path, sql)
+    house.apply()
+    house.pause("fill")
+    house.insert("ev", {"k": 1, "n": 2})
+    house.resume("fill")
+    assert (totals(house), statuses(house), house.plan().steps) == ([7], ["exact"], ())
+    assert house.query("d").rows == [(7, 2)]
+    write_project(tmp_path, sql.replace("v UInt64", "v UInt64, events UInt64"))
+    house.apply()
+    assert house.sql("SELECT sum(v), sum(events) FROM totals").rows == [(7, 2)]
+
+
+@pytest.mark.parametrize(("age", "status"), [(1, "differing"), (30, "not checkable")])
+def test_a_ttl_outside_the_key_explains_a_difference_only_once_a_row_is_due(deploy, age, status):
+    house = deploy("""CREATE TABLE ev (at DateTime, n UInt64) ENGINE = MergeTree ORDER BY at;
+        CREATE MATERIALIZED VIEW seen ENGINE = ReplacingMergeTree ORDER BY n TTL at + INTERVAL 7 DAY AS SELECT * FROM ev""")
+    house.insert("ev", [{"at": ago(age), "n": 1}, {"at": ago(1), "n": 2}])
+    house.sql("ALTER TABLE seen DELETE WHERE n = 1 SETTINGS mutations_sync = 1")
+    assert statuses(house) == [status]
+
+
 EPOCHS = [
     ("Int64", 1000, "toDateTime(t / 1000)"),
     ("UInt64", 10**9, "toDateTime(fromUnixTimestamp64Nano(toInt64(t)))"),

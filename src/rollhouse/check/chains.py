@@ -1,36 +1,42 @@
 """Rules about where a view's rows come from: other views, and tables whose rows are replaced."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import combinations, islice
 
+from rollhouse.check.per_insert import drops_only_zeros
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
-from rollhouse.model.aggregates import aggregate, combines, is_additive, merges_by, traits, traits_of
+from rollhouse.check.tables import undeclared_dimensions
+from rollhouse.model.aggregates import aggregate, combines, is_additive, is_state, merges_by
+from rollhouse.model.merges import arbitrary_columns, merging_functions
 from rollhouse.model.pipeline import Merge, Pipeline, Table, View
 from rollhouse.model.regrouping import reads_partial_results
 from rollhouse.model.row_versions import SelectStep, UnmergedRows, apply_select
 from rollhouse.model.signed import signed_columns
+from rollhouse.model.totals import conjuncts
 from rollhouse.project.unique import never_replaces
 from rollhouse.sql.columns import Column
 from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, show, subexpressions, substitute
 from rollhouse.sql.query import Query
 from rollhouse.sql.quoting import Name
+from rollhouse.sql.select import Feature
 
 _MOST_PATHS = 64
 
 
 def reads_partial_rows(link: Link) -> Faults:
     """Find a count, filter, sum of maxima or other non-linear use of a rollup's rows in the next view of a chain.
+    It is a warning if no view above groups those rows.
 
     That view gets what the view above it wrote for one insert, before any merge.
     """
-    above = [view for view in link.pipeline.views_into(link.source.name) if view.select.group_by is not None]
-    partial = {name: expr for view in above for name, expr in view.select.outputs.items() if aggregates_of(expr)}
-    partial = {name: aggregate("sum", Ref(name)) for name in signed_columns(link.pipeline, link.source.name)} | partial
-    if link.source.is_replacing or not partial:
+    source, select = link.source, link.view.select
+    merged = {name: aggregate(function, Ref(name)) for name, function in merging_functions(source).items()}
+    computed = _partial_results(link.pipeline, source, merged)
+    if not (link.pipeline.views_into(source.name) or undeclared_dimensions(link.pipeline, source)):
+        merged |= {name: aggregate("any", Ref(name)) for name in arbitrary_columns(source)}
+    partial, parts = computed or merged, merged | computed
+    if source.is_replacing or not partial:
         return
-    select = link.view.select
-    # Restate each additive result as a sum of the source's own column, because that column's type is known.
-    parts = {name: aggregate("sum", Ref(name)) if is_additive(expr) else expr for name, expr in partial.items()}
 
     def varies(expr: Expr) -> bool:
         return bool(columns_of(expr) & partial.keys())
@@ -41,16 +47,19 @@ def reads_partial_rows(link: Link) -> Faults:
             return merges_by(substitute(expr, parts), function, link.type_of)
         return merge is not Merge.KEY and (isinstance(expr, Ref) or combines(substitute(expr, parts), link.type_of))
 
-    wrong = [expr for expr in [*filter(None, [select.where]), *(select.group_by or ())] if varies(expr)]
+    filters = (each for each in conjuncts(select.where) if not drops_only_zeros(link, each, parts))
+    wrong = [select.where] if select.where and any(map(varies, filters)) else []
+    wrong += filter(varies, select.group_by or ())
     for call in (call for expr in select.outputs.values() for call in aggregates_of(expr)):
         if not reads_partial_results(call, parts, link.type_of):
             wrong.append(call)
     for column, merge, expr in () if link.has_group_by else link.outputs():
-        if varies(expr) and not is_passed_on(column, merge, expr):
+        is_amount = varies(expr) or link.adds_up(column)
+        if is_amount and not is_passed_on(column, merge, expr):
             wrong.append(expr)
     for expr in wrong[:1]:
         yield Fault(
-            ERROR,
+            ERROR if computed else WARNING,
             f"{show(expr)} sees the partial rows that each insert adds to {link.source.name.table}, not its totals",
             "sum the columns, or merge states with -MergeState",
         )
@@ -64,7 +73,7 @@ def counts_replaced_rows(link: Link) -> Faults:
     if never_replaces(link.pipeline, source, for_good=False):
         return
     sign = columns_of(source.definition.engine_arguments[0]) if "Collapsing" in source.engine else frozenset()
-    for expr in [each for each in _counted_results(link) if not sign & columns_of(each)][:1]:
+    for expr in [each for each in link.counted_results() if not sign & columns_of(each)][:1]:
         yield Fault(
             ERROR,
             f"{show(expr)} takes in every row inserted into {source.name.table}, "
@@ -79,9 +88,14 @@ def keeps_replaced_values(link: Link) -> Faults:
     A repeated row does these no harm, but they cannot take a value back once it is replaced.
     """
     source, select = link.source, link.view.select
-    if source.keeps_every_row or source.is_rollup or not source.has_parts or any(_counted_results(link)):
+    if source.keeps_every_row or source.is_rollup or not source.has_parts or any(link.counted_results()):
         return
-    if not (link.has_group_by or link.table.is_rollup) or never_replaces(link.pipeline, source, for_good=False):
+    if never_replaces(link.pipeline, source, for_good=False):
+        return
+    if not (link.has_group_by or link.table.is_rollup):
+        for name in islice(_rollups_behind(link.pipeline, link.table), 1):
+            message = f"{link.name} passes every version that is inserted into {source.name.table} on to {name.table}"
+            yield Fault(WARNING, message, f"fill {name.table} {_with_final(source)}")
         return
     groups = tuple(link.keys if select.group_by is None else select.group_by)
     outputs = {}
@@ -100,12 +114,17 @@ def keeps_replaced_values(link: Link) -> Faults:
 
 def counts_duplicates(link: Link) -> Faults:
     """Find sums or counts that are fed beside a Replacing table that removes repeats."""
-    counted = list(_counted_results(link))
+    counted = list(link.counted_results())
     for view in link.pipeline.views_from(link.source.name) if counted else ():
         sibling = link.pipeline.tables.get(view.destination)
         if sibling and never_replaces(link.pipeline, sibling, for_good=False):
             continue
-        if sibling and sibling.is_replacing and view.select.group_by is None and not link.source.is_replacing:
+        if (
+            sibling
+            and sibling.is_replacing
+            and _copies_events(view, link.source, sibling)
+            and not link.source.is_replacing
+        ):
             yield Fault(
                 WARNING,
                 f"{sibling.name.table} removes repeated events, "
@@ -142,7 +161,7 @@ def counted_twice(link: Link) -> Faults:
     paths = [(view, *path) for view in views[:_MOST_PATHS] for path in islice(_paths(link.pipeline, view), _MOST_PATHS)]
     for (first, root, a, a_where), (second, other_root, b, b_where) in combinations(paths, 2):
         if (
-            second is link.view
+            second.name == link.view.name
             and first is not second
             and root == other_root
             and (a_where == b_where or not (a_where and b_where))
@@ -163,16 +182,40 @@ def _with_final(source: Table) -> str:
     return f"FROM {source.name.table} FINAL" + ("" if source.is_replacing else ", in a refreshable or plain view")
 
 
-def _counted_results(link: Link) -> Iterator[Expr]:
-    """Yield the view's results that change when a row is inserted a second time."""
-    for column, _, expr in link.outputs() if not link.table.is_replacing else ():
-        for call in aggregates_of(expr):
-            if not traits_of(call).ignores_repeats:
-                yield call
-        function, summed = link.merged_by(column), link.summed_maps.get(column.name)
-        is_counted = (function and not traits(function).ignores_repeats) or (summed and column in summed.values)
-        if not link.has_group_by and is_counted:
-            yield expr
+def _partial_results(pipeline: Pipeline, table: Table, merged: Mapping[str, Call]) -> dict[str, Expr]:
+    """Return the columns of `table` that views fill with one insert's aggregates, each with its aggregate.
+
+    `merged` has the aggregate by which the table merges a column. A view that does not match it is reported itself.
+    """
+    found: dict[str, Expr] = {name: aggregate("sum", Ref(name)) for name in signed_columns(pipeline, table.name)}
+    for path in (path for view in pipeline.views_into(table.name) for path in view.select.paths):
+        for name, expr in path.outputs.items():
+            if not aggregates_of(expr):
+                continue
+            if name in merged and not (is_state(merged[name]) or merges_by(expr, merged[name].name)):
+                found[name] = merged[name]
+            else:
+                # A sum of the table's own column has a known type.
+                found[name] = aggregate("sum", Ref(name)) if is_additive(expr) else expr
+    return found
+
+
+def _rollups_behind(pipeline: Pipeline, table: Table) -> Iterator[Name]:
+    """Yield the rollups that get the rows of a Null table, also through further Null tables."""
+    for view in pipeline.views_from(table.name) if table.is_null else ():
+        below = pipeline.tables[view.destination]
+        yield from [below.name] if below.is_rollup else _rollups_behind(pipeline, below)
+
+
+def _copies_events(view: View, source: Table, table: Table) -> bool:
+    """Whether `view` fills the Replacing `table` with events, and not with a list of the values that occur in them."""
+    select = view.select
+    if select.group_by is not None:
+        return False
+    read = source.inputs(name for expr in select.outputs.values() for name in columns_of(expr))
+    values = {name for name, expr in select.outputs.items() if columns_of(expr) and Ref(name) != table.version}
+    is_list = Feature.DISTINCT in select.features or all(table.merges.get(name) is Merge.KEY for name in values)
+    return not is_list or read >= {column.name for column in source.insertable}
 
 
 def _paths(pipeline: Pipeline, view: View) -> Iterator[tuple[Name, dict[str, Expr], frozenset[Expr]]]:

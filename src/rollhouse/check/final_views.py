@@ -14,7 +14,7 @@ from rollhouse.sql.select import Feature
 
 _REFRESH = "give the view REFRESH EVERY"
 _ROW_BY_ROW = {Feature.ARRAY_JOIN}
-_GROUP_BY_GROUP = {Feature.DISTINCT, Feature.HAVING, Feature.NESTED_AGGREGATE}
+_GROUP_BY_GROUP = {Feature.DISTINCT, Feature.HAVING, Feature.NESTED_AGGREGATE, Feature.REGROUPING}
 _BY_PARTITION = "do_not_merge_across_partitions_select_final"
 _CLEAN_UPS = (
     "allow_experimental_replacing_merge_with_cleanup",

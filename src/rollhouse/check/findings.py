@@ -14,13 +14,14 @@ from rollhouse.check import (
     lookups,
     merging,
     per_insert,
+    results,
     scopes,
     tables,
     types,
     without_final,
     zones,
 )
-from rollhouse.check.rule import WARNING, Fault, Faults, Link
+from rollhouse.check.rule import WARNING, Fault, Faults, Link, for_each_branch
 from rollhouse.model.aggregates import TypeOf
 from rollhouse.model.pipeline import Pipeline, Table
 from rollhouse.project.files import GENERATED
@@ -33,7 +34,8 @@ _FOR_VIEWS: list[Callable[[Link], Faults]] = [
     merging.key_misses_group,
     merging.dimension_summed,
     merging.aggregate_in_key,
-    merging.unfilled_column,
+    results.unused_result,
+    results.unfilled_column,
     merging.not_additive,
     merging.merged_another_way,
     merging.aggregate_not_merged,
@@ -77,7 +79,8 @@ _FOR_FINAL_VIEWS: list[Callable[[Link], Faults]] = [
     final_views.leaves_a_residue,
     merging.key_misses_group,
     merging.dimension_summed,
-    merging.unfilled_column,
+    results.unused_result,
+    results.unfilled_column,
     merging.arbitrary_value,
     per_insert.alias_shadows_column,
     chains.counted_twice,
@@ -86,6 +89,7 @@ _FOR_FINAL_VIEWS: list[Callable[[Link], Faults]] = [
     types.sum_overflows,
     types.null_into_required,
 ]
+_FOR_VIEWS, _FOR_FINAL_VIEWS = ([*map(for_each_branch, rules)] for rules in (_FOR_VIEWS, _FOR_FINAL_VIEWS))
 _FOR_TABLES: list[Callable[[Table], Faults]] = [
     tables.version_in_key,
     tables.versions_across_partitions,
@@ -100,6 +104,7 @@ _FOR_TYPED_TABLES: list[Callable[[Table, TypeOf], Faults]] = [
 ]
 _FOR_ALL: list[Callable[[Pipeline, Statement], Faults]] = [
     tables.never_fires,
+    tables.arbitrary_value,
     tables.refresh_forgets_history,
     tables.refresh_appends_again,
     without_final.counts_replaced_rows,

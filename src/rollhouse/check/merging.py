@@ -1,6 +1,6 @@
 """Rules about what a destination's engine does with a view's rows when it merges them."""
 
-from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
+from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link, listed
 from rollhouse.model.aggregates import (
     adds_up_by_key,
     combines,
@@ -10,10 +10,11 @@ from rollhouse.model.aggregates import (
     merging_function,
     traits_of,
 )
+from rollhouse.model.merges import arbitrary_columns, declares_dependent_columns
 from rollhouse.model.pipeline import Merge
 from rollhouse.model.signed import count_column
 from rollhouse.sql.columns import Column
-from rollhouse.sql.expr import Call, Const, Expr, Ref, aggregates_of, columns_of, is_volatile, show, subexpressions
+from rollhouse.sql.expr import Call, Expr, Ref, aggregates_of, columns_of, is_volatile, show, subexpressions
 from rollhouse.sql.select import Feature
 
 _SIMPLE = {"sum", "min", "max", "groupBitOr", "groupBitAnd", "groupBitXor", "sumMap", "minMap", "maxMap"}
@@ -22,31 +23,48 @@ _SIMPLE |= {"groupArrayArray", "groupUniqArrayArray"}
 
 
 def key_misses_group(link: Link) -> Faults:
-    """Find a GROUP BY column that the destination's ORDER BY lacks or rounds, so merges fold groups together."""
+    """Find GROUP BY columns that the destination's ORDER BY lacks or rounds, so merges fold groups together. It is a
+    warning if the table has `allow_dimensions_outside_sorting_key = 1`, which says that they follow from the key.
+    """
     if not link.has_group_by or link.table.keeps_every_row or not link.table.has_parts:
         return
-    for column, merge, expr in link.outputs(aggregated=False):
-        is_merged = merge is Merge.FUNCTION or column.name in link.summed_maps
-        if not (is_merged or is_volatile(expr) or link.key_decides(expr)):
-            order = [*map(show, link.table.order_by), column.name]
-            yield Fault(
-                ERROR,
-                f"the view groups by {column.name}, but the key of {link.name} does not tell its values apart, "
-                "so a merge folds different groups into one row",
-                f"ORDER BY ({', '.join(order)})",
-            )
+    loose = [
+        (column.name, merge)
+        for column, merge, expr in link.outputs(aggregated=False)
+        if not (merge is Merge.FUNCTION or column.name in link.summed_maps or is_volatile(expr))
+        if not (link.key_decides(expr) or (merge is Merge.SUM and is_additive(expr)))
+    ]
+    if not loose:
+        return
+    names = [name for name, _ in loose]
+    fix = f"ORDER BY ({', '.join([*map(show, link.table.order_by), *names])})"
+    if declares_dependent_columns(link.table) and all(merge is Merge.ANY for _, merge in loose):
+        yield Fault(
+            WARNING,
+            f"the view groups by {listed(names)}, which the key of {link.name} lacks, "
+            "so a merge folds different groups into one row if a key ever has two values there",
+            fix,
+        )
+    else:
+        yield Fault(
+            ERROR,
+            f"the view groups by {listed(names)}, but the key of {link.name} does not tell "
+            f"{'their' if names[1:] else 'its'} values apart, so a merge folds different groups into one row",
+            fix,
+        )
 
 
 def dimension_summed(link: Link) -> Faults:
     """Find a number that is not an amount, outside the key of a Summing table."""
-    for column, merge, expr in link.outputs(aggregated=False) if link.has_group_by else ():
-        if merge is Merge.SUM and link.key_decides(expr) and expr not in (Const("0"), Const("0.0")):
-            amounts = [c.name for c, m, _ in link.outputs(aggregated=True) if m is Merge.SUM]
-            yield Fault(
-                ERROR,
-                f"{column.name} is not an amount, but {link.name} adds it up once for every insert",
-                f"ENGINE = SummingMergeTree(({', '.join(amounts)}))" if amounts else None,
-            )
+    summed = (each for each in link.outputs(aggregated=False) if link.has_group_by and each[1] is Merge.SUM)
+    if names := [column.name for column, _, expr in summed if link.key_decides(expr) and not is_additive(expr)]:
+        amounts = [column.name for column, merge, _ in link.outputs(aggregated=True) if merge is Merge.SUM]
+        what, them = ("are not amounts", "them") if names[1:] else ("is not an amount", "it")
+        yield Fault(
+            ERROR,
+            f"{listed(names)} {what}, but {link.name} adds {them} up once for every insert",
+            f"ENGINE = SummingMergeTree(({', '.join(amounts)}))" if amounts else None,
+        )
 
 
 def aggregate_in_key(link: Link) -> Faults:
@@ -125,17 +143,14 @@ def aggregate_replaced(link: Link) -> Faults:
     version = link.table.version
     winner = link.view.select.outputs.get(version.name) if isinstance(version, Ref) else None
     order = winner.args[0] if isinstance(winner, Call) and winner.name == "max" else None
+    lost: dict[str, Expr] = {}
     for column, merge, expr in link.outputs(aggregated=True):
         goes_with_it = (
             call == winner if call.name == "max" else call.name in ("argMax", "max_by") and call.args[1] == order
             for call in aggregates_of(expr)
         )
         if merge is Merge.LATEST and link.table.is_replacing and not all(goes_with_it) and not merges_by(expr, "any"):
-            yield Fault(
-                ERROR,
-                f"{link.name} replaces rows, so {column.name} ends up as {show(expr)} of one insert alone",
-                "ENGINE = SummingMergeTree" if is_additive(expr) else _as_state(link, column.name, expr),
-            )
+            lost[column.name] = expr
         elif merge is Merge.LATEST and link.table.is_replacing:
             picked = (call for call in aggregates_of(expr) if traits_of(call).picks_by)
             for call in [each for each in picked if (type := link.type_of(each.args[0])) and type.nullable][:1]:
@@ -145,26 +160,40 @@ def aggregate_replaced(link: Link) -> Faults:
                     f"so {column.name} depends on how events were batched",
                     f"{call.name}(tuple({show(call.args[0])}), {show(call.args[1])}).1",
                 )
+    if lost:
+        fixes = (_as_state(link, name, expr) for name, expr in lost.items())
+        yield Fault(
+            ERROR,
+            f"{link.name} replaces rows, so {listed(lost)} {'end' if len(lost) > 1 else 'ends'} up as "
+            f"{listed(map(show, lost.values()))} of one insert alone",
+            "ENGINE = SummingMergeTree" if all(map(is_additive, lost.values())) else "; ".join(fixes),
+        )
 
 
 def partial_rows(link: Link) -> Faults:
     """Find aggregates in a plain MergeTree. It is an error if no query can combine them."""
+    sums = []
     for column, _, expr in link.outputs(aggregated=True) if link.table.keeps_every_row else ():
         if not combines(expr, link.type_of):
             message = f"{link.name} gets {show(expr)} for each insert, and no query can put those together"
             yield Fault(ERROR, message, _as_state(link, column.name, expr))
         elif is_additive(expr):
-            message = f"{link.name} never merges, so {column.name} is right only when a query sums it again"
-            yield Fault(WARNING, message, "ENGINE = SummingMergeTree")
+            sums.append(column.name)
+    if sums:
+        verb, them = ("are", "them") if sums[1:] else ("is", "it")
+        message = f"{link.name} never merges, so {listed(sums)} {verb} right only when a query sums {them} again"
+        yield Fault(WARNING, message, "ENGINE = SummingMergeTree")
 
 
 def arbitrary_value(link: Link) -> Faults:
     """Find a column of a rollup that is neither in the key nor merged."""
     if link.has_group_by or not link.table.is_rollup or Feature.JOIN in link.view.select.features:
         return
-    for column, merge, expr in link.outputs():
-        if merge is Merge.ANY and column.name not in link.summed_maps and not link.key_decides(expr):
-            yield Fault(WARNING, f"a merge in {link.name} keeps {column.name} from an arbitrary one of a key's rows")
+    kept = arbitrary_columns(link.table)
+    if names := [
+        column.name for column, _, expr in link.outputs() if column.name in kept and not link.key_decides(expr)
+    ]:
+        yield Fault(WARNING, f"a merge in {link.name} keeps {listed(names)} from an arbitrary one of a key's rows")
 
 
 def empty_aggregate_default(link: Link) -> Faults:
@@ -204,25 +233,6 @@ def zero_rows_vanish(link: Link) -> Faults:
             f"{link.name} deletes a key when {', '.join(column.name for column, _ in sums)} adds up to zero",
             "count() AS rows" if link.has_group_by else "toUInt64(1) AS rows",
         )
-
-
-def unfilled_column(link: Link) -> Faults:
-    """Find a column that the view leaves at zero. It is an error if a TTL then deletes every row."""
-    table = link.table
-    expiring = {name for expiry in table.ttl_rules for name in columns_of(expiry.at)}
-    deciding = {name for expr in [*table.key, *table.definition.engine_arguments[:1]] for name in columns_of(expr)}
-    is_shared = len(link.pipeline.views_into(table.name)) > 1
-    for column in table.stored:
-        is_ours = link.view.is_final and Ref(column.name) in (table.version, table.deleted)
-        if column.name in link.view.select.outputs or column.default or is_ours:
-            continue
-        if column.name in expiring and not column.type.nullable:
-            yield Fault(
-                ERROR,
-                f"the view does not fill {column.name}, so it is 1970 and the TTL of {link.name} deletes every row",
-            )
-        elif column.name in deciding or not is_shared:
-            yield Fault(WARNING, f"the view does not fill {column.name}, so in {link.name} it is always zero or empty")
 
 
 def _is_merged_by(link: Link, column: Column, expr: Expr, function: str) -> bool:

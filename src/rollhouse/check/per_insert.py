@@ -1,21 +1,48 @@
 """Rules about SQL that needs all rows, in a view that sees one insert at a time."""
 
 import re
+from collections.abc import Mapping
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.check.without_final import reading_of
+from rollhouse.model.aggregates import aggregate, is_additive
 from rollhouse.model.pipeline import Merge
 from rollhouse.model.regrouping import can_reaggregate
-from rollhouse.sql.expr import Call, Const, aggregates_of, columns_of, is_volatile, show, subexpressions
+from rollhouse.sql.expr import (
+    Call,
+    Const,
+    Expr,
+    aggregates_of,
+    columns_of,
+    is_volatile,
+    show,
+    subexpressions,
+    substitute,
+)
 from rollhouse.sql.parsed import Kind
 from rollhouse.sql.select import Feature
 
 
 def having_per_insert(link: Link) -> Faults:
     """Find HAVING in a view, where it tests one insert's part of a group."""
-    if Feature.HAVING in link.view.select.features:
+    if not all(drops_only_zeros(link, each) for each in link.view.select.having):
         message = "HAVING tests one insert's part of a group, so a group that passes only across inserts is lost"
         yield Fault(ERROR, message, "move HAVING into the query that reads the table")
+
+
+def drops_only_zeros(link: Link, condition: Expr, parts: Mapping[str, Expr] = {}) -> bool:
+    """Tell whether `condition` is that an unsigned sum is not zero, and the view adds up nothing but that sum.
+
+    `parts` gives the aggregate in each column of the source that holds partial results.
+    """
+    match condition:
+        case Call("greater" | "notEquals", (amount, Const("0"))) | Call("greaterOrEquals", (amount, Const("1"))):
+            type = link.type_of(amount)
+            measures = [(c, expr) for c, _, expr in link.outputs() if aggregates_of(substitute(expr, parts))]
+            return bool(type and type.is_unsigned and is_additive(substitute(amount, parts))) and all(
+                link.adds_up(column) and expr in (amount, aggregate("sum", amount)) for column, expr in measures
+            )
+    return False
 
 
 def limit_per_insert(link: Link) -> Faults:
@@ -29,10 +56,7 @@ def limit_per_insert(link: Link) -> Faults:
 
 def distinct_per_insert(link: Link) -> Faults:
     """Find DISTINCT in a view, where it removes repeats within one insert only."""
-    repeats_count = (
-        link.table.keeps_every_row or link.table.is_null or any(m is Merge.SUM for _, m, _ in link.outputs())
-    )
-    if Feature.DISTINCT in link.view.select.features and repeats_count:
+    if Feature.DISTINCT in link.view.select.features and _repeats_count(link):
         message = "DISTINCT removes repeats within one insert only, so a row that comes again later is kept again"
         yield Fault(ERROR, message, f"ENGINE = ReplacingMergeTree ORDER BY ({', '.join(link.view.select.outputs)})")
 
@@ -54,9 +78,14 @@ def window_per_insert(link: Link) -> Faults:
 def aggregate_of_aggregate(link: Link) -> Faults:
     """Find an outer aggregate that takes a subquery's groups as whole, though they span inserts."""
     select = link.view.select
+    if Feature.REGROUPING in select.features and _repeats_count(link):
+        message = (
+            "the outer GROUP BY drops inner groups that have equal results, which depends on how events were batched"
+        )
+        yield Fault(ERROR, message, "leave the outer GROUP BY out, or aggregate in it")
+        return
     if Feature.NESTED_AGGREGATE not in select.features:
         return
-
     outer = [found[0] for expr in select.outputs.values() if (found := aggregates_of(expr))]
     by_inner = [expr for expr in [*(select.group_by or ()), *filter(None, [select.where])] if aggregates_of(expr)]
     if wrong := [*by_inner, *(call for call in outer if not can_reaggregate(call, link.type_of))]:
@@ -87,10 +116,20 @@ def alias_shadows_column(link: Link) -> Faults:
 
 
 def union_in_view(link: Link) -> Faults:
-    """Find a UNION in a view, of which only the first branch follows inserts."""
-    if Feature.UNION in link.view.select.features:
+    """Find a UNION that is a view's outermost query, of which only the first branch runs, and one in FROM or WITH that
+    has a branch which does not read the view's source.
+    """
+    select, source = link.whole.select, link.source.name
+    others = [each.source.table if each.source else "no table" for each in select.branches if each.source != source]
+    apart = f"one CREATE MATERIALIZED VIEW ... TO {link.name} for each branch"
+    if Feature.EXCEPT in select.features:
+        yield Fault(ERROR, "EXCEPT or INTERSECT compares the rows of one insert only")
+    elif select.is_union:
         message = "only the first branch of a UNION follows inserts; the rows of the others are lost or repeated"
-        yield Fault(ERROR, message, f"one CREATE MATERIALIZED VIEW ... TO {link.name} for each branch")
+        yield Fault(ERROR, message, apart if others else "SELECT * FROM (... UNION ALL ...)")
+    elif others:
+        message = f"a branch of the UNION reads {others[0]}, so each insert into {source.table} adds all its rows again"
+        yield Fault(ERROR, message, apart)
 
 
 def reads_own_source(link: Link) -> Faults:
@@ -128,3 +167,10 @@ def join_unmerged(link: Link) -> Faults:
                     f"{name.table} shows each unmerged row of {rows.table.name.table}, which multiplies the events"
                 )
                 yield Fault(WARNING, message, f"FROM {rows.table.name.table} FINAL")
+
+
+def _repeats_count(link: Link) -> bool:
+    """Whether the destination changes if the view takes a row a second time."""
+    if (link.table.keeps_every_row or link.table.is_null) and not any(link.outputs(aggregated=True)):
+        return True
+    return any(link.counted_results()) or any(merge is Merge.SUM for _, merge, _ in link.outputs())

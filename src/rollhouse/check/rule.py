@@ -1,12 +1,12 @@
 """What a rule takes, which for most is a `Link`, and the `Fault` that it yields."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, wraps
 from typing import Literal, NamedTuple
 
-from rollhouse.model.aggregates import TypeOf, traits
-from rollhouse.model.keys import key_decides
+from rollhouse.model.aggregates import TypeOf, traits, traits_of
+from rollhouse.model.keys import key_decides, key_decides_across_branches
 from rollhouse.model.merges import SummedMap, summed_maps
 from rollhouse.model.pipeline import Merge, Pipeline, Table, View
 from rollhouse.sql.columns import Column
@@ -30,7 +30,10 @@ Faults = Iterator[Fault]
 
 @dataclass(frozen=True)
 class Link:
-    """One link of a chain: a materialized view, the `source` that it reads and the `table` that it writes."""
+    """One link of a chain: a materialized view, the `source` that it reads and the `table` that it writes.
+
+    If the view has a UNION, `view` stands for one of its branches.
+    """
 
     pipeline: Pipeline
     view: View
@@ -49,6 +52,11 @@ class Link:
         return summed_maps(self.table)
 
     @property
+    def whole(self) -> View:
+        """The view with all of its branches."""
+        return self.pipeline.views[self.view.name]
+
+    @property
     def has_group_by(self) -> bool:
         return self.view.select.group_by is not None
 
@@ -64,13 +72,28 @@ class Link:
 
     def key_decides(self, expr: Expr) -> bool:
         """Whether source rows that end up under one key of the destination agree on `expr`."""
-        return key_decides(self.pipeline, self.view, expr)
+        select = self.view.select
+        columns = (name for name, each in select.outputs.items() if each == expr)
+        return key_decides(self.pipeline, self.view, expr) and all(
+            key_decides_across_branches(self.pipeline, self.whole, select, name) for name in columns
+        )
 
     def outputs(self, *, aggregated: bool | None = None) -> Iterator[tuple[Column, Merge, Expr]]:
         """Yield each column that the view fills, how it merges, and its expression; or only those (not) aggregated."""
         for name, expr in self.view.select.outputs.items():
             if name in self.table.merges and aggregated in (None, bool(aggregates_of(expr))):
                 yield self.table.columns[name], self.table.merges[name], expr
+
+    def counted_results(self) -> Iterator[Expr]:
+        """Yield the view's results that change when a row is inserted a second time."""
+        for column, _, expr in self.outputs() if not self.table.is_replacing else ():
+            for call in aggregates_of(expr):
+                if not traits_of(call).ignores_repeats:
+                    yield call
+            function, summed = self.merged_by(column), self.summed_maps.get(column.name)
+            is_counted = (function and not traits(function).ignores_repeats) or (summed and column in summed.values)
+            if not self.has_group_by and is_counted:
+                yield expr
 
     def adds_up(self, column: Column) -> bool:
         return self.merged_by(column) == "sum"
@@ -82,3 +105,26 @@ class Link:
             return "sum"
         is_merged = function and column.type.name != "AggregateFunction" and merge is not Merge.LATEST
         return traits(function.name).merged_by if function and is_merged else None
+
+
+@cache
+def for_each_branch(rule: Callable[[Link], Faults]) -> Callable[[Link], Faults]:
+    """Make a rule run on each branch of a view's UNION that reads the view's source."""
+
+    @wraps(rule)
+    def run(link: Link) -> Faults:
+        for branch in link.view.select.paths:
+            if branch.source == link.source.name:
+                yield from rule(replace(link, view=replace(link.view, select=branch)))
+
+    return run
+
+
+def listed(names: Iterable[str]) -> str:
+    """Join names for a message.
+
+    >>> listed(["a"]), listed(["a", "b", "c"])
+    ('a', 'a, b and c')
+    """
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last

@@ -62,7 +62,7 @@ def _origins(pipeline: Pipeline, name: Name, expr: Expr) -> Iterator[tuple[Table
             selects.append(each.select(pipeline.starred))
     if table := pipeline.tables.get(name):
         yield table, expr
-    for select in selects:
+    for select in (path for each in selects for path in each.paths):
         given: dict[Expr, Expr] = {Ref(n): value for n, value in select.outputs.items() if not aggregates_of(value)}
         computed = {c.name: c.default for c in table.columns.values() if c.default} if table else {}
         own = substitute(expr, {n: value for n, value in computed.items() if n not in select.outputs})

@@ -1,10 +1,10 @@
 """Rules about a single table or view: its key, TTL, deduplication and refreshes."""
 
-from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
+from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link, listed
 from rollhouse.check.types import overflow
 from rollhouse.model.aggregates import TypeOf, aggregate, is_additive, merges_by, traits_of
 from rollhouse.model.keys import is_decided_by
-from rollhouse.model.merges import merging_functions
+from rollhouse.model.merges import arbitrary_columns, declares_dependent_columns, merging_functions
 from rollhouse.model.pipeline import Merge, Pipeline, Table
 from rollhouse.model.regrouping import survives_ttl_group_by
 from rollhouse.sql.expr import Ref, aggregates_of, columns_of, is_volatile, show, substitute
@@ -122,6 +122,26 @@ def deduplication_differs(link: Link) -> Faults:
     elif below and not above:
         message = f"two equal INSERTs are both kept in {link.source.name.table}, but count once in {link.name}"
         yield Fault(WARNING, message, f"SETTINGS {_WINDOW} = {below} on {link.source.name.table}")
+
+
+def arbitrary_value(pipeline: Pipeline, definition: Statement) -> Faults:
+    """Find such a column in an Aggregating table that no view fills, unless the table has
+    `allow_dimensions_outside_sorting_key = 1`.
+    """
+    table = pipeline.tables.get(definition.name)
+    if table and (names := undeclared_dimensions(pipeline, table)):
+        message = f"a merge in {table.name.table} keeps {listed(names)} from an arbitrary one of a key's rows"
+        yield Fault(WARNING, message, f"ORDER BY ({', '.join([*map(show, table.order_by), *names])})")
+
+
+def undeclared_dimensions(pipeline: Pipeline, table: Table) -> list[str]:
+    """Return the columns for which `arbitrary_value` warns about the table."""
+    if table.engine != "AggregatingMergeTree" or pipeline.views_into(table.name) or declares_dependent_columns(table):
+        return []
+    if any(each.destination == table.name for each in pipeline.definitions.values()):
+        return []  # A refreshable view fills it.
+    defaults = {name: table.columns[name].default for name in arbitrary_columns(table)}
+    return [name for name, default in defaults.items() if not (default and is_decided_by(Ref(name), table.key, table))]
 
 
 def never_fires(pipeline: Pipeline, definition: Statement) -> Faults:

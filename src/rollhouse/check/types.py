@@ -4,7 +4,7 @@ import re
 
 from rollhouse.check.rule import ERROR, WARNING, Fault, Faults, Link
 from rollhouse.ingest.convert import families
-from rollhouse.model.aggregates import PICKS, fraction_digits, traits_of
+from rollhouse.model.aggregates import PICKS, fraction_digits, is_additive, traits_of
 from rollhouse.model.casts import Loss, LossKind, losses
 from rollhouse.model.pipeline import Pipeline
 from rollhouse.model.totals import conjuncts
@@ -26,7 +26,7 @@ def narrowing_type(link: Link) -> Faults:
     """
     for column, _, expr in link.outputs():
         given = link.result_types.get(column.name, column.type)
-        found = [loss for loss in losses(given, column.type) if _can_happen(link, expr, given, column.type, loss)]
+        found = _losses(link, column, expr)
         certain = [
             loss
             for loss in found
@@ -39,6 +39,11 @@ def narrowing_type(link: Link) -> Faults:
                 f"{column.name} is computed as {given.bare.sql} and stored as {column.type.bare.sql}, so {loss.text}",
                 f"{column.name} {given.sql}",
             )
+
+
+def _losses(link: Link, column: Column, expr: Expr) -> list[Loss]:
+    given = link.result_types.get(column.name, column.type)
+    return [loss for loss in losses(given, column.type) if _can_happen(link, expr, given, column.type, loss)]
 
 
 def _can_happen(link: Link, expr: Expr, given: Type, stored: Type, loss: Loss) -> bool:
@@ -87,6 +92,8 @@ def _takes_any_value(link: Link, expr: Expr, given: Type) -> bool:
 def sum_overflows(link: Link) -> Faults:
     """Find a view's sum, also in a map, kept in 32 bits or fewer, or in a decimal with under 10 whole digits."""
     for column, _, expr in link.outputs():
+        if link.has_group_by and link.adds_up(column) and not (aggregates_of(expr) and is_additive(expr)):
+            continue  # That it is added up at all is another rule's finding.
         type, computed = column.type.bare, link.result_types.get(column.name, column.type)
         wraps = any("WithOverflow" in call.name for call in aggregates_of(expr))
         casts = (
@@ -100,7 +107,10 @@ def sum_overflows(link: Link) -> Faults:
             type = type.leaves()[-1]
         elif not link.adds_up(column):
             continue
-        yield from overflow(link.name, column, type)
+        is_narrowed = type == column.type.bare and any(
+            loss.kind is not LossKind.CUT for loss in _losses(link, column, expr)
+        )
+        yield from () if is_narrowed else overflow(link.name, column, type)
 
 
 def overflow(adder: str, column: Column, type: Type) -> Faults:

@@ -41,6 +41,17 @@ def merging_functions(table: Table) -> dict[str, str]:
     return found
 
 
+def arbitrary_columns(table: Table) -> list[str]:
+    """Return the columns of a rollup for which a merge keeps the value of any one of a key's rows."""
+    maps = summed_maps(table)
+    return [name for name, merge in table.merges.items() if merge is Merge.ANY and name not in maps]
+
+
+def declares_dependent_columns(table: Table) -> bool:
+    """Tell whether the table's settings say that its arbitrary columns follow from its key."""
+    return str(table.definition.settings.get("allow_dimensions_outside_sorting_key")).lower() in ("1", "true")
+
+
 def summed_maps(table: Table) -> dict[str, SummedMap]:
     """Return the summed map that each column belongs to, if any.
 

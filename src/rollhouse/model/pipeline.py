@@ -199,6 +199,14 @@ class View:
     source: Name
     destination: Name
     select: Select
+    unused: Mapping[str, Expr] = field(default_factory=dict)
+    """The results that the destination has no column for. The engine drops them, and `select` leaves them out."""
+
+    def writing(self, table: Table | None) -> "View":
+        """Return this view with only the results that its destination `table` takes."""
+        taken = {name for name, column in table.columns.items() if column.kind != "ALIAS"} if table else None
+        unused = {name: expr for name, expr in self.select.outputs.items() if taken and name not in taken}
+        return replace(self, select=self.select.without(unused), unused={**self.unused, **unused}) if unused else self
 
     @property
     def is_final(self) -> bool:
@@ -236,6 +244,10 @@ class Pipeline:
     """Tables that Rollhouse has spread over a cluster, each with its sharding key."""
     as_written: Mapping[Name, Statement] = field(default_factory=dict)
     """The statements as they are in the files, if the files are written for a cluster."""
+
+    def __post_init__(self) -> None:
+        views = {name: view.writing(self.tables.get(view.destination)) for name, view in self.views.items()}
+        object.__setattr__(self, "views", views)
 
     def storage_table(self, table: Name) -> Name:
         """Return the table that has the parts of `table`: its `.inner` table, or itself."""

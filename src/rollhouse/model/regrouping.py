@@ -7,6 +7,7 @@ from rollhouse.model.aggregates import (
     TypeOf,
     adds_up_by_key,
     has_aggregates,
+    is_additive,
     is_state,
     merges_by,
     traits,
@@ -34,7 +35,7 @@ def can_reaggregate(outer: Call, type_of: TypeOf = untyped) -> bool:
     if "Merge" in outer.aggregate.combinators:
         return has_aggregates(value) or own.ignores_repeats
     if not has_aggregates(value):
-        return own.ignores_repeats
+        return own.ignores_repeats or (outer.aggregate.base == "sum" and is_additive(value))  # A sum of zeros.
     if is_state(value):
         return outer.aggregate.base.startswith("groupBitmap") and own.ignores_repeats
     kept = (each for each in outer.aggregate.combinators if each not in ("State", "SimpleState", "If", "OrNull"))

@@ -1,7 +1,7 @@
 """Flatten a view's SELECT to expressions over the columns of the table that it reads."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import reduce
 
@@ -16,16 +16,20 @@ class Feature(Enum):
 
     ARRAY_JOIN = "ARRAY JOIN"
     DISTINCT = "DISTINCT"
+    EXCEPT = "EXCEPT or INTERSECT"
     GROUPING_SETS = "ROLLUP, CUBE or GROUPING SETS"
     HAVING = "HAVING"
     JOIN = "JOIN"
     LIMIT = "LIMIT"
     NESTED_AGGREGATE = "an aggregate in a subquery"
+    REGROUPING = "a second GROUP BY without aggregates"
     SUBQUERY = "a subquery"
     UNION = "UNION"
     WINDOW = "a window function"
 
 
+_BRANCH = Opaque("`the branch`")
+"""The number of the branch of a UNION that a row came through."""
 _NO_KAFKA_ERROR = Call("equals", (Ref("_error"), Const("''")))
 _CLAUSES = {
     "distinct": Feature.DISTINCT,
@@ -41,7 +45,10 @@ _CLAUSES = {
 
 @dataclass(frozen=True)
 class Select:
-    """What a SELECT computes, with aliases, `*` and subqueries in FROM resolved. For a UNION, its first branch."""
+    """What a SELECT computes, with aliases, `*` and subqueries in FROM resolved.
+
+    Where the branches of a UNION differ, the expression is a `multiIf` that chooses by an opaque number of the branch.
+    """
 
     source: Name | None
     """The leftmost table, whose inserts trigger a materialized view."""
@@ -58,11 +65,26 @@ class Select:
     """Each table in a join or subquery, and whether it is read in a way that drops duplicates: FINAL, ANY, GROUP BY."""
     is_final: bool = False
     """Whether it reads the source with FINAL."""
+    branches: tuple["Select", ...] = ()
+    """For each branch of a UNION, here or in FROM, what the SELECT would be with that branch alone."""
+    having: tuple[Expr, ...] = ()
+    """The conditions on aggregates, in HAVING or in a WHERE over a subquery that groups."""
+    is_union: bool = False
+    """Whether the UNION is the outermost query. A materialized view then runs only its first branch."""
+
+    @property
+    def paths(self) -> tuple["Select", ...]:
+        """Each way from a table to the result: the branches, or without a UNION, this SELECT."""
+        return self.branches or (self,)
 
     @property
     def copies_rows(self) -> bool:
         """Whether each source row gives exactly one result row."""
         return self.where is None and self.group_by is None and not self.features and not self.is_final
+
+    def without(self, results: Collection[str]) -> "Select":
+        outputs = {name: expr for name, expr in self.outputs.items() if name not in results}
+        return replace(self, outputs=outputs, branches=tuple(each.without(results) for each in self.branches))
 
 
 Columns = Callable[[Name], Mapping[str, bool]]
@@ -71,55 +93,110 @@ Columns = Callable[[Name], Mapping[str, bool]]
 
 def read_select(parser: Parser, query: Node, columns: Columns, names: Sequence[str] = ()) -> Select:
     """Analyse `query`. Pass the engine's `names` for the result columns, since not all of them may have aliases."""
-    return _read(parser, query, columns, [], names)
+    paths = _read(parser, query, columns, [], names)
+    return replace(_united(paths), is_union=bool(_split(query)[0][1:])) if paths[1:] else paths[0]
 
 
-def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], names: Sequence[str]) -> Select:
-    """`shared` holds the WITH elements of the enclosing queries."""
-    features = set()
-    while query["type"] != "SelectQuery":
-        branches = items(query.get("list_of_selects", query))
-        if len(branches) > 1:
-            features.add(Feature.UNION)
-        query = branches[0]
-    shared = [*shared, *items(query.get("with"))]
+def _united(paths: list[Select]) -> Select:
+    def chosen(values: list[Expr]) -> Expr:
+        if all(each == values[0] for each in values):
+            return values[0]
+        cases = ((Call("equals", (_BRANCH, Const(str(n)))), each) for n, each in enumerate(values[:-1], 1))
+        return Call("multiIf", (*(part for case in cases for part in case), values[-1]))
+
+    first, groups = paths[0], [each.group_by for each in paths if each.group_by is not None]
+    return replace(
+        first,
+        outputs={name: chosen([each.outputs[name] for each in paths]) for name in first.outputs},
+        where=chosen([each.where or Const("1") for each in paths]) if any(each.where for each in paths) else None,
+        group_by=tuple(dict.fromkeys(key for keys in groups for key in keys)) if groups else None,
+        features=frozenset[Feature]().union(*(each.features for each in paths)),
+        columns=frozenset[str]().union(*(each.columns for each in paths if each.source == first.source)),
+        shadowed=frozenset[str]().union(*(each.shadowed for each in paths)),
+        other_reads=tuple(dict.fromkeys(read for each in paths for read in each.other_reads)),
+        branches=tuple(paths),
+        having=tuple(condition for each in paths for condition in each.having),
+    )
+
+
+def _split(query: Node) -> tuple[list[Node], set[Feature]]:
+    """Return the SELECTs of a UNION, or the only one, and the features of how they are put together."""
+    if query["type"] == "SelectQuery":
+        return [query], set()
+    parts = [_split(each) for each in items(query.get("list_of_selects", query))]
+    features = {feature for _, found in parts for feature in found} | ({Feature.UNION} if parts[1:] else set())
+    for mode in query.get("list_of_modes", [query.get("union_mode", "")] * (len(parts) - 1)):
+        if mode != "UNION_ALL":
+            features.add(Feature.DISTINCT if mode.startswith("UNION") else Feature.EXCEPT)
+    return [select for selects, _ in parts for select in selects], features
+
+
+def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], names: Sequence[str]) -> list[Select]:
+    """Return the paths through `query`. `shared` holds the WITH elements of the enclosing queries."""
+    branches, features = _split(query)
+    shared, paths = [*shared, *items(branches[0].get("with"))], list[Select]()
+    for branch in branches:
+        is_later = branch is not branches[0]
+        known = [*shared, *items(branch.get("with"))] if is_later else shared
+        names = [*paths[0].outputs] if is_later else names
+        table = (items(branch.get("tables")) or [{}])[0].get("table_expression", {})
+        inputs, starred = _read_from(parser, table, columns, known)
+        for inner in inputs:
+            path = _read_over(parser, branch, inner, starred, columns, known, names, by_position=is_later)
+            paths.append(replace(path, features=path.features | features))
+    return paths
+
+
+def _read_over(
+    parser: Parser,
+    query: Node,
+    inner: Select,
+    starred: list[str],
+    columns: Columns,
+    shared: list[Node],
+    names: Sequence[str],
+    *,
+    by_position: bool,
+) -> Select:
+    """Read one SELECT, whose leftmost input is `inner`."""
     first, *joined = items(query.get("tables")) or [{}]
-    features |= {Feature.ARRAY_JOIN if "array_join" in part else Feature.JOIN for part in joined}
+    features = {Feature.ARRAY_JOIN if "array_join" in part else Feature.JOIN for part in joined}
     features |= {feature for clause, feature in _CLAUSES.items() if query.get(clause)}
 
     table = first.get("table_expression", {})
-    inner, starred = _read_from(parser, table, columns, shared)
-    features |= inner.features
     # An enclosing query's alias does not hide a column.
     visible = [node for node in shared if node.get("alias") not in inner.outputs or node in items(query.get("with"))]
     scope = Scope(parser, query | {"with": visible}, table, inner.outputs, joined)
-    outputs = _outputs(scope, items(query["select"]), starred, names)
+    outputs = _outputs(scope, items(query["select"]), starred, names, by_position=by_position)
     filters = [scope.resolve(query[clause]) for clause in ("prewhere", "where") if clause in query]
     # A Kafka message that could not be parsed is not an event, so `_error = ''` does not count as a filter.
-    parts = [
-        part
-        for each in filters
-        for part in (
-            each.args if isinstance(each, Call) and each.name == "and" and _NO_KAFKA_ERROR in each.args else [each]
-        )
-    ]
+    parts = [part for each in filters for part in (_conjuncts(each) if _NO_KAFKA_ERROR in _conjuncts(each) else [each])]
     filters = [part for part in parts if part != _NO_KAFKA_ERROR]
     shadowed = inner.shadowed | scope.shadowed
-    if having := query.get("having") and scope.resolve(query["having"]):
-        parts = list(having.args) if isinstance(having, Call) and having.name == "and" else [having]
-        features |= {Feature.HAVING for part in parts if aggregates_of(part) and not _holds_for_any_group(part)}
-        filters += [part for part in parts if not aggregates_of(part)]
+    conditions = _conjuncts(scope.resolve(query["having"])) if "having" in query else []
+    having = [part for part in conditions if aggregates_of(part) and not _holds_for_any_group(part)]
+    filters += [part for part in conditions if not aggregates_of(part)]
     filters += [inner.where] if inner.where else []
     calls = (node for node in _own_nodes([query["select"], query.get("with")]) if node["type"] == "Function")
     aggregates = any(parser.aggregate(call["name"]) and not call.get("is_window_function") for call in calls)
     is_grouped = aggregates or "group_by" in query or query.get("group_by_all")
     group_by = _group_by(scope, query, outputs) if is_grouped else None
+    if group_by is not None and set(group_by) <= set(outputs.values()) and Feature.GROUPING_SETS not in features:
+        features.discard(Feature.DISTINCT)  # Each group's row has other keys already.
+    features |= inner.features
     if inner.group_by is not None:
-        if group_by is not None:
+        if aggregates:
             features.add(Feature.NESTED_AGGREGATE)
-        elif any(map(aggregates_of, filters)):
-            features.add(Feature.HAVING)
-        group_by = inner.group_by if group_by is None else group_by
+        elif group_by is not None and (Feature.UNION in features or not set(inner.group_by) <= set(group_by)):
+            features.add(Feature.REGROUPING)
+        if not aggregates:
+            parts = [part for each in filters for part in _conjuncts(each)]
+            having += [part for part in parts if aggregates_of(part) and not _holds_for_any_group(part)]
+            if any(map(aggregates_of, parts)):
+                features.add(Feature.HAVING)
+        group_by = group_by if aggregates else inner.group_by
+    if having:
+        features.add(Feature.HAVING)
 
     own = list(walk({key: value for key, value in query.items() if key not in ("tables", "with")}))
     if any(node.get("is_window_function") for node in own):
@@ -148,7 +225,12 @@ def _read(parser: Parser, query: Node, columns: Columns, shared: list[Node], nam
             *_other_reads([joined, {k: v for k, v in query.items() if k not in ("tables", "with")}], shared),
         ),
         inner.is_final,
+        having=(*inner.having, *having),
     )
+
+
+def _conjuncts(condition: Expr) -> list[Expr]:
+    return list(condition.args) if isinstance(condition, Call) and condition.name == "and" else [condition]
 
 
 def _holds_for_any_group(condition: Expr) -> bool:
@@ -160,19 +242,19 @@ def _holds_for_any_group(condition: Expr) -> bool:
     return False
 
 
-def _read_from(parser: Parser, table: Node, columns: Columns, shared: list[Node]) -> tuple[Select, list[str]]:
-    """Return the leftmost item of FROM as a Select, and the columns that `*` takes from it."""
+def _read_from(parser: Parser, table: Node, columns: Columns, shared: list[Node]) -> tuple[list[Select], list[str]]:
+    """Return the paths through the leftmost item of FROM, and the columns that `*` takes from it."""
     identifier = table.get("database_and_table_name")
     parts = name_parts(identifier) if identifier else []
     cte = next((node for node in reversed(shared) if "subquery" in node and [node["name"]] == parts), table)
     if "subquery" in cte:
         inner = _read(parser, cte["subquery"], columns, [node for node in shared if node is not cte], ())
-        return inner, list(inner.outputs)
+        return inner, list(inner[0].outputs)
     source = Name(*parts) if len(parts) == 2 else None
     known = columns(source) if source else {}
     outputs = {name: Ref(name) for name in known}
     whole = Select(source, outputs, None, None, frozenset(), frozenset(), is_final=bool(table.get("final")))
-    return whole, [name for name, starred in known.items() if starred]
+    return [whole], [name for name, starred in known.items() if starred]
 
 
 class Scope:
@@ -240,7 +322,9 @@ def _own_nodes(tree: object) -> Iterator[Node]:
             yield from _own_nodes(part)
 
 
-def _outputs(scope: Scope, nodes: list[Node], starred: list[str], names: Sequence[str]) -> dict[str, Expr]:
+def _outputs(
+    scope: Scope, nodes: list[Node], starred: list[str], names: Sequence[str], *, by_position: bool
+) -> dict[str, Expr]:
     found: list[tuple[str, Expr]] = []
     for node in nodes:
         if "Asterisk" in node["type"] or "Matcher" in node["type"]:
@@ -249,7 +333,7 @@ def _outputs(scope: Scope, nodes: list[Node], starred: list[str], names: Sequenc
             expr = scope.resolve(node)
             plain = name_parts(node)[-1] if node["type"] == "Identifier" else expr.sql
             found.append((node.get("alias", plain), expr))
-    outputs = dict(found)
+    outputs = {} if by_position else dict(found)
     if len(found) == len(names):
         return {name: outputs.get(name, expr) for name, (_, expr) in zip(names, found, strict=True)}
     return {name: outputs.get(name, Opaque(quote(name))) for name in names} if names else outputs
