@@ -137,7 +137,6 @@ def test_a_union_is_followed_through_every_branch(deploy, tmp_path):
     assert (totals(house), statuses(house), bool(house.plan().losses)) == ([2, 1, 30], ["not checkable"], True)
 
 
-@pytest.mark.both
 def test_a_result_without_a_column_is_ignored_until_the_column_is_added(deploy, tmp_path):
     raw = "CREATE TABLE ev (k UInt8, n UInt64) ENGINE = MergeTree ORDER BY k;"
     sql = f"""{raw} CREATE TABLE totals (k UInt8, v UInt64) ENGINE = SummingMergeTree ORDER BY k;
