@@ -16,9 +16,9 @@ SHARED = Path(__file__).resolve().parent.parent.parent / "shared"
 ERRORS = {
     "clickpy": ["key-misses-group"],
     "lago": [],
-    "openpanel": [],
-    "signoz_traces": [],
-    "umami": [],
+    "openpanel": ["aggregate-not-merged"] * 3,
+    "signoz_traces": ["reads-own-source"] * 3,
+    "umami": ["distinct-per-insert", "key-misses-group", "reads-own-source"],
     "uptrace": [],
 }
 
@@ -46,7 +46,8 @@ def test_a_public_schema_is_deployed_and_verify_agrees_with_check(tmp_path, name
         return [each.short("default") for each in views], [each.short("default") for each in pipeline.below(views)]
 
     differing = {table for table, each in verdicts.items() if each.status == "differing"}
-    assert set(tables_with({"error"})[0]) <= differing <= set(tables_with({"error", "warning"})[1])
+    wrong = {table for table in tables_with({"error"})[0] if verdicts[table].status != "not checkable"}
+    assert wrong <= differing <= set(tables_with({"error", "warning"})[1])
     assert any(each.status == "exact" and each.keys for each in verdicts.values())
 
 
@@ -65,6 +66,7 @@ def send_rows(house, pipeline):
 
 # What `check` says of each case, and then `verify` after its rows.
 CASES = {
+    "aggregating_plain_column": (["warning arbitrary-value"], True),
     "codec_in_nested": (["error invalid-sql"], None),
     "dependent_group_column": (["warning key-misses-group"], True),
     "dump_trailing_insert": (["warning data-not-moved"], True),
