@@ -34,6 +34,18 @@ class Unique(Section):
 class SourceSettings(Section):
     """How the events for one table are read."""
 
+    files: Names = []
+    """The files that `run` follows, as in `"in/*.csv"`, `"/var/log/app/**/*.log"` or `"s3://bucket/prefix/*"`."""
+    format: str | None = None
+    """The format of its files, as for `load --format`. Detected if unset."""
+    encoding: str | None = None
+    """The encoding of its files. Detected if unset."""
+    header: bool = True
+    """`false` if its CSV files have no header, and their cells are the columns in order."""
+    finished_after: Seconds | None = None
+    """How long a followed file must be still before a last line without a line end is taken. Never if unset."""
+    records: str | None = Field(default=None, min_length=1)
+    """The field whose array holds the events in a wrapped body, message or file, as in `"batch"` or `"data.items"`."""
     fields: dict[str, str] = {}
     """The field that fills a column, in place of the column's own name, as in `{ user_id = "payload.user.id" }`."""
     envelope: Literal["none", "debezium"] = "none"
