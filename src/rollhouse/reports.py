@@ -172,7 +172,7 @@ class PartitionLag:
 class SourceStatus:
     name: str
     kind: str
-    """kafka, engine (the engine's own Kafka reader), application, or direct."""
+    """kafka, engine (the engine's own Kafka reader), files, application, or direct."""
     state: Literal["on", "paused", "failing"]
     error: str | None
     rate: float

@@ -1,19 +1,19 @@
 """`Warehouse`: the facade under Python programs, the command line and HTTP."""
 
 import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from types import TracebackType
-from typing import IO, TYPE_CHECKING, Any, Self, cast
+from typing import IO, TYPE_CHECKING, Any, Self
 
 from rollhouse import result
-from rollhouse.ingest.sources.load_options import STDIN, Load
+from rollhouse.errors import InputError
+from rollhouse.ingest.sources import loading
+from rollhouse.ingest.sources.load_options import Load
 from rollhouse.reports import (
     CaseResult,
     DatasetInfo,
@@ -153,22 +153,35 @@ class Warehouse:
         again: bool = False,
         progress: Progress = _silent,
     ) -> LoadReport:
-        """Load CSV, TSV, JSON or Parquet from a path or a binary stream.
+        """Load CSV, TSV, JSON or Parquet from a file, a folder, `s3://` or a binary stream.
 
-        The same content counts once unless `again`, and a load that was interrupted goes on where it was.
+        The same content counts once unless `again`, and only the new part of a file that has grown. A load that was
+        interrupted goes on where it was. If some files cannot be read, the others are loaded before this raises.
         """
-        with ExitStack() as stack:
-            label = os.fspath(file) if isinstance(file, str | os.PathLike) else STDIN
-            path = Path(label).absolute()
-            if label == STDIN or path.is_fifo() or path.is_char_device():
-                # The content is read twice, and maybe by another process.
-                stream = cast(IO[bytes], file) if label == STDIN else stack.enter_context(path.open("rb"))
-                copy = stack.enter_context(tempfile.NamedTemporaryFile())
-                shutil.copyfileobj(stream, copy)
-                copy.flush()
-                path, label = Path(copy.name), STDIN
-            load = Load(path.resolve(), label, format, encoding, header, again)
-            return self._owner.load(table, load, progress=progress)
+        each_file = self.load_each(
+            table, file, format=format, encoding=encoding, header=header, again=again, progress=progress
+        )
+        found = [each for _, each in each_file]
+        reports = [each for each in found if isinstance(each, LoadReport)]
+        if len(reports) < len(found):
+            raise InputError("\n".join(str(each) for each in found if isinstance(each, InputError)))
+        notes = tuple(dict.fromkeys(note for each in reports for note in each.notes))
+        return replace(total(reports), already_loaded=all(each.already_loaded for each in reports), notes=notes)
+
+    def load_each(
+        self,
+        table: str,
+        file: str | os.PathLike[str] | IO[bytes],
+        *,
+        format: str | None = None,
+        encoding: str | None = None,
+        header: bool = True,
+        again: bool = False,
+        progress: Progress = _silent,
+    ) -> Iterator[tuple[str, LoadReport | InputError]]:
+        """Do what `load` does, and yield each file's name with its report, or with the reason why it cannot be read."""
+        how = Load(Path(), "", format, encoding, header, again)
+        return loading.load_each(lambda load: self._owner.load(table, load, progress=progress), file, how)
 
     def insert(self, table: str, rows: Any) -> LoadReport:
         """Store dicts, a pandas or Polars DataFrame, or an Arrow table, in batches of up to 100,000 rows."""

@@ -10,9 +10,10 @@ import typer
 
 from rollhouse.cli.logs import start_logging
 from rollhouse.cli.options import HERE, Json, Project
-from rollhouse.cli.output import progress_bar, say, say_json, say_report
+from rollhouse.cli.output import progress_bar, say, say_json, say_report, warn
 from rollhouse.errors import InputError
-from rollhouse.reports import total
+from rollhouse.ingest.sources.load_options import is_in_a_bucket
+from rollhouse.reports import LoadReport, total
 from rollhouse.warehouse import Warehouse
 
 Claim = Annotated[str | None, typer.Option(metavar="VALUE", help="Limit the token to the rows with this value.")]
@@ -21,7 +22,8 @@ Claim = Annotated[str | None, typer.Option(metavar="VALUE", help="Limit the toke
 def load(
     table: Annotated[str, typer.Argument(help="The table that takes the events.")],
     files: Annotated[
-        list[Path] | None, typer.Argument(metavar="FILE", help="Files to load; - or none for standard input.")
+        list[str] | None,
+        typer.Argument(metavar="FILE", help="Files, folders or s3://bucket/prefix/*; - or none for standard input."),
     ] = None,
     format: Annotated[str | None, typer.Option(help="csv, tsv, json or parquet. Detected by default.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The text's encoding, such as cp1250.")] = None,
@@ -32,43 +34,46 @@ def load(
 ) -> None:
     """Load CSV, TSV, JSON or Parquet files into a table.
 
-    The same content counts once, and an interrupted load resumes. Events that cannot be stored become dead letters, and
-    the command then exits with 1.
+    The same content counts once, a file that has grown gives only its new part, and an interrupted load resumes. Events
+    that cannot be stored become dead letters, and the command then exits with 1. A file that cannot be read stops no
+    other, and it exits with 2.
 
     Examples:
         rollhouse load events sample.csv
-        rollhouse load events --format json < events.jsonl.gz
+        rollhouse load events exports/ 's3://bucket/events/*.parquet'
+        tail -F app.log | rollhouse load events --format json
     """
     if not files and sys.stdin.isatty():
         raise InputError("name a file to load, or pipe one in")
-    if missing := [file for file in files or [] if str(file) != "-" and not file.exists()]:
+    names = files or ["-"]
+    if missing := [name for name in names if not (name == "-" or is_in_a_bucket(name) or Path(name).exists())]:
         raise InputError(f"{missing[0]}: there is no such file")
-    reports = []
+    reports: list[tuple[str, LoadReport]] = []
+    failures: dict[str, InputError] = {}
     with Warehouse(project) as house:
-        for file in files or [Path("-")]:
-            name, source = ("standard input", sys.stdin.buffer) if str(file) == "-" else (str(file), file)
+        for source in (sys.stdin.buffer if name == "-" else name for name in names):
             with progress_bar() as progress:
-                report = house.load(
-                    table,
-                    source,
-                    format=format,
-                    encoding=encoding,
-                    header=header,
-                    again=again,
-                    progress=progress,
+                found = house.load_each(
+                    table, source, format=format, encoding=encoding, header=header, again=again, progress=progress
                 )
-            reports.append((name, report))
-            if not as_json:
-                say_report(name, report)
-                for note in report.notes if report.already_loaded else ():
-                    say(f"  note: {note}")
+                for name, report in found:
+                    if isinstance(report, InputError):
+                        failures[name] = report
+                    else:
+                        reports.append((name, report))
+                        if not as_json:
+                            say_report(name, report)
+    if failures and not reports:
+        raise InputError("\n".join(map(str, failures.values())))
     overall = total(report for _, report in reports)
     if as_json:
+        counts = {"stored": overall.stored, "rejected": overall.rejected, "duplicates": overall.duplicates}
         each = [{"file": name, **vars(report)} for name, report in reports]
-        say_json(
-            {"stored": overall.stored, "rejected": overall.rejected, "duplicates": overall.duplicates, "files": each}
-        )
-    raise typer.Exit(1 if overall.rejected else 0)
+        unread = [{"file": name, "error": str(error)} for name, error in failures.items()]
+        say_json({**counts, "files": each, "unreadable": unread})
+    for error in failures.values():
+        warn(f"error: {error}")
+    raise typer.Exit(2 if failures else 1 if overall.rejected else 0)
 
 
 def run(
@@ -80,7 +85,7 @@ def run(
     project: Project = HERE,
     as_json: Annotated[bool, typer.Option("--json", help="Write the log as JSON lines.")] = False,
 ) -> None:
-    """Read Kafka, and serve the HTTP API and the console.
+    """Read Kafka and followed files, and serve the HTTP API and the console.
 
     Every other command works while it runs. On SIGTERM or Ctrl-C it commits what has arrived and exits with 0.
 

@@ -59,7 +59,8 @@ def say_table(columns: Sequence[str], rows: Sequence[Sequence[Any]], text_of: Ca
 
 def say_report(name: str, report: LoadReport) -> None:
     if report.already_loaded:
-        return say(f"{name}: this content is already loaded; use --again to count it again")
+        lines = [f"{name}: this content is already loaded; use --again to count it again"]
+        return say("\n".join([*lines, *(f"  note: {note}" for note in report.notes)]))
     dropped = f", {counted(report.duplicates, 'duplicate')} dropped" if report.duplicates else ""
     say(f"{name}: {counted(report.stored, 'row')} stored, {report.rejected:,} rejected{dropped}")
     for cause, count in list(report.causes.items())[:10]:
@@ -117,7 +118,13 @@ def progress_bar() -> Iterator[Progress]:
         progress.TimeRemainingColumn(),
     ]
     terminal = console.Console(stderr=True)
-    with progress.Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
+    with progress.Progress(
+        *columns,
+        console=terminal,
+        transient=True,
+        disable=not terminal.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
         task = bar.add_task("", total=None, visible=False)
         yield lambda name, done, size: bar.update(
             task, description=plain(name), completed=done, total=size, visible=True

@@ -18,7 +18,8 @@ from rollhouse.ingest import dead_letters
 from rollhouse.ingest.converters import Converters
 from rollhouse.ingest.dead_letters import Filter
 from rollhouse.ingest.sources import dead_letter_retry, kafka_config, python
-from rollhouse.ingest.sources.load_options import Load
+from rollhouse.ingest.sources.files.load import load_file
+from rollhouse.ingest.sources.load_options import Load, Loaded
 from rollhouse.ingest.sources.readers import Sources
 from rollhouse.ingest.sources.registry import SOURCE_KINDS
 from rollhouse.ingest.sources.reporting import Faults
@@ -145,10 +146,9 @@ class Owner:
             self.target.retrying(lambda: turn(self.target, self._settings, self._name(name)))
             self.sources.follow()
 
-    def load(self, table: str, load: Load, *, progress: Progress) -> LoadReport:
-        from rollhouse.ingest.sources.files import load_file
-
-        return load_file(self.writer, self.target, self._name(table), load, progress)
+    def load(self, table: str, load: Load, *, progress: Progress) -> Loaded:
+        name = self._name(table)
+        return load_file(self.writer, self.target, self._settings.source(name), name, load, progress)
 
     def insert(self, table: str, block: python.Block, first_row: int) -> LoadReport:
         return python.insert(self.writer, self.target.engine.local, self._name(table), block, first_row)

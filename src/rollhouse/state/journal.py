@@ -22,8 +22,10 @@ from rollhouse.state.values import (
     OpenCommit,
     Partition,
     Played,
+    SeenFile,
     Snapshot,
     Staleness,
+    TakenFile,
     TopicId,
     Verdict,
 )
@@ -90,6 +92,11 @@ class Journal(Storage):
         """By table and the hash of the file's content."""
         self.file_hashes = Records[tuple[Name, str], str](self, "file name", _BY_TABLE_AND_TEXT)
         """By table and path, the hash of the content that was last loaded."""
+        self.taken_files = Records(self, "taken file", _BY_TABLE_AND_TEXT, TakenFile.from_json)
+        """By table and an id."""
+        self.file_ledgers = Records[Name, str](self, "file ledger", BY_TABLE)
+        """A text that changes whenever one of the table's `taken_files` gets another prefix or place."""
+        self.seen_files = Records(self, "seen file", _BY_TABLE_AND_PLACE, _fields(SeenFile))
         self.requests = Records[str, AnsweredRequest](self, "request", BY_TEXT)
         self.request_logs = Records(self, "request log", _BY_TABLE_AND_TEXT, _fields(LogPosition))
         """By table and the id of a log, how far its last batch reached."""
@@ -165,7 +172,9 @@ class Journal(Storage):
 
     def without_files(self, table: Name) -> list[Mark]:
         """Return the marks after which each file that was loaded into `table` loads again."""
-        return [self.files.remove(key) for key in self.files.all() if str(key[0]) == str(table)]
+        kinds: list[Records[tuple[Name, str], Any]] = [self.files, self.taken_files, self.seen_files]
+        marks = [each.remove(key) for each in kinds for key in each.all() if str(key[0]) == str(table)]
+        return [*marks, self.file_ledgers.remove(table)]
 
 
 def _with_table(key: Any, table: Name) -> Any:
@@ -201,5 +210,11 @@ def _read_table_and_text(text: str) -> tuple[Name, str]:
     return BY_TABLE.read(table), rest
 
 
+def _read_table_and_place(text: str) -> tuple[Name, str]:
+    table, place = json.loads(text)
+    return BY_TABLE.read(table), place
+
+
 _BY_PARTITION = Keys(lambda key: json.dumps([str(key.source), key.topic, key.number]), _read_partition)
 _BY_TABLE_AND_TEXT = Keys(lambda key: f"{key[0]} {key[1]}", _read_table_and_text)
+_BY_TABLE_AND_PLACE = Keys(lambda key: json.dumps([str(key[0]), key[1]]), _read_table_and_place)

@@ -96,11 +96,66 @@ class MessageCounts(NamedTuple):
 
 
 class FileProgress(TypedDict):
-    """How far the load of a file has got. A finished one keeps only `done`."""
+    """That a whole file has been loaded. The first release also stored how far a load had got."""
 
     messages: NotRequired[int]
     layout: NotRequired[str]
     done: bool
+
+
+class Prefix(NamedTuple):
+    """The fingerprint of a file's first bytes, after decompression."""
+
+    length: int
+    lines: int
+    crc: int
+    tail: str
+    """A hash of its last bytes."""
+    marks: str
+    """The CRC at the ends of some of its lines, in hex."""
+
+
+class Unfinished(NamedTuple):
+    """The part at the end of a prefix that takes several batches, and how many of its messages are committed."""
+
+    start: int
+    lines: int
+    """Those before it."""
+    messages: int
+    layout: str
+    goes_on: bool
+    """Whether it follows earlier records, and so has no header."""
+
+
+@dataclass(frozen=True)
+class TakenFile:
+    """A prefix that a table has taken, and the file in which it was last seen."""
+
+    prefix: Prefix
+    heads: list[str]
+    """Hashes of its first lines, by which it is looked up."""
+    place: str
+    inode: int
+    layout: str
+    encoding: str
+    rest: Unfinished | None = None
+    open_line: int = 0
+    """If its last line may go on, one more than the position of that line."""
+    is_open_line_stored: bool = True
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "TakenFile":
+        typed = {"prefix": Prefix(*stored["prefix"]), "rest": stored["rest"] and Unfinished(*stored["rest"])}
+        return cls(**{**stored, **typed})
+
+
+class SeenFile(NamedTuple):
+    """A followed file as it was last looked at. While it stays so, it is not opened again."""
+
+    size: int
+    version: str
+    inode: int
+    bytes_left: int
 
 
 class AnsweredRequest(TypedDict):

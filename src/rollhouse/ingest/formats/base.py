@@ -35,6 +35,8 @@ class Input:
     has_header: bool = True
     path: Path | None = None
     """A file with exactly the bytes of `stream`, if there is one."""
+    layout: Layout | None = None
+    """If the stream goes on from an earlier part of a file, the layout that its start gave."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from itertools import chain
 
 from rollhouse.errors import InputError
 from rollhouse.ingest.batch import MAX_EVENT_BYTES, Batch, Event, Layout, Rejection, excerpt
-from rollhouse.ingest.field_matching import NO_MATCH, Shape
+from rollhouse.ingest.field_matching import NO_MATCH, Matcher, Shape
 from rollhouse.ingest.formats.base import Chunk, DecodeContext, Input, Inserted, with_headers
 from rollhouse.ingest.formats.events import IN_ORDER, NOT_UTF8, TOO_LARGE, EngineInput, Events
 from rollhouse.ingest.formats.lines import BOM, Lines
@@ -38,6 +38,11 @@ class _Delimited(TextFormat):
             yield Chunk(layout, records, line)
             line += data.count(b"\n") - rest.count(b"\n")
 
+    def whole_length(self, text: bytes, layout: Layout, matcher: Matcher) -> int:
+        lines = text[: super().whole_length(text, layout, matcher)]
+        width = len(layout.header or matcher.positional)
+        return len(lines) - len(_split_records(lines, layout, width, final=False)[1] if b'"' in lines else b"")
+
     def split_insert(self, inserted: Inserted) -> Iterator[Chunk]:
         delimiter = str(inserted.settings.get("format_csv_delimiter", ",")) if self.name == Csv.name else "\t"
         if len(delimiter.encode()) != 1:
@@ -61,6 +66,8 @@ class _Delimited(TextFormat):
     def _find_layout(self, sample: bytes, input: Input) -> tuple[Layout, int, int]:
         """Return the layout, the number of cells in a record, and the number of lines before the first record."""
         matcher, header = input.matcher, input.has_header
+        if input.layout:
+            return input.layout, len(input.layout.header or matcher.positional), 0
         lines, width = sample.split(b"\n", 100), len(matcher.positional)
         position, delimiter, names = _find_header(lines, matcher.fits if header else lambda names: len(names) == width)
         if header and (fault := matcher.match(names).fault):

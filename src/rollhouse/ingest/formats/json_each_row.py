@@ -13,6 +13,7 @@ from rollhouse.ingest.formats import json_scanner, json_wrapped
 from rollhouse.ingest.formats.base import Chunk, DecodeContext, Format, Input
 from rollhouse.ingest.formats.events import TOO_LARGE
 from rollhouse.ingest.formats.json_events import JsonEvents, WholeJsonEvents
+from rollhouse.ingest.formats.json_so_far import whole_length
 from rollhouse.ingest.formats.lines import Lines
 from rollhouse.ingest.formats.text import TextFormat, read_blocks, with_last
 from rollhouse.model.pipeline import Table
@@ -37,6 +38,9 @@ class JsonEachRow(TextFormat):
 
     def split_text(self, head: bytes, blocks: Iterator[bytes], input: Input) -> Iterator[Chunk]:
         return _chunks(*_unwrapped(head, blocks, input.matcher))
+
+    def whole_length(self, text: bytes, layout: Layout, matcher: Matcher) -> int:
+        return whole_length(text)
 
     def decode(self, batch: Batch, context: DecodeContext) -> JsonEvents:
         return JsonEvents.of(batch)

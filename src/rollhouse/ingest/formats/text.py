@@ -4,19 +4,22 @@ import codecs
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, TypeVar
 
 from rollhouse.errors import InputError
-from rollhouse.ingest.batch import BATCH_BYTES
+from rollhouse.ingest.batch import BATCH_BYTES, Layout
+from rollhouse.ingest.field_matching import Matcher
 from rollhouse.ingest.formats.base import Chunk, Format, Input
 from rollhouse.ingest.formats.lines import BOM
+
+_T = TypeVar("_T")
 
 
 class TextFormat(Format, ABC):
     def split(self, input: Input) -> Iterator[Chunk]:
         blocks = read_blocks(input.stream, input.encoding)
         head = next(blocks, b"").removeprefix(BOM)
-        if b"\0" in head[:4]:
+        if b"\0" in head[:4] and not input.layout:
             raise InputError("this is not text; if it is UTF-16 without a byte order mark, name its encoding")
         if head and not head.isspace():
             yield from self.split_text(head, blocks, input)
@@ -24,6 +27,10 @@ class TextFormat(Format, ABC):
     @abstractmethod
     def split_text(self, head: bytes, blocks: Iterator[bytes], input: Input) -> Iterator[Chunk]:
         """Cut a text into messages, given its first block and the other blocks. A block may end anywhere."""
+
+    def whole_length(self, text: bytes, layout: Layout, matcher: Matcher) -> int:
+        """Return how many bytes at the start of `text` are whole records, if more may yet be written after it."""
+        return text.rfind(b"\n") + 1
 
     def recognizes(self, head: bytes) -> bool:
         """Whether a text that starts with `head` is in this format, if nothing names its format."""
@@ -46,7 +53,7 @@ def read_blocks(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
         raise InputError(f"cannot read the text as {encoding}: {error}") from None
 
 
-def with_last(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+def with_last(blocks: Iterator[_T]) -> Iterator[tuple[_T, bool]]:
     """Yield each block, with whether it is the last."""
     block = next(blocks)
     for following in blocks:
