@@ -62,7 +62,10 @@ $(CLIENTS)/node/client.js: $(wildcard tests/clients/node/*) | .venv/installed
 	cd $(@D) && npm install --silent --no-audit --no-fund --no-update-notifier --no-package-lock
 	cp tests/clients/node/client.js $@
 
-clients: $(CLIENTS)/go $(CLIENTS)/jdbc/Client.class $(CLIENTS)/node/client.js
+$(CLIENTS)/seaweedfs/bin/weed: | .venv/installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(CLIENTS)/seaweedfs --channel conda-forge seaweedfs
+
+clients: $(CLIENTS)/seaweedfs/bin/weed $(CLIENTS)/go $(CLIENTS)/jdbc/Client.class $(CLIENTS)/node/client.js
 
 test-clients: clients
 	$(BIN)/python -m compileall -q src

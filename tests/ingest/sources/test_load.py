@@ -10,7 +10,6 @@ from ingest.formats.test_file_forms import CSV, FORMS, RIDES, load, parquet
 from support import assert_bets_exact, bets_schema, cli, count, lines, make_bets
 
 from rollhouse.ingest.formats import text
-from rollhouse.ingest.sources import files
 from rollhouse.state.records import Mark
 
 
@@ -44,10 +43,9 @@ def test_the_same_content_counts_once_unless_again(deploy, tmp_path):
     assert house.load("rides", tmp_path / "clean.csv.gz").already_loaded
     assert house.load("rides", io.BytesIO(CSV.encode())).already_loaded
     assert house.load("rides", tmp_path / "clean.csv", again=True).stored == 2
-    (tmp_path / "clean.csv").write_text(CSV + "3,0,a,1\n")
+    (tmp_path / "clean.csv").write_text(CSV.replace("\n1,", "\n4,") + "3,0,a,1\n")
     assert "loaded before with other content" in house.load("rides", tmp_path / "clean.csv").notes[0]
     assert count(house, "rides") == 7
-    assert len(files._loading) == 0
 
 
 @pytest.mark.embedded

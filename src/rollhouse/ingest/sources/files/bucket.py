@@ -18,6 +18,7 @@ from rollhouse.ingest.sources.files.stores import Listed, Store, UnreachableErro
 
 _CONFIG = Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard"})
 _PROBE_SECONDS = 0.5
+_PAGE = 1000
 
 
 class Bucket(Store):
@@ -56,7 +57,9 @@ class Bucket(Store):
         where: dict[str, Any] = {"Bucket": self._name, "Prefix": pattern.base + pattern.first_letters}
         where |= {"StartAfter": self._last_key} if self._last_key else {}
         with self._asking(self._root + pattern.base):
-            for page in self._client.get_paginator("list_objects_v2").paginate(**where):
+            for page in self._client.get_paginator("list_objects_v2").paginate(
+                **where, PaginationConfig={"PageSize": _PAGE}
+            ):
                 for each in page.get("Contents", ()):
                     if pattern.matches((key := each["Key"]).removeprefix(pattern.base)) and not key.endswith("/"):
                         found[self._root + key] = Listed(

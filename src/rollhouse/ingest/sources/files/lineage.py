@@ -74,7 +74,8 @@ def trace(
             return Lineage(id)
         if record.prefix == survey.all or (not is_in_a_bucket(other) and begins_with(Path(other), survey.path)):
             return Lineage(id, is_copy=True)
-        if not other_file(record):  # It was truncated just now.
+        # The other is a copy of this log that was taken first, or it has been truncated just now.
+        if other.startswith(file.place) or not other_file(record):
             return Lineage(id)
         twin = twin or record
     return Lineage(twin=twin)

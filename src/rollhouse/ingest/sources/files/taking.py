@@ -172,7 +172,7 @@ class Taking:
             return None
         line_start = survey.window_start + survey.window.rfind(b"\n", 0, end - survey.window_start) + 1
         place, inode = (record.place, record.inode) if record and self.lineage.is_copy else (file.place, file.inode)
-        self._note_start(record, lines)
+        self._note_start(record)
         begun = self._known if self._known and not self._known["done"] and not record else FileProgress(done=True)
         claim = TakenFile(
             survey.prefix_at(end),
@@ -219,12 +219,10 @@ class Taking:
         known = self.record.encoding if self.record and self.record.encoding != "utf-8" else None
         return self._options.encoding or known or self.survey.encoding
 
-    def _note_start(self, record: TakenFile | None, lines: int) -> None:
+    def _note_start(self, record: TakenFile | None) -> None:
         file, twin = self._file, self.lineage.twin
         if record:
-            self.notes += [f"its first {lines:,} lines were loaded before, and only the rest is now"] * (
-                not file.may_grow
-            )
+            self.notes += ["its start was loaded before, so only the rest is now"] * (not file.may_grow)
         elif self._options.again:
             pass
         elif twin:
