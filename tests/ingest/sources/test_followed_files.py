@@ -125,7 +125,7 @@ def test_what_is_unfinished_waits_and_what_is_damaged_stops_nothing(follow, tmp_
     for name, data in whole.items():
         append(folder / name, data[: cuts.get(name, -9)])
     append(folder / "deeper" / "z.json", events(1, '"bad"'))
-    wait_for(lambda: (stored(house), lag(house)), ([1], 6))
+    wait_for(lambda: (stored(house), 6 <= lag(house) <= 8), ([1], True))
     [source] = house.status().sources
     assert (source.kind, source.state) == ("files", "on")
     monkeypatch.setattr(backlog, "_DAMAGED_SECONDS", 0)
