@@ -3,7 +3,7 @@
 import asyncio
 import json
 from email.message import Message
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -19,11 +19,12 @@ from rollhouse.query.scope import Caller
 from rollhouse.running import RunningWarehouse
 from rollhouse.sql.quoting import Name
 from rollhouse.web.guard import Guard
-from rollhouse.web.limits import Body, Limits, gunzip
+from rollhouse.web.limits import Body, Limits, gunzip, unpack
 
 ROWS = "/v1/tables/{table}/rows"
 _LONGEST_KEY = 255
 _SMALL_BODY = 16 << 10
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _BOOL = TypeAdapter(bool)
 _PARAMETERS = {
     "parameters": [
@@ -53,10 +54,12 @@ def _format_of(content_type: str) -> tuple[Format, str | None]:
 
 async def _read(request: Request, body: Body) -> bytes:
     encoding = request.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "x-gzip"):
-        raise HTTPException(415, "Content-Encoding must be gzip, or be left out")
+    if encoding not in ("identity", "gzip", "x-gzip", "zstd"):
+        raise HTTPException(415, "Content-Encoding must be gzip or zstd, or be left out")
     await body.receive(request)
-    if encoding != "identity" or body.data.startswith(b"\x1f\x8b"):
+    if encoding == "zstd" or (encoding == "identity" and body.data.startswith(_ZSTD_MAGIC)):
+        await body.unpack("zstd", partial(unpack, "zstd"))
+    elif encoding != "identity" or body.data.startswith(b"\x1f\x8b"):
         await body.unpack("gzip", gunzip)
     return body.data
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import pyarrow as pa
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 
@@ -20,6 +21,12 @@ _BROKEN = OSError, EOFError, ValueError, zlib.error
 
 def gunzip(data: bytes, most: int) -> bytes:
     return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most)
+
+
+def unpack(codec: str, data: bytes, most: int) -> bytes:
+    """The `Unpacker` for one of Arrow's codecs."""
+    with pa.CompressedInputStream(pa.BufferReader(data), codec) as stream:
+        return bytes(stream.read(most))
 
 
 class Limits:

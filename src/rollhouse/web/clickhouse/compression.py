@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from clickhouse_cityhash.cityhash import CityHash128
 
-from rollhouse.web.limits import Unpacker, gunzip
+from rollhouse.web.limits import Unpacker, gunzip, unpack
 
 Packer = Callable[[bytes, bool], bytes]
 """Given the next bytes of a body and whether they are the last, returns all that is to be sent for them."""
@@ -22,17 +22,11 @@ _STORED, _LZ4, _ZSTD = 0x02, 0x82, 0x90
 _CODECS = {_LZ4: "lz4_raw", _ZSTD: "zstd"}
 _BLOCK = 1 << 20
 
-
-def _unpack(codec: str, data: bytes, most: int) -> bytes:
-    with pa.CompressedInputStream(pa.BufferReader(data), codec) as stream:
-        return bytes(stream.read(most))
-
-
 UNPACKERS: dict[str, Unpacker] = {
     "gzip": gunzip,
-    "deflate": partial(_unpack, "gzip"),  # Arrow tells the two apart.
-    "br": partial(_unpack, "brotli"),
-    **{name: partial(_unpack, name) for name in ("zstd", "lz4", "bz2")},
+    "deflate": partial(unpack, "gzip"),  # Arrow tells the two apart.
+    "br": partial(unpack, "brotli"),
+    **{name: partial(unpack, name) for name in ("zstd", "lz4", "bz2")},
 }
 
 
