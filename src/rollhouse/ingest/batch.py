@@ -35,11 +35,14 @@ class Layout:
     """An SQL condition that the rows have to meet: the scope of the token that sent them."""
     columns: tuple[str, ...] | None = None
     """For an INSERT, the columns that it lists, or none for all. They go by their own names, and not by `fields`."""
+    records: str | None = None
+    """If each message is a wrapper, the path of its array of events. Empty leaves that to the setting `records`."""
 
     @property
     def stored(self) -> dict[str, Any]:
         """The fields that are stored. One that the first release lacked is left out while it is unset."""
-        return {key: value for key, value in vars(self).items() if (key, value) != ("columns", None)}
+        later = "columns", "records"
+        return {key: value for key, value in vars(self).items() if value is not None or key not in later}
 
     @property
     def text(self) -> str:
@@ -60,6 +63,8 @@ class Event(NamedTuple):
     data: bytes
     line: int = 0
     """How many lines of the message come before it."""
+    layout: Layout | None = None
+    """How `data` is written, if that differs from the other events of its batch."""
 
 
 class Rejection(NamedTuple):

@@ -11,6 +11,7 @@ from rollhouse.sql.quoting import literal
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Noncharacters, which Unicode keeps for a program's own use.
 _STRING = r'("(?:[^"\\]|\\.)*")'
+_STRING_OF_BYTES = r'("(?:\\\C|\C)*?")'
 _LONG_NUMBER = r"(-?[0-9][0-9.]{15}[0-9.eE+-]*|-?[0-9][0-9.]*[eE][+-]?[0-9]{3,})"
 _LONG_NUMBER_OR_FRACTION = r"(-?[0-9]{16}[0-9.eE+-]*|-?[0-9]+[.eE][0-9.eE+-]*)"
 _MARKED = f"{_OPEN}([0-9.eE+-]+){_CLOSE}"
@@ -20,15 +21,17 @@ _AS_JSON = {"(": "[", ")": "]", "NULL": "null", "None": "null", "True": "true", 
 }
 
 
-def marked(document: str, *, fractions: bool = False) -> str:
+def marked(document: str, *, fractions: bool = False, binary: bool = False) -> str:
     """Return SQL that turns each long number in `document` into a marked string.
 
-    With `fractions`, it also marks numbers such as `1.0`, which the engine would rewrite as `1`.
+    With `fractions`, it also marks numbers such as `1.0`, which the engine would rewrite as `1`. With `binary`,
+    the strings need not be UTF-8.
     """
     sign, number = "[0-9.]{16}|[0-9][eE][+-]?[0-9]{3}", _LONG_NUMBER
     if fractions:
         sign, number = "[0-9]{16}|[0-9][.eE]", _LONG_NUMBER_OR_FRACTION
-    wrapped = f"""replaceRegexpAll({document}, {literal(f"{_STRING}|{number}")}, '\\\\1"{_OPEN}\\\\2{_CLOSE}"')"""
+    string = _STRING_OF_BYTES if binary else _STRING
+    wrapped = f"""replaceRegexpAll({document}, {literal(f"{string}|{number}")}, '\\\\1"{_OPEN}\\\\2{_CLOSE}"')"""
     return f"""if(match({document}, '{sign}'), replaceAll({wrapped}, '"{_OPEN}{_CLOSE}"', ''), {document})"""
 
 
@@ -53,6 +56,11 @@ def members(document: str) -> str:
         f"arrayMap(__member -> (__member.1, {unmarked('__member.2')}), JSONExtractKeysAndValuesRaw({marked(document)}))"
     )
     return f"if({_may_lose_digits(document)}, {restored}, JSONExtractKeysAndValuesRaw({document}))"
+
+
+def raw_members(document: str) -> str:
+    """Return SQL for a Map from the name of each member of an object to its JSON. It is empty for other values."""
+    return f"CAST(JSONExtractKeysAndValuesRaw({document}), 'Map(String, String)')"
 
 
 def _may_lose_digits(document: str) -> str:
@@ -110,13 +118,23 @@ class Paths:
             type = "Array(Nullable(String))" if step.isdecimal() else "Map(String, Nullable(String))"
             container = f"JSONExtract(ifNull({text}, ''), '{type}')"
             if as_json and depth == len(path) - 1:
-                pairs = f"CAST(JSONExtractKeysAndValuesRaw(ifNull({text}, '')), 'Map(String, String)')"
+                pairs = raw_members(f"ifNull({text}, '')")
                 container = f"JSONExtractArrayRaw(ifNull({text}, ''))" if step.isdecimal() else pairs
-            if container not in self._names:
-                self._names[container] = f"__p{len(self._names)}"
-                self._layers[depth].append(f"{container} AS {self._names[container]}")
-            text = f"{self._names[container]}[{int(step) + 1 if step.isdecimal() else literal(step)}]"
+            text = f"{self._named(container, depth)}[{int(step) + 1 if step.isdecimal() else literal(step)}]"
         return f"nullIf(nullIf({unmarked(text)}, ''), 'null')" if as_json else unmarked(text)
+
+    def member_at(self, document: str, path: Sequence[str], *, as_json: bool = False) -> str:
+        """Like `text_at`, but each step is the key of an object: no index, and no key of JSON inside a string."""
+        json = marked(document, fractions=as_json, binary=True)
+        for depth, step in enumerate(path):
+            json = f"{self._named(raw_members(json), depth)}[{literal(step)}]"
+        return f"nullIf(nullIf({unmarked(json)}, ''), 'null')" if as_json else unmarked_if_any(text_of(json))
+
+    def _named(self, container: str, depth: int) -> str:
+        if container not in self._names:
+            self._names[container] = f"__p{len(self._names)}"
+            self._layers[depth].append(f"{container} AS {self._names[container]}")
+        return self._names[container]
 
     def around(self) -> tuple[str, str]:
         """Return the SQL to put before and after a table, which adds the columns that `text_at` has referred to."""

@@ -45,11 +45,11 @@ class Queued(BaseModel):
 
 
 @lru_cache(64)
-def _format_of(content_type: str) -> tuple[Format, str | None]:
-    """Return the format and the encoding that a Content-Type names."""
+def _format_of(content_type: str, setting: str | None) -> tuple[Format, str | None]:
+    """Return the format and the encoding that a Content-Type names. The source's `setting` decides if it does not."""
     header = Message()
     header["content-type"] = content_type
-    return formats.of_content_type(header.get_content_subtype()), header.get_content_charset()
+    return formats.of_content_type(header.get_content_subtype(), setting), header.get_content_charset()
 
 
 async def _read(request: Request, body: Body) -> bytes:
@@ -83,7 +83,7 @@ def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
         key = request.headers.get("idempotency-key")
         if key is not None and not 0 < len(key) <= _LONGEST_KEY:
             raise HTTPException(400, f"an Idempotency-Key has 1 to {_LONGEST_KEY} characters")
-        format, encoding = _format_of(request.headers.get("content-type", ""))
+        format, encoding = _format_of(request.headers.get("content-type", ""), house.settings.source(table).format)
         with limits.body() as room:
             body = await _read(request, room)
             rest = format, body, encoding, key, caller
@@ -110,7 +110,7 @@ def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
     # It declares no parameters, so that `Shortcut` can call it.
     @routes.post(ROWS, response_model=Stored, responses={202: {"model": Queued}}, openapi_extra=_PARAMETERS)
     async def insert_rows(request: Request) -> Response:
-        """Store JSON lines, a JSON array or CSV. Honours `Idempotency-Key`.
+        """Store JSON lines, a JSON array, CSV or lines of text. Honours `Idempotency-Key`.
 
         The answer comes after the commit, or with `wait=false` once the body is in a log on disk.
         """

@@ -52,7 +52,7 @@ def test_one_class_in_the_registry_is_a_format_for_files_requests_and_topics(ser
 
 def test_an_unknown_format_is_refused_with_the_known_ones(deploy, tmp_path):
     house = deploy(VISITS)
-    with pytest.raises(rollhouse.InputError, match="no format 'kv'; the formats are json, csv, tsv and parquet"):
+    with pytest.raises(rollhouse.InputError, match="no format 'kv'; the formats are json, csv, tsv, parquet and lines"):
         house.load("visits", io.BytesIO(b"n=1"), format="kv")
     write_project(tmp_path, f"{VISITS}\n{TOPIC}")
     with pytest.raises(

@@ -16,6 +16,7 @@ from rollhouse.ingest.convert.rows import ANY_SIZE, Rows
 from rollhouse.ingest.convert.scalars import Effort
 from rollhouse.ingest.convert.value_reader import ALONE, DEFAULTED, IGNORED, MISSING, UNREADABLE
 from rollhouse.ingest.formats.events import Events
+from rollhouse.ingest.formats.lines import is_utf8
 from rollhouse.sql import exact_json
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.faults import is_transient
@@ -224,6 +225,8 @@ class BatchReader:
             if conversion.has_json:
                 sql = f"(SELECT * FROM {sql} SETTINGS {semistructured.SOURCE_SETTINGS})"
                 settings += f", {semistructured.SETTINGS}"
+            if events.layout.binary and conversion.reads_nested(self.paths) and not is_utf8(input.data):
+                settings += ", allow_simdjson = 0"  # That parser takes only UTF-8.
             beside = []
             if self.virtual_values and conversion.virtual:
                 beside.append(

@@ -11,10 +11,11 @@ from rollhouse.ingest.batch import Batch
 from rollhouse.ingest.convert import families, narrow_times, typed
 from rollhouse.ingest.convert.batch_reader import BatchReader, Hints, ReadError
 from rollhouse.ingest.convert.event_rules import Rules
+from rollhouse.ingest.convert.matches import Matches
 from rollhouse.ingest.convert.plain.reader import PlainReader
 from rollhouse.ingest.convert.row_sql import VIRTUAL, Conversion, Paths
 from rollhouse.ingest.convert.rows import Rows
-from rollhouse.ingest.field_matching import NO_MATCH, Matcher, Shape
+from rollhouse.ingest.field_matching import NO_MATCH, Matcher, Path
 from rollhouse.ingest.formats.events import Events
 from rollhouse.model.pipeline import Pipeline
 from rollhouse.sql.columns import Column
@@ -98,7 +99,7 @@ class Converter:
 
     def _validate_and_read(self, batch: Batch, conversion: Conversion, rows: Rows) -> None:
         events = rows.events
-        events.validate(self._engine, self.matcher.positional)
+        events.validate(self._engine, events.unnamed_fields(self.matcher))
         paths = self._match_fields(batch, rows)
         rows.own_table(self._engine)
         reader = BatchReader(self._engine, conversion, self._hints, rows, paths, batch.virtual)
@@ -115,33 +116,32 @@ class Converter:
 
     def _without(self, events: Events, column: str) -> str:
         """Return an SQL condition for the rows that give `column` nothing, not even a null."""
-        paths = {shape: self.matcher.match(shape).fields.get(column) for shape in events.shapes}
-        if not any(paths.values()):
+        matches = Matches(self._engine, self.matcher, events)
+        found = [match for match, _ in matches.counted()]
+        if not (fields := {match.fields[column][0] for match in found if column in match.fields}):
             return "1"
-        lacking = [shape for shape, path in paths.items() if not path]
-        rows = [row for row, _ in events.rows_with(self._engine, lacking)] if lacking else []
-        for field in {path[0] for path in paths.values() if path}:
+        rows = [row for row, _ in matches.rows_with([match for match in found if column not in match.fields])]
+        for field in fields:
             rows += events.rows_left_empty(self._engine, field)
         return f"__row IN (SELECT arrayJoin({literal(rows)}))" if rows else "0"
 
     def _match_fields(self, batch: Batch, rows: Rows) -> Paths:
         """Match each shape of event to the columns, once. Events of a shape that cannot be used are rejected."""
-        events = rows.events
-        paths: dict[str, list[tuple[str, ...]]] = defaultdict(list)
-        faults: dict[Shape, tuple[str, str]] = {}
-        for shape, count in events.shapes.items():
-            match = self.matcher.match(shape)
+        matches = Matches(self._engine, self.matcher, rows.events)
+        paths: dict[str, list[Path]] = defaultdict(list)
+        unusable = []
+        for match, count in matches.counted():
             if match.fault:
-                faults[shape] = match.fault
+                unusable.append(match)
                 continue
             rows.ignored.update(dict.fromkeys(match.ignored, count))
-            for column, path in match.fields.items():
+            for column, path in [*match.fields.items(), *((c, (name,)) for c, name in match.fallbacks.items())]:
                 if path not in paths[column]:
                     paths[column].append(path)
-        if batch.fit_required and not paths and {cause for cause, _ in faults.values()} == {NO_MATCH}:
-            raise InputError(": ".join(next(iter(faults.values()))))
-        if faults:
-            events.remove_rejected({row: faults[shape] for row, shape in events.rows_with(self._engine, faults)})
+        faults = [match.fault for match in unusable if match.fault]
+        if batch.fit_required and not paths and {cause for cause, _ in faults} == {NO_MATCH}:
+            raise InputError(": ".join(faults[0]))
+        rows.events.remove_rejected({row: match.fault for row, match in matches.rows_with(unusable) if match.fault})
         return paths
 
     def _apply_rules(self, batch: Batch, rows: Rows) -> None:

@@ -28,7 +28,7 @@ class Rules:
     """For the rows of an INSERT, the `columns` of their Layout."""
 
     def for_insert(self, columns: tuple[str, ...]) -> "Rules":
-        return replace(self, settings=self.settings.model_copy(update={"fields": {}}), columns=columns)
+        return replace(self, settings=self.settings.model_copy(update={"fields": {}, "records": None}), columns=columns)
 
 
 def rules_for(settings: Settings, table: Name) -> Rules:

@@ -24,6 +24,8 @@ SCALARS = frozenset(
     | INTERVALS
 )
 CONTAINERS = frozenset({"Array", "Map", "Tuple", "Nested", "QBit", "JSON", "Geometry"})
+OBJECTS = frozenset({"Map", "Tuple", "JSON"})
+"""Families whose values may have keys."""
 MIXED = frozenset({"Variant", "Dynamic"})
 WRAPPERS = frozenset({"Nullable", "LowCardinality", "SimpleAggregateFunction"})
 RENAMED = frozenset({"DateTime32", "Decimal32", "Decimal64", "Decimal128", "Decimal256", "Enum"})

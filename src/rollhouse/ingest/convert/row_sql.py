@@ -32,7 +32,7 @@ from rollhouse.ingest.convert.value_reader import (
     Reader,
     has_notes,
 )
-from rollhouse.ingest.field_matching import NO_MATCH, flattened_nested
+from rollhouse.ingest.field_matching import FROM_WRAPPER, NO_MATCH, flattened_nested
 from rollhouse.model.pipeline import Table
 from rollhouse.sql import exact_json
 from rollhouse.sql.columns import Column
@@ -59,7 +59,7 @@ VIRTUAL = {
 }
 """The type in which a source gives each virtual column, and the SQL that makes the column's value of it."""
 STRINGS = "__strings"
-"""The column that lists which of an event's JSON fields are strings, if a Variant or Dynamic has to know."""
+"""The column that lists which of an event's JSON fields are strings, for a Variant, a Dynamic or a nested path."""
 
 _FAMILIES: dict[str, Family] = {
     "Array": containers.read_array,
@@ -143,7 +143,11 @@ class Conversion:
     def needs_strings(self, paths: Paths) -> bool:
         """Whether the query reads the column `STRINGS`."""
         mixed = any(families.is_mixed(column.type) and paths.get(column.name) for column in self.columns)
-        return mixed and not self.delimiter
+        return (mixed or self.reads_nested(paths)) and not self.delimiter
+
+    def reads_nested(self, paths: Paths) -> bool:
+        """Whether a column is filled from inside an object, without an entry in `fields`."""
+        return any(path[1:] for name, each in paths.items() if name not in self.rules.settings.fields for path in each)
 
     def full_query(self, cells: Mapping[str, str], paths: Paths, efforts: Mapping[str, Effort]) -> Query:
         """Return the query that reads every value and finds the first bad one. `cells` gives the SQL for each field."""
@@ -161,9 +165,13 @@ class Conversion:
             select.append(f"{value} AS __v{n}, {state} AS __s{n}")
             if is_required or (n in read and column.type.bare.name != "String"):
                 first_bad.append(f"__s{n} > {MISSING}, {n + 1}")
-        if is_deep := any(len(path) > 1 for each in paths.values() for path in each):
+        inner, virtual = [f"{text} AS __c{n}" for n, text in texts.items()], self.virtual_inputs
+        if is_mapped := any(path[1:] for name in self.rules.settings.fields for path in paths.get(name, ())):
             # An envelope such as {"after": null} has the field, and nothing at the paths inside it.
-            first_bad.insert(0, f"NOT ({' OR '.join(f'isNotNull(__c{n})' for n in texts)}), {_NO_VALUES}")
+            own = {name: [path for path in each if not _is_wrappers(path)] for name, each in paths.items()}
+            sent = filter(None, (self._text(self.columns[n], cells, own, inside) for n in texts))
+            inner.append(f"{' OR '.join(f'isNotNull({text})' for text in sent)} AS __has_values")
+            first_bad.insert(0, f"NOT __has_values, {_NO_VALUES}")
         select.append(f"multiIf({', '.join(first_bad)}, 0) AS __bad" if first_bad else "0 AS __bad")
         each_text = ", ".join(f"__c{n}" if n in texts else "''" for n in range(len(self.columns)))
         select.append(f"if(__bad > 0, ifNull([{each_text}][__bad], ''), '') AS __text")
@@ -173,9 +181,8 @@ class Conversion:
             if each.notes
         ]
         select.append(f"arrayConcat({', '.join([*notes, NO_NOTES])}) AS __notes")
-        inner, virtual = [f"{text} AS __c{n}" for n, text in texts.items()], self.virtual_inputs
         outer = f"SELECT {', '.join(select + virtual)} FROM"
-        if not (is_deep or shared):
+        if not (is_mapped or shared or self.reads_nested(paths)):
             return Query(f"WITH {', '.join(inner)} {outer}")
         # The engine plans an alias anew for each use, and a subquery's column once.
         before, after = inside.around()
@@ -324,13 +331,15 @@ class Conversion:
 
     def _text(self, column: Column, cells: Mapping[str, str], paths: Paths, inside: exact_json.Paths) -> str | None:
         """Return SQL for a column's text, which for a Variant or Dynamic is JSON, or None if no field fills it."""
-        is_mixed = families.is_mixed(column.type)
-        found = [
-            inside.text_at(cells[name], path, as_json=is_mixed)
-            if path
-            else (self._as_json(name, cells[name]) if is_mixed else cells[name])
-            for name, *path in paths.get(column.name, [])
-        ]
+        is_mixed, found = families.is_mixed(column.type), []
+        for name, *path in sorted(paths.get(column.name, []), key=lambda path: (_is_wrappers(path), len(path))):
+            if not path:
+                found.append(self._as_json(name, cells[name]) if is_mixed else cells[name])
+            elif column.name in self.rules.settings.fields:
+                found.append(inside.text_at(cells[name], path, as_json=is_mixed))
+            else:
+                document = f"if(has({STRINGS}, {literal(name)}), '', ifNull({cells[name]}, ''))"
+                found.append(inside.member_at(document, path, as_json=is_mixed))
         if column.type.name == "Nested" and (dotted := _as_object(column, cells, paths)):
             found.append(dotted)
         if not found:
@@ -363,6 +372,10 @@ class Conversion:
         likely = mark == "," or self.delimiter == ";"
         rejects = settings.missing_fields == "reject", settings.unknown_fields == "reject"
         return scalars.Style(Separators(comma, group, likely), settings.date_order, effort, *rejects)
+
+
+def _is_wrappers(path: Sequence[str]) -> bool:
+    return path[0].startswith(FROM_WRAPPER)
 
 
 def _family_of(type: Type) -> Family:

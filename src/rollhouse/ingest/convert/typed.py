@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from rollhouse.ingest.convert.families import OBJECTS
 from rollhouse.ingest.convert.row_sql import Conversion, zero
 from rollhouse.ingest.convert.rows import ANY_SIZE, Rows
 from rollhouse.ingest.convert.value_reader import MISSING
@@ -21,9 +22,11 @@ def read(conversion: Conversion, matcher: Matcher, rows: Rows) -> bool:
     sent, match, table = lines.types, matcher.match([*lines.types]), conversion.table
     fields = {name: path[0] for name, path in match.fields.items()}
     absent = [column for column in table.insertable if column.name not in fields]
+    settled = {name for name, field in fields.items() if not sent[field].nullable}
     if (
         match.fault
         or conversion.rules.envelope
+        or any(type.bare.family in OBJECTS and matcher.columns_inside((name,)) - settled for name, type in sent.items())
         or any(map(_OUR_ALIAS.fullmatch, sent))
         or any(conversion.is_required(each) or each.name.partition(".")[0] in conversion.flattened for each in absent)
         or not all(

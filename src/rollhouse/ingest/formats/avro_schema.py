@@ -170,7 +170,7 @@ class _Rewriter:
     def _leaf(self, schema: dict[str, Any], place: _Place) -> Any:
         """Tag a logical type, unless its column is made for the underlying value: a number, or a fixed's bytes."""
         kind, meaning, plain = schema["type"], str(schema.get("logicalType")), self._plain(schema)
-        columns = self._columns(place.fields) if place.fields and "logicalType" in schema else {}
+        columns = self._columns_at(place) if place.fields and "logicalType" in schema else {}
         leaves = [leaf for taken, type in columns.items() for leaf in _types_at(place.path, taken, type)]
         if kind in _TIMES and re.fullmatch(_TIMES[kind], meaning):
             has_times = any(leaf.is_time or leaf.name.startswith("Time") for leaf in leaves)
@@ -184,6 +184,12 @@ class _Rewriter:
         if meaning == "big-decimal" and kind == "bytes":
             return self._record({tagged_values.tag(meaning): "long", "digits": self._decimal(plain, 0), "scale": "int"})
         return {**plain, "logicalType": meaning} if (kind, meaning) in _KNOWN_TO_ENGINE else plain
+
+    def _columns_at(self, place: _Place) -> dict[tuple[str, ...], Type]:
+        """Return the columns of the event's fields, and those whose names the steps to `place` spell."""
+        starts = {".".join(place.path[:n]): place.path[:n] for n in range(2, len(place.path) + 1)}
+        nested = {path: type for name, path in starts.items() if (type := self._columns((name,)).get((name,)))}
+        return {**self._columns(place.fields), **nested}
 
     def _plain(self, schema: Mapping[str, Any]) -> dict[str, Any]:
         if schema["type"] == "enum":

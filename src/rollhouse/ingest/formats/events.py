@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy
 
 from rollhouse.ingest.batch import MAX_EVENT_BYTES, Batch, Event, Layout, Rejection
-from rollhouse.ingest.field_matching import Shape
+from rollhouse.ingest.field_matching import Matcher, Shape
 from rollhouse.ingest.formats.lines import BOM, Lines, as_array, spliced
 from rollhouse.sql.engine import LocalEngine
 
@@ -59,6 +59,10 @@ class Events(ABC):
         """What separates the fields if they are cells, whose text does not show their type. Empty for JSON."""
         return ""
 
+    def unnamed_fields(self, matcher: Matcher) -> Shape:
+        """Return the fields that the values of an event stand for, if it does not name them."""
+        return matcher.positional
+
     @abstractmethod
     def validate(self, engine: LocalEngine, positional: Shape) -> None:
         """Leave exactly one well-formed event on each line, reject the rest, and count the shapes.
@@ -76,6 +80,10 @@ class Events(ABC):
 
     def json_lines(self) -> Lines | None:
         """Return the events as one block, if each may be a JSON object whose members fill the columns."""
+        return None
+
+    def json_objects(self) -> bytes | None:
+        """Return the validated events, one to a line, if they are JSON objects whose fields may hold others."""
         return None
 
     def rows_with(self, engine: LocalEngine, shapes: Collection[Shape]) -> Iterator[tuple[int, Shape]]:

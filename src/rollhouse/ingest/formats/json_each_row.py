@@ -4,12 +4,14 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
 
 from rollhouse.errors import InputError
 from rollhouse.ingest.batch import MAX_EVENT_BYTES, Batch, Layout
-from rollhouse.ingest.field_matching import Matcher
-from rollhouse.ingest.formats import json_scanner, json_wrapped
+from rollhouse.ingest.field_matching import Matcher, Path, Shape
+from rollhouse.ingest.formats import json_records, json_scanner, json_spans, json_wrapped
 from rollhouse.ingest.formats.base import Chunk, DecodeContext, Format, Input
 from rollhouse.ingest.formats.events import TOO_LARGE
 from rollhouse.ingest.formats.json_events import JsonEvents, WholeJsonEvents
@@ -17,6 +19,8 @@ from rollhouse.ingest.formats.lines import Lines
 from rollhouse.ingest.formats.text import TextFormat, read_blocks, with_last
 from rollhouse.model.pipeline import Table
 
+SAMPLE_BYTES = 1 << 20
+"""So much of a text decides whether it is for the table's columns, or unparsed lines."""
 _FEW_EVENTS = 8 << 10
 """Up to this many bytes, an object for each line costs less than a call of NumPy."""
 _VISIBLE = re.compile(r"\S")
@@ -36,7 +40,23 @@ class JsonEachRow(TextFormat):
         return bool(re.match(rb"\s*(\{|\[\s*[{\]])", head))
 
     def split_text(self, head: bytes, blocks: Iterator[bytes], input: Input) -> Iterator[Chunk]:
+        if records := input.matcher.records:
+            return _wrappers(head, blocks, Layout(records=records))
         return _chunks(*_unwrapped(head, blocks, input.matcher))
+
+    def is_meant(self, sample: bytes, matcher: Matcher) -> bool:
+        """Whether a text that starts with `sample` is JSON for the table, and not lines that happen to be JSON."""
+        if matcher.records or matcher.has_envelope:
+            return True
+        text = sample.decode(errors="surrogateescape")
+        pieces = list(json_scanner.scan(text, binary=True, goes_on=len(sample) >= SAMPLE_BYTES))
+        if len(pieces) == 1 and len(sample) >= SAMPLE_BYTES:
+            return True
+        events = [text[piece.start : piece.end] for piece in pieces if not piece.fault]
+        is_document = text.lstrip().startswith("[") or any("\n" in event for event in events)
+        if events and (is_document or (len(pieces) == 1 and json_wrapped.records_in(events[0], 0, matcher))):
+            return True
+        return any(_fills_a_column(event, matcher) for event in events)
 
     def decode(self, batch: Batch, context: DecodeContext) -> JsonEvents:
         return JsonEvents.of(batch)
@@ -56,35 +76,91 @@ class JsonAsString(Format):
             raise ValueError("JSONAsString needs a table with one String column")
 
 
+def _fills_a_column(event: str, matcher: Matcher) -> bool:
+    inside: dict[Path, Shape] = {}
+
+    def keys(start: int, path: Path) -> Shape:
+        found = json_spans.members(event, start)[0]
+        for name, position, _ in found:
+            if event[position] == "{" and matcher.columns_inside(inner := (*path, name)):
+                inside[inner] = keys(position, inner)
+        return tuple(each.name for each in found)
+
+    return bool(matcher.match(keys(0, ()), inside).fields)
+
+
+class _Start(NamedTuple):
+    """The blocks of a text up to the end of the object that it starts with, and where that object is."""
+
+    read: list[bytes]
+    text: str
+    start: int
+    end: int
+    """0 if the text starts with anything but a valid object."""
+
+    @classmethod
+    def of(cls, head: bytes, blocks: Iterator[bytes], most_bytes: int, advice: str) -> "_Start":
+        read, start, end = [head], len(head) - len(head.lstrip()), 0
+        text = head.decode(errors="surrogateescape")
+        while head.startswith(b"{", start) and not end:
+            try:
+                end = json_spans.end_of_value(text, start)
+            except (json.JSONDecodeError, RecursionError) as error:
+                if not (json_scanner.is_cut_off(error) and (more := next(blocks, b""))):
+                    break
+                if (size := sum(map(len, read))) >= most_bytes:
+                    raise InputError(f"this has a JSON object of more than {most_bytes >> 20} MiB; {advice}") from None
+                read.append(more)
+                # Each attempt parses all of it again, so each has twice as much.
+                while sum(map(len, read)) < min(2 * size, most_bytes) and (more := next(blocks, b"")):
+                    read.append(more)
+                text = b"".join(read).decode(errors="surrogateescape")
+        return cls(read, text, start, end)
+
+    def all_blocks(self, others: Iterator[bytes]) -> tuple[Iterator[bytes], bool]:
+        """Return the blocks, and whether they have to be scanned, as their line breaks do not show where events end."""
+        is_broken_up = bool(self.end and _EVENT_BREAK.search(_encoded(self.text[self.start : self.end])))
+        return chain([b"".join(self.read)] if is_broken_up else self.read, others), is_broken_up
+
+
 def _unwrapped(head: bytes, blocks: Iterator[bytes], matcher: Matcher) -> tuple[Iterator[bytes], bool]:
     """Return the blocks of just the records if the whole text is one object around them, and else all blocks.
 
-    The second result is whether the text has to be scanned, because its line breaks do not show where events end.
+    The second result is whether the text has to be scanned.
     """
-    read, start, end = [head], len(head) - len(head.lstrip()), 0
-    text = head.decode(errors="surrogateescape")
-    while head.startswith(b"{", start) and not end:
-        try:
-            end = json_wrapped.end_of_value(text, start)
-        except (json.JSONDecodeError, RecursionError) as error:
-            if not (json_scanner.is_cut_off(error) and (more := next(blocks, b""))):
-                break
-            if sum(map(len, read)) >= 4 * MAX_EVENT_BYTES:
-                raise InputError(
-                    f"this starts with a JSON object of more than {4 * MAX_EVENT_BYTES >> 20} MiB; if it wraps the "
-                    "records, take them out of it, as `jq -c '.FIELD[]'` does"
-                ) from None
-            read.append(more)
-            text = b"".join(read).decode(errors="surrogateescape")
+    advice = f"if it wraps the events, name their array with records under {matcher.section} in rollhouse.toml"
+    read, text, start, end = first = _Start.of(head, blocks, 4 * MAX_EVENT_BYTES, advice)
     is_alone = bool(end) and not _VISIBLE.search(text, end)
     while is_alone and (more := next(blocks, b"")):
         read.append(more)
         is_alone = more.isspace()
     if is_alone and (array := json_wrapped.records_in(text, start, matcher)):
         records = "\n" * text.count("\n", 0, array.start) + text[array.start : array.end]  # They keep their lines.
-        return read_blocks(io.BytesIO(records.encode(errors="surrogateescape")), "utf-8"), True
-    is_broken_up = bool(end and _EVENT_BREAK.search(text[start:end].encode(errors="surrogateescape")))
-    return chain([b"".join(read)] if is_broken_up else read, blocks), is_broken_up
+        return read_blocks(io.BytesIO(_encoded(records)), "utf-8"), True
+    return first.all_blocks(blocks)
+
+
+def _wrappers(head: bytes, blocks: Iterator[bytes], layout: Layout) -> Iterator[Chunk]:
+    """Cut a text into wrappers. Those at its start that are larger than an event may be are cut into smaller ones."""
+    line = 1
+    while True:
+        _, text, start, end = first = _Start.of(head, blocks, 16 * MAX_EVENT_BYTES, "send its records in several")
+        if not end and first.read[2:]:
+            raise InputError(f"the JSON object that starts on line {line} is broken or cut off")
+        if end - start <= MAX_EVENT_BYTES // 4:  # A character has up to four bytes.
+            break
+        yield from json_records.in_parts(text[start:end], layout, line + text.count("\n", 0, start))
+        line += text.count("\n", 0, end)
+        if (head := _encoded(text[end:]) + next(blocks, b"")).isspace() or not head:
+            line, head = line + head.count(b"\n"), next(blocks, b"")
+            if not head:
+                return
+    for chunk in _chunks(*first.all_blocks(blocks)):
+        yield replace(chunk, layout=layout, first_line=chunk.first_line + line - 1)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def _chunks(blocks: Iterator[bytes], scanning: bool) -> Iterator[Chunk]:

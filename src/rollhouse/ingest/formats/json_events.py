@@ -7,7 +7,7 @@ from rollhouse.ingest.batch import MAX_EVENT_BYTES, MAX_NESTING, Event, Rejectio
 from rollhouse.ingest.field_matching import Shape
 from rollhouse.ingest.formats import json_scanner
 from rollhouse.ingest.formats.events import IN_ORDER, TOO_LARGE, EngineInput, Events
-from rollhouse.ingest.formats.lines import Lines
+from rollhouse.ingest.formats.lines import Lines, is_utf8
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.quoting import literal, quote
 
@@ -43,8 +43,10 @@ class JsonEvents(Events):
     def json_lines(self) -> Lines | None:
         if (lines := self._join_lines()) is None:
             return None
-        data = lines.data
-        return lines if self.layout.binary or data.isascii() or data.decode(errors="ignore").encode() == data else None
+        return lines if self.layout.binary or is_utf8(lines.data) else None
+
+    def json_objects(self) -> bytes | None:
+        return Lines.of(self.lines).data
 
     def rows_with(self, engine: LocalEngine, shapes: Collection[Shape]) -> Iterator[tuple[int, Shape]]:
         if len(self.shapes) == 1:
@@ -93,4 +95,7 @@ class WholeJsonEvents(JsonEvents):
         return EngineInput(data, "LineAsString", "line String", dict.fromkeys(fields, "line"), IN_ORDER)
 
     def json_lines(self) -> Lines | None:
+        return None
+
+    def json_objects(self) -> bytes | None:
         return None

@@ -14,6 +14,7 @@ from rollhouse.ingest.formats.events import NOT_UTF8, TOO_LARGE
 
 TOO_DEEP = f"the event is nested deeper than {MAX_NESTING} levels"
 NOT_JSON = "the event is not valid JSON"
+NOT_OBJECT = "the event is not a JSON object"
 DEEPEST_INDENT = 80
 
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
@@ -96,7 +97,7 @@ def _read(text: str, start: int, binary: bool) -> Piece:
     if not isinstance(value, tuple):
         more = text.find("{", end, _next_object(text, start))
         is_element = more > 0 and text[end:more].strip() == ","
-        return Piece(start, end if is_element else _next_object(text, start), (), "the event is not a JSON object")
+        return Piece(start, end if is_element else _next_object(text, start), (), NOT_OBJECT)
     if len(event) > MAX_EVENT_BYTES:
         return Piece(start, end, (), TOO_LARGE)
     if event.count("{") + event.count("[") > MAX_NESTING:

@@ -83,6 +83,10 @@ def spliced(lines: Sequence[bytes], changes: Mapping[int, list[bytes]]) -> Seque
     return list(chain.from_iterable(whole[a:b] + (new or []) for a, b, new in kept))
 
 
+def is_utf8(data: bytes) -> bool:
+    return data.isascii() or data.decode(errors="ignore").encode() == data
+
+
 def as_array(numbers: Sequence[int]) -> "numpy.typing.NDArray[numpy.int64]":
     if isinstance(numbers, range):
         return numpy.arange(numbers.start, numbers.stop)

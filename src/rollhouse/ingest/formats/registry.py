@@ -6,7 +6,18 @@ from pathlib import Path
 
 from rollhouse.errors import EngineError, InputError, WarehouseError
 from rollhouse.ingest.batch import Layout
-from rollhouse.ingest.formats import arrow_ipc, avro, delimited, json_compact, json_each_row, native, parquet, values
+from rollhouse.ingest.field_matching import NO_MATCH
+from rollhouse.ingest.formats import (
+    arrow_ipc,
+    avro,
+    delimited,
+    json_compact,
+    json_each_row,
+    native,
+    parquet,
+    raw_text,
+    values,
+)
 from rollhouse.ingest.formats.base import Chunk, Format, Input
 from rollhouse.ingest.formats.text import TextFormat
 
@@ -21,17 +32,35 @@ FORMATS: list[Format] = [
     native.Native(),
     json_compact.JsonCompactEachRow(),
     values.Values(),
+    raw_text.LineAsString(),
+    raw_text.RawBlob(),
 ]
 
 
 class _UnnamedText(TextFormat):
-    """Text whose format nobody has named. The first format that recognizes its start splits it."""
+    """Text whose format nobody has named. The first format that recognizes its start splits it.
+
+    For a table that takes unparsed lines, it is lines unless its fields fit the columns.
+    """
 
     name = "text"
 
     def split_text(self, head: bytes, blocks: Iterator[bytes], input: Input) -> Iterator[Chunk]:
         found = (each for each in FORMATS if isinstance(each, TextFormat) and each.recognizes(head))
-        return next(found, delimited.Csv()).split_text(head, blocks, input)
+        format = next(found, delimited.Csv())
+        if input.matcher.text_field and not _fits(format, head[: json_each_row.SAMPLE_BYTES], input):
+            format = raw_text.LineAsString()
+        return format.split_text(head, blocks, input)
+
+
+def _fits(format: TextFormat, sample: bytes, input: Input) -> bool:
+    if isinstance(format, json_each_row.JsonEachRow):
+        return format.is_meant(sample, input.matcher)
+    try:
+        next(format.split_text(sample, iter(()), input), None)
+    except InputError as error:
+        return not str(error).startswith(NO_MATCH)
+    return True
 
 
 def of_layout(layout: Layout) -> Format:
@@ -59,10 +88,10 @@ def of_file(file_name: str, start: bytes, chosen: Format | None) -> Format:
     return found
 
 
-def of_content_type(subtype: str) -> Format:
-    """Return the format of a request's body. Under a Content-Type that no format has, the body's text decides."""
+def of_content_type(subtype: str, setting: str | None = None) -> Format:
+    """Return the format of a request's body by its Content-Type, else the source's `setting`, else its text."""
     found = (each for each in FORMATS if any(fnmatchcase(subtype, pattern) for pattern in each.content_types))
-    return next(found, _UnnamedText())
+    return next(found, None) or (named(setting) if setting else _UnnamedText())
 
 
 def of_kafka_table(kafka_format: str) -> Format:

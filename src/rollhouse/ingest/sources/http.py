@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 from rollhouse.errors import InputError, WarehouseError
 from rollhouse.ingest.batch import Batch, Event, Layout, Receipt
 from rollhouse.ingest.field_matching import Matcher
+from rollhouse.ingest.formats import json_records
 from rollhouse.ingest.formats.base import Chunk, Format, Input
 from rollhouse.ingest.sources.reporting import Faults, SourceLogger
 from rollhouse.ingest.writer import OvertakenError, Writer
@@ -63,6 +64,12 @@ class Request:
     def size(self) -> int:
         """The number of its messages."""
         return sum(len(chunk.messages) for chunk in self.chunks)
+
+    def count_records(self) -> int:
+        """Return `size`, or for wrappers the number of records in them."""
+        if path := self.layout.records:
+            return sum(json_records.count(chunk.messages, path) for chunk in self.chunks)
+        return self.size
 
 
 def split_body(engine: LocalEngine, matcher: Matcher, format: Format, body: bytes, encoding: str | None) -> list[Chunk]:

@@ -100,7 +100,7 @@ class LoggedRequests:
                 if each in refused:
                     each.reply.set_exception(refused[each])
                 else:
-                    each.reply.set_result({"queued": each.size})
+                    each.reply.set_result({"queued": each.count_records()})
 
     def _append(self, requests: list[Request]) -> dict[Request, Exception]:
         """Repeats that are not noticed here are dropped by the commit."""

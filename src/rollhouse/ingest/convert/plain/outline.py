@@ -49,6 +49,14 @@ class Outline:
         inner = [*self.members.values(), *filter(None, [self._items])]
         return 1 + max((each.depth for each in inner), default=0) if self.kinds & {tuple, list} else 0
 
+    def objects(self, start: tuple[str, ...] = ()) -> dict[tuple[str, ...], "Outline"]:
+        """Return the members, at any depth, that have been objects, by their paths."""
+        found: dict[tuple[str, ...], Outline] = {}
+        for name, each in self.members.items():
+            if tuple in each.kinds:
+                found |= {(*start, name): each} | each.objects((*start, name))
+        return found
+
     def with_line(self, line: bytes) -> "Outline":
         """Return the outline that also covers the event on `line`."""
         try:

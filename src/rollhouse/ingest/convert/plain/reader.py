@@ -197,7 +197,7 @@ class _Reading:
     def _count_fields(self) -> None:
         conversion, form, rows, count = self._conversion, self._form, self._rows, self._plain_count
         found = {name: self._data.count(f'"{name}":'.encode()) for name in form.counted}
-        rows.ignored += Counter({name: found.get(name, count) for name in form.outline.names if name in form.ignored})
+        rows.ignored += Counter({name: found.get(name, count) for name in form.ignored})
         lacked = {column.name: count - found[name] for name, column in form.counted.items() if column}
         lacked |= dict.fromkeys(self._absent, count)
         zeroed = filter(conversion.gets_zero, conversion.table.insertable)

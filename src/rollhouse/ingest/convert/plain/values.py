@@ -1,7 +1,7 @@
 """Regular expressions, over bytes, for the JSON values that the engine's parser reads just as the checks would."""
 
 import calendar
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from functools import cache
 
@@ -72,9 +72,15 @@ def any_json(seen: Outline) -> str:
     return _any_json(seen.depth)
 
 
-def json_text(seen: Outline) -> str:
+def any_but_object(seen: Outline) -> str:
+    """Return the pattern for what `any_json` takes, except an object or a null."""
+    return _either(_STRING, _NUMBER, "true|false", *_containers(seen.depth)[:1])
+
+
+def json_text(seen: Outline, *, takes_objects: bool = True) -> str:
     """Return the pattern for a whole field that fills a String: a string, or a number, object or array as its text."""
-    return _either(_STRING, *[_NUMBER] * bool(seen.kinds & {int, float}), *_containers(seen.depth))
+    containers = _containers(seen.depth)[: 1 + takes_objects]
+    return _either(_STRING, *[_NUMBER] * bool(seen.kinds & {int, float}), *containers)
 
 
 def members(patterns: Mapping[str, str], optional: Set[str]) -> str:
@@ -198,7 +204,8 @@ def _any_json(depth: int) -> str:
     return _either(_STRING, _NUMBER, "true|false|null", *_containers(depth))
 
 
-def _containers(depth: int) -> Iterable[str]:
+def _containers(depth: int) -> tuple[str, ...]:
+    """Return the patterns for an array and for an object."""
     if depth > _DEEPEST_UNREAD:
         raise NotPlainError
     return (_array(_any_json(depth - 1)), _map(_any_json(depth - 1))) if depth else ()
