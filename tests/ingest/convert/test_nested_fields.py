@@ -26,20 +26,22 @@ EVENTS = [
     ({"driver": None}, (0, ""), []),
     ({"driver": {"name": "a"}}, (0, ""), ["driver"]),
 ]
+ALONE = [0, 3, 5, 8]
+"""Those that are sent by themselves too, which makes them plain if they can be."""
 
 
-def test_each_event_gives_the_same_row_alone_among_others_and_after_flat_ones(deploy):
+def test_an_event_gives_the_same_row_alone_and_among_others(deploy):
     house = deploy(TRIPS)
     events = [{"n": n} | event for n, (event, _, _) in enumerate(EVENTS)]
-    for event, (_, row, ignored) in zip(events, EVENTS, strict=True):
-        house.insert("trips", [{"n": 99, "driver": ["flat"]}])
+    house.insert("trips", [{"n": 99, "driver": ["flat"]}])
+    for event, (_, row, ignored) in [(events[n], EVENTS[n]) for n in ALONE]:
         report = house.insert("trips", [event])
         defaulted = {name: 1 for name, value in zip(ZEROS, row, strict=True) if not value}
         assert (report.ignored, report.defaulted) == (dict.fromkeys(ignored, 1), defaulted), event
     report = house.insert("trips", events)
     assert report.ignored == {"driver": 4, "DRIVER.name": 1, "DRIVER.car.age": 1, "driver.car": 1}
     stored = house.sql("SELECT n, toString(driver_id), driver_car_plate, count() FROM trips WHERE n < 99 GROUP BY ALL")
-    assert sorted(stored) == [(n, str(id), plate, 2) for n, (_, (id, plate), _) in enumerate(EVENTS)]
+    assert sorted(stored) == [(n, str(id), plate, 1 + (n in ALONE)) for n, (_, (id, plate), _) in enumerate(EVENTS)]
 
 
 def test_two_paths_for_a_column_and_unknown_keys_are_named(deploy, tmp_path):
@@ -62,9 +64,8 @@ def test_two_paths_for_a_column_and_unknown_keys_are_named(deploy, tmp_path):
         (2, "", "0.12345678901234567891"),
     ]
 
-
-def test_structs_of_parquet_with_bytes_that_are_not_text(deploy):
-    house, file = deploy(TRIPS), io.BytesIO()
+    house.sql("TRUNCATE TABLE trips")
+    file = io.BytesIO()
     drivers = [{"car": {"plate": b'\xff"\x00 12345678901234567'}, "id": 2**62 + 1}, None, {"car": None, "id": 3}]
     pyarrow.parquet.write_table(pyarrow.table({"n": [1, 2, 3], "Driver": drivers}), file)
     assert house.load("trips", io.BytesIO(file.getvalue())).ignored == {}

@@ -219,7 +219,7 @@ def test_a_plain_line_that_the_engine_cannot_parse_after_all_is_checked(deploy, 
             "id UInt8, after_id UInt8, n UInt8",
             "sources.t.fields = { id = 'after.id' }",
             [{"n": 1, "after": {"id": 5}, "after_id": 1}, {"n": 2, "after": {"id": 6}}],
-            [(6, 0, 2)],
+            [(5, 1, 1), (6, 6, 2)],
         ),
         (
             "id UInt8, v UInt8",

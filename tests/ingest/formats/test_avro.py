@@ -41,6 +41,7 @@ SCHEMAS = {
         at={"type": "long", "logicalType": "local-timestamp-millis"},
         millis={"type": "int", "logicalType": "time-millis"},
         pair=record(n=AT, text=AT) | {"name": "Pair"},
+        trip=record(start=AT) | {"name": "Trip"},
         clock={"type": "long", "logicalType": "time-micros"},
         tags=["null", {"type": "array", "items": "string"}],
     ),
@@ -116,7 +117,7 @@ def registry():
 def test_logical_types_reach_their_columns(serve, broker, registry):
     url = f", format_avro_schema_registry_url = '{registry.url}'"
     sql = f"""CREATE TABLE q (ref UUID, raw FixedString(16), at DateTime64(3, 'Asia/Tokyo'), millis UInt32, clock Time64(3),
-    pair Tuple(n Int64, text String),
+    pair Tuple(n Int64, text String), trip_start Int64,
     tags Array(String) DEFAULT ['none']) {kafka_engine(format="AvroConfluent", more=url)};
     CREATE MATERIALIZED VIEW t ENGINE = MergeTree ORDER BY at AS SELECT * FROM q"""
     id = UUID("80a1b2c3-d4e5-4f60-8172-839400000000")
@@ -126,6 +127,7 @@ def test_logical_types_reach_their_columns(serve, broker, registry):
         "millis": 1500,
         "clock": 42_300_250_000,
         "pair": {"n": 5, "text": 5},
+        "trip": {"start": 6},
         "tags": None,
     }
     far = message(3, at=2**60, **values)
@@ -138,6 +140,7 @@ def test_logical_types_reach_their_columns(serve, broker, registry):
         [(id, id.hex, "2026-03-01 12:00:00.000", 1500, "11:45:00.250", 5, "1970-01-01T00:00:00.005Z", ["none"])],
         20,
     )
+    assert house.sql("SELECT trip_start FROM t").rows == [(6,)]
     assert [letter.payload for letter in house.dead_letters()] == [far]
 
 

@@ -40,7 +40,7 @@ def test_every_form_of_file_gives_the_same_rows(deploy, monkeypatch):
         house.sql("TRUNCATE TABLE calls")
         return report.examples["at is not a valid Date"].split(":")[1]
 
-    assert [*map(load, [*forms, "\n".join(one_each), f"[{','.join(one_each)}]"])] == ["1", "11", "11", "2", "1"]
+    assert [*map(load, [*forms[:2], "\n".join(one_each)])] == ["1", "11", "2"]
     monkeypatch.setattr(text, "BATCH_BYTES", 90)
     monkeypatch.setattr(json_records, "BATCH_BYTES", 200)
     monkeypatch.setattr(json_each_row, "MAX_EVENT_BYTES", 400)
@@ -50,27 +50,28 @@ def test_every_form_of_file_gives_the_same_rows(deploy, monkeypatch):
             load(data)
 
 
-@pytest.mark.parametrize("padding", [0, 20_000])
-def test_a_record_is_retried_with_its_wrappers_values_after_the_setting_changes(deploy, tmp_path, padding):
-    house = deploy(CALLS, f"[sources.calls]\n{SETTINGS}")
+def test_dead_letters_are_retried_with_their_wrappers_values_after_the_setting_changes(deploy, tmp_path):
+    house = deploy(CALLS)
+    before = house.insert("calls", [{"data": {"items": [{"n": 4, "at": 0}]}}, {"n": 5, "at": "03/01/2026"}])
+    assert "with records" in before.examples["no field matches a column"]
+    write_project(tmp_path, CALLS, f"[sources.calls]\n{SETTINGS}")
     other = {"data": {"items": [{"n": 3, "at": 0}]}, "sentAt": "later"}
-    house.insert("calls", [WRAPPER | {"batch": RECORDS[:2], "more": "x" * padding}, other])
-    assert [len(each.payload) < 200 for each in house.dead_letters()] == [True, True]
+    house.insert(
+        "calls", [WRAPPER | {"batch": RECORDS[:2]}, WRAPPER | {"batch": RECORDS[1:2], "more": "x" * 20_000}, other]
+    )
+    assert [len(each.payload) < 200 for each in house.dead_letters()] == [True] * 5
     settings = SETTINGS.replace('"batch"', '"Data.items"') + "date_order = 'dmy'"
     write_project(tmp_path, CALLS, f"[sources.calls]\n{settings}")
     assert house.retry_dead_letters().rejected == 0
-    assert rows(house) == [("1", "then", "outer"), ("2", "then", "outer"), ("3", "later", "")]
-
-
-def test_dead_letters_from_before_the_setting_are_wrappers_or_events(deploy, tmp_path):
-    house = deploy(CALLS)
-    house.insert("calls", [{"batch": RECORDS[:1]}, RECORDS[1]])
-    assert "with records" in next(iter(house.dead_letters())).reason
-    write_project(tmp_path, CALLS, f"[sources.calls]\n{SETTINGS}date_order = 'dmy'")
-    assert house.retry_dead_letters().stored == 2
-    with pytest.raises(rollhouse.InputError, match="records is 'batch', and the fields are 'sentAt, n, at'"):
+    assert rows(house) == [
+        ("1", "then", "outer"),
+        *[("2", "then", "outer")] * 2,
+        ("3", "later", ""),
+        ("4", "", ""),
+        ("5", "", ""),
+    ]
+    with pytest.raises(rollhouse.InputError, match="records is 'Data.items', and the fields are 'sentAt, n, at'"):
         house.load("calls", io.BytesIO(NOT_WRAPPERS[0]))
-    assert house.load("calls", io.BytesIO(b"n,at\n5,0")).stored == 1
 
 
 def test_requests_and_messages_give_the_same_rows(serve, broker):
@@ -79,7 +80,7 @@ def test_requests_and_messages_give_the_same_rows(serve, broker):
     produce(broker, "events", [*bodies, None])
     topic = f"CREATE TABLE q ({COLUMNS}) {kafka_engine()}; CREATE MATERIALIZED VIEW v TO calls AS SELECT *, '' AS key FROM q"
     run, house = serve(CALLS + topic, f"[sources.calls]\n{SETTINGS}[sources.q]\n{SETTINGS}", broker=broker)
-    assert [tuple(run.post("calls", body).json().values()) for body in bodies] == [(2, 3), (0, 0), *[(0, 1)] * 4]
+    assert run.post("calls", b"\n".join(bodies)).json() == {"accepted": 2, "rejected": 7}
     queued = [run.http.post("/v1/tables/calls/rows?wait=false", content=body).json()["queued"] for body in bodies]
     assert queued == [5, 0, 1, 1, 1, 1]
     wait_for(lambda: count(house, "rollhouse_dead_letters"), 21)

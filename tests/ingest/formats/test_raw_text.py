@@ -20,7 +20,7 @@ def taken(house, table="log"):
 def test_a_file_is_lines_unless_its_fields_fit(deploy, tmp_path, monkeypatch):
     house = deploy(f"{LOG} CREATE TABLE two (a String, b String) ENGINE = MergeTree ORDER BY ()")
     for data, expected in [
-        (b'\xef\xbb\xbf a,"b\\n\r\n\r\n\\N', [b' a,"b\\n', b"\\N"]),
+        (b'\xef\xbb\xbf a,"b\\n\r\n\r\n \t\n\\N', [b' a,"b\\n', b"\\N"]),
         (b'{"level": 1.10}\n{broken\n', [b'{"level": 1.10}', b"{broken"]),
         (b'{"level": 1}\n{"Line": "a"}', [b"a"]),
         (b'{"data": [{"line": "a"}]}', [b"a"]),

@@ -17,6 +17,7 @@ from rollhouse.ingest.batch import BATCH_BYTES, MAX_EVENT_BYTES, Batch, Event, L
 from rollhouse.ingest.field_matching import FROM_WRAPPER, Matcher, names_like
 from rollhouse.ingest.formats import json_scanner
 from rollhouse.ingest.formats.base import Chunk
+from rollhouse.ingest.formats.events import TOO_LARGE
 from rollhouse.ingest.formats.json_events import JsonEvents
 from rollhouse.ingest.formats.json_spans import Member, Span, elements, members
 from rollhouse.ingest.formats.lines import Lines
@@ -205,6 +206,9 @@ def _wrappers(sent: Event, data: bytes, path: str) -> Iterator[tuple[Event, str,
     text = data.decode(errors="surrogateescape")
     if found := _read(whole := text.rstrip(" \t\r\n"), path):
         yield sent, whole, found
+        return
+    if len(data) > MAX_EVENT_BYTES:  # It may be a part of a wrapper, whose records must not be taken for wrappers.
+        yield sent, whole, _FaultError(TOO_LARGE, "")
         return
     line = counted = 0
     for piece in json_scanner.scan_message(text, binary=True):

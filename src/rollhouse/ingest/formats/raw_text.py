@@ -63,16 +63,16 @@ class LineAsString(_Raw, TextFormat):
 
     def decode(self, batch: Batch, context: DecodeContext) -> Events:
         events, changes = RawEvents.of(batch), dict[int, list[bytes]]()
-        joined, skips_empty = Lines.of(batch.messages), batch.layout.columns is None
-        has_empty = joined.data.startswith(b"\n") or b"\n\n" in joined.data
-        if len(joined) == len(batch.messages) and not (has_empty and skips_empty):
+        joined, is_insert = Lines.of(batch.messages), batch.layout.columns is not None
+        may_have_blanks = joined.data.startswith(b"\n") or any(end in joined.data for end in (b"\n\n", b" \n", b"\t\n"))
+        if len(joined) == len(batch.messages) and (is_insert or not may_have_blanks):
             events.lines = joined
             return events
         for row, message in enumerate(batch.messages):
             if b"\n" in message:
                 changes[row] = lines = message.removesuffix(b"\n").split(b"\n")
                 events.originals |= {(row, line): Event(row, line, n) for n, line in enumerate(lines)}
-            elif skips_empty and not message:
+            elif not (message if batch.layout.binary else message.strip(b" \t")):
                 changes[row] = []
         events.replace(changes)
         return events

@@ -140,11 +140,7 @@ def _object(
                 types[name] = Type("Tuple", tuple(inner.values()), labels=tuple(inner))
             elif not member.members or member.optional:
                 raise NotPlainError  # An empty one does not count as ignored.
-        elif (
-            (is_lead and (tuple in member.kinds or column.type.bare.family in families.OBJECTS))
-            or len(inside) > 1
-            or any(each.name == containers.OPTIONAL for each in column.type.inner)
-        ):
+        elif may_be_object or len(inside) > 1 or any(each.name == containers.OPTIONAL for each in column.type.inner):
             raise NotPlainError
         else:
             is_text = is_event and column.type.bare.name == "String"
