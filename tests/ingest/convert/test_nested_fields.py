@@ -43,6 +43,14 @@ def test_an_event_gives_the_same_row_alone_and_among_others(deploy):
     stored = house.sql("SELECT n, toString(driver_id), driver_car_plate, count() FROM trips WHERE n < 99 GROUP BY ALL")
     assert sorted(stored) == [(n, str(id), plate, 1 + (n in ALONE)) for n, (_, (id, plate), _) in enumerate(EVENTS)]
 
+    house.sql("TRUNCATE TABLE trips")
+    file = io.BytesIO()
+    drivers = [{"car": {"plate": b'\xff"\x00 12345678901234567'}, "id": 2**62 + 1}, None, {"car": None, "id": 3}]
+    pyarrow.parquet.write_table(pyarrow.table({"n": [1, 2, 3], "Driver": drivers}), file)
+    assert house.load("trips", io.BytesIO(file.getvalue())).ignored == {}
+    stored = house.sql("SELECT toUInt64(driver_id), hex(driver_car_plate) FROM trips ORDER BY n")
+    assert stored.rows == [(2**62 + 1, b'\xff"\x00 12345678901234567'.hex().upper()), (0, ""), (3, "")]
+
 
 def test_two_paths_for_a_column_and_unknown_keys_are_named(deploy, tmp_path):
     house = deploy(TRIPS, "sources.trips.unknown_fields = 'reject'")
@@ -63,14 +71,6 @@ def test_two_paths_for_a_column_and_unknown_keys_are_named(deploy, tmp_path):
         (1, "", ""),
         (2, "", "0.12345678901234567891"),
     ]
-
-    house.sql("TRUNCATE TABLE trips")
-    file = io.BytesIO()
-    drivers = [{"car": {"plate": b'\xff"\x00 12345678901234567'}, "id": 2**62 + 1}, None, {"car": None, "id": 3}]
-    pyarrow.parquet.write_table(pyarrow.table({"n": [1, 2, 3], "Driver": drivers}), file)
-    assert house.load("trips", io.BytesIO(file.getvalue())).ignored == {}
-    stored = house.sql("SELECT toUInt64(driver_id), hex(driver_car_plate) FROM trips ORDER BY n")
-    assert stored.rows == [(2**62 + 1, b'\xff"\x00 12345678901234567'.hex().upper()), (0, ""), (3, "")]
 
 
 def test_an_object_fills_its_own_column_too_and_is_left_to_a_default_that_reads_it(deploy):

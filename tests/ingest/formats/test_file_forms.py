@@ -6,6 +6,7 @@ import lzma
 import textwrap
 from datetime import UTC, datetime
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pandas
 import polars
@@ -312,7 +313,9 @@ def test_the_objects_inside_an_overlong_event_are_never_events(monkeypatch, inde
         monkeypatch.setattr(text, "BATCH_BYTES", size)
         found = [
             (chunk.line(Event(n, message)), message)
-            for chunk in json_each_row.JsonEachRow().split(Input(io.BytesIO(data.encode()), None, None))
+            for chunk in json_each_row.JsonEachRow().split(
+                Input(io.BytesIO(data.encode()), SimpleNamespace(records=None, section=""), None)
+            )
             for n, message in enumerate(chunk.messages)
         ]
         within = [(line, json.loads(message)) for line, message in found if len(message) <= 400]

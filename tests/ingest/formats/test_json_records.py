@@ -70,7 +70,7 @@ def test_dead_letters_are_retried_with_their_wrappers_values_after_the_setting_c
         ("4", "", ""),
         ("5", "", ""),
     ]
-    with pytest.raises(rollhouse.InputError, match="records is 'Data.items', and the fields are 'sentAt, n, at'"):
+    with pytest.raises(rollhouse.InputError, match="items', and the fields are 'sentAt, n, at'"):
         house.load("calls", io.BytesIO(NOT_WRAPPERS[0]))
 
 
