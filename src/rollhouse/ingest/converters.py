@@ -12,6 +12,7 @@ from rollhouse.ingest.convert.event_rules import Rules, rules_for
 from rollhouse.ingest.convert.rows import Rows
 from rollhouse.ingest.debezium import envelope
 from rollhouse.ingest.debezium.fields import Destination
+from rollhouse.ingest.formats import json_records
 from rollhouse.ingest.formats import registry as formats
 from rollhouse.ingest.formats.base import DecodeContext
 from rollhouse.ingest.formats.json_events import JsonEvents
@@ -93,6 +94,8 @@ class Converters:
         )
         try:
             events = formats.of_layout(batch.layout).decode(batch, context)
+            if type(events) is JsonEvents:
+                events = json_records.opened(events, batch, converter.matcher)
             if destination and type(events) is JsonEvents:
                 before = self._last_snapshot(batch)
                 events, after = envelope.open_all(destination, batch, events, before)
