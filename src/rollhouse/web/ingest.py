@@ -3,7 +3,7 @@
 import asyncio
 import json
 from email.message import Message
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -19,11 +19,12 @@ from rollhouse.query.scope import Caller
 from rollhouse.running import RunningWarehouse
 from rollhouse.sql.quoting import Name
 from rollhouse.web.guard import Guard
-from rollhouse.web.limits import Body, Limits, gunzip
+from rollhouse.web.limits import Body, Limits, gunzip, unpack
 
 ROWS = "/v1/tables/{table}/rows"
 _LONGEST_KEY = 255
 _SMALL_BODY = 16 << 10
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _BOOL = TypeAdapter(bool)
 _PARAMETERS = {
     "parameters": [
@@ -44,19 +45,21 @@ class Queued(BaseModel):
 
 
 @lru_cache(64)
-def _format_of(content_type: str) -> tuple[Format, str | None]:
-    """Return the format and the encoding that a Content-Type names."""
+def _format_of(content_type: str, setting: str | None) -> tuple[Format, str | None]:
+    """Return the format and the encoding that a Content-Type names. The source's `setting` decides if it does not."""
     header = Message()
     header["content-type"] = content_type
-    return formats.of_content_type(header.get_content_subtype()), header.get_content_charset()
+    return formats.of_content_type(header.get_content_subtype(), setting), header.get_content_charset()
 
 
 async def _read(request: Request, body: Body) -> bytes:
     encoding = request.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "x-gzip"):
-        raise HTTPException(415, "Content-Encoding must be gzip, or be left out")
+    if encoding not in ("identity", "gzip", "x-gzip", "zstd"):
+        raise HTTPException(415, "Content-Encoding must be gzip or zstd, or be left out")
     await body.receive(request)
-    if encoding != "identity" or body.data.startswith(b"\x1f\x8b"):
+    if encoding == "zstd" or (encoding == "identity" and body.data.startswith(_ZSTD_MAGIC)):
+        await body.unpack("zstd", partial(unpack, "zstd"))
+    elif encoding != "identity" or body.data.startswith(b"\x1f\x8b"):
         await body.unpack("gzip", gunzip)
     return body.data
 
@@ -80,7 +83,7 @@ def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
         key = request.headers.get("idempotency-key")
         if key is not None and not 0 < len(key) <= _LONGEST_KEY:
             raise HTTPException(400, f"an Idempotency-Key has 1 to {_LONGEST_KEY} characters")
-        format, encoding = _format_of(request.headers.get("content-type", ""))
+        format, encoding = _format_of(request.headers.get("content-type", ""), house.settings.source(table).format)
         with limits.body() as room:
             body = await _read(request, room)
             rest = format, body, encoding, key, caller
@@ -107,7 +110,7 @@ def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
     # It declares no parameters, so that `Shortcut` can call it.
     @routes.post(ROWS, response_model=Stored, responses={202: {"model": Queued}}, openapi_extra=_PARAMETERS)
     async def insert_rows(request: Request) -> Response:
-        """Store JSON lines, a JSON array or CSV. Honours `Idempotency-Key`.
+        """Store JSON lines, a JSON array, CSV or lines of text. Honours `Idempotency-Key`.
 
         The answer comes after the commit, or with `wait=false` once the body is in a log on disk.
         """
