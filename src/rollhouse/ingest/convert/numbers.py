@@ -21,6 +21,13 @@ class Separators:
     likely_comma: bool = False
     """The text comes from a locale that writes decimal commas, as a file with semicolons does."""
 
+    @classmethod
+    def of(cls, mark: str, delimiter: str) -> "Separators":
+        """Return the separators for the setting `decimal_mark`, in cells with a `delimiter` or else in JSON."""
+        # In JSON a point is always the decimal mark, for bare numbers arrive as text too.
+        group = {".": ",", ",": "." if delimiter else ""}.get(mark, "")
+        return cls(mark == "," or (bool(delimiter) and mark == "unset"), group, mark == "," or delimiter == ";")
+
     @property
     def in_json(self) -> "Separators":
         """The separators of the numbers in JSON that is inside such a cell."""

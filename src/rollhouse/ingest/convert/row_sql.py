@@ -355,14 +355,9 @@ class Conversion:
         return Reader(_family_of, self._style(effort), is_cell=bool(self.delimiter))
 
     def _style(self, effort: Effort) -> scalars.Style:
-        settings, is_delimited = self.rules.settings, bool(self.delimiter)
-        mark = settings.decimal_mark
-        # In JSON a point is always the decimal mark, for bare numbers arrive as text too.
-        group = {".": ",", ",": "." if is_delimited else ""}.get(mark, "")
-        comma = mark == "," or (is_delimited and mark == "unset")
-        likely = mark == "," or self.delimiter == ";"
+        settings = self.rules.settings
         rejects = settings.missing_fields == "reject", settings.unknown_fields == "reject"
-        return scalars.Style(Separators(comma, group, likely), settings.date_order, effort, *rejects)
+        return scalars.Style(Separators.of(settings.decimal_mark, self.delimiter), settings.date_order, effort, *rejects)
 
 
 def _family_of(type: Type) -> Family:
