@@ -1,6 +1,8 @@
 """The commands that start a project: `demo`, `init` and `pull`."""
 
 import math
+import os
+import shlex
 import signal
 import sys
 import time
@@ -10,7 +12,8 @@ from typing import Annotated
 import typer
 
 from rollhouse.cli.options import HERE, Json, Project
-from rollhouse.cli.output import counted, say, say_json, say_verification
+from rollhouse.cli.output import counted, progress_bar, say, say_json, say_verification, warn
+from rollhouse.errors import InputError
 from rollhouse.project.template import TEMPLATES, create_project
 from rollhouse.warehouse import Warehouse
 
@@ -79,23 +82,54 @@ def demo(
 def init(
     directory: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to put the project.")] = HERE,
     template: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(TEMPLATES)}.")] = "starter",
+    sample: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="A CSV, TSV, JSON or Parquet file to start from.")
+    ] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The sample's table; as the file by default.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="The sample's encoding, such as cp1250.")] = None,
+    date_order: Annotated[str | None, typer.Option(metavar="ORDER", help="dmy or mdy, for 03/01/2026.")] = None,
+    decimal_mark: Annotated[str | None, typer.Option(metavar="MARK", help="A point or a comma, for 1,234.")] = None,
+    records: Annotated[str | None, typer.Option(metavar="PATH", help="The array that holds a sample's events.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Start a project from a template.
+    """Start a project from a template, or from a sample of your events.
 
     The templates are starter (one table and a daily rollup), analytics (page views), betting (a fan-out, a dictionary
-    and retention tiers), cdc (changing rows from Debezium), shop (event-sourced) and stream (Kafka). No file is
-    overwritten.
+    and retention tiers), cdc (changing rows from Debezium), shop (event-sourced) and stream (Kafka). A sample gives a
+    table, a daily rollup, a dataset and a test, with comments on what was guessed. No file is overwritten.
 
     Examples:
         rollhouse init
         rollhouse init orders --template stream
+        rollhouse init --from rides.jsonl
     """
-    files = create_project(directory, template.lower())
+    options = {"encoding": encoding, "date_order": date_order, "decimal_mark": decimal_mark, "records": records}
+    given = {name: value for name, value in options.items() if value is not None}
+    steps = [*([f"cd {shlex.quote(str(directory))}"] if directory != HERE else []), "rollhouse apply"]
+    if sample is None:
+        if given or table:
+            raise InputError(f"--{next(iter(given), 'table').replace('_', '-')} needs a sample; name one with --from")
+        files = create_project(directory, template.lower())
+        result: object = {"files": files}
+    elif template != "starter":
+        raise InputError("give either --template or --from")
+    else:
+        from rollhouse.sample.start import start_project
+
+        with progress_bar() as progress:
+            result = started = start_project(directory, sample, table, given, progress)
+        for warning in started.warnings:
+            warn(warning)
+        files, path = started.files, str(sample) if sample.is_absolute() else os.path.relpath(sample, directory)
+        steps.append(
+            shlex.join(["rollhouse", "load", started.table, path, *(["--encoding", encoding] if encoding else [])])
+        )
     if as_json:
-        return say_json({"files": files})
+        return say_json(result)
     say(f"created {', '.join(files)}")
-    return say(f"next: {f'cd {directory} && ' if directory != HERE else ''}rollhouse apply")
+    return say(f"next: {' && '.join(steps)}")
 
 
 def pull(

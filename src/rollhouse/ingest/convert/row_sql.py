@@ -357,7 +357,9 @@ class Conversion:
     def _style(self, effort: Effort) -> scalars.Style:
         settings = self.rules.settings
         rejects = settings.missing_fields == "reject", settings.unknown_fields == "reject"
-        return scalars.Style(Separators.of(settings.decimal_mark, self.delimiter), settings.date_order, effort, *rejects)
+        return scalars.Style(
+            Separators.of(settings.decimal_mark, self.delimiter), settings.date_order, effort, *rejects
+        )
 
 
 def _family_of(type: Type) -> Family:

@@ -1,0 +1,1 @@
+"""Starting a project from a sample file. `start` has the steps in order."""
