@@ -116,7 +116,7 @@ def show(expr: Expr) -> str:
     '(net + tax) * 100'
     """
     if isinstance(expr, Ref):
-        return expr.name if expr.name.isidentifier() else expr.sql
+        return expr.name if expr.name.isascii() and expr.name.isidentifier() else expr.sql
     if not isinstance(expr, Call):
         return " ".join(expr.sql.split())
     if expr.name in _OPERATORS and len(expr.args) > 1:
