@@ -1,7 +1,7 @@
 """The scratch table that holds each distinct value of each field of a sample, as text.
 
 A row has the field's `path`, the number of arrays around the value as `depth`, the value's `text` and `kind`, how often
-it occurs as `n`, and a `place` by which fields sort as they first appear. It is on disk, so a sample may be of any size.
+it occurs as `n`, and a `place` by which fields sort as they first appear. It is on disk, so samples may be large.
 """
 
 from collections.abc import Sequence

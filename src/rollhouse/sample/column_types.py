@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from rollhouse.ingest.batch import excerpt
 from rollhouse.sample.fields import Field
-from rollhouse.sample.names import Meaning, has_word, meaning_of
+from rollhouse.sample.names import Meaning, has_word, meaning_of, names_a_thing
 from rollhouse.sample.profile import Numbers
 
 _FEW = 10_000
@@ -78,7 +78,7 @@ def _time(field: Field) -> Guess | None:
         odd = times.unreadable or min(field.texts.markers, default="")
         example = f"{excerpt(odd)} is not one" if odd else "their day and month are not all in one order"
         return Guess("String", Role.OTHER, f"mostly times, but {example}, so it is text", doubt=True)
-    is_narrow = times.first_year > 1970 and times.last_year < 2100 and not has_word(field.path[-1], "birth born dob")
+    is_narrow = times.fit_buckets and not has_word(field.path[-1], "birth born dob")
     if not times.with_clock:
         return Guess(_optional("Date" if is_narrow else "Date32", field), Role.TIME, "dates")
     places = min(9, -(-times.places // 3) * 3)
@@ -135,6 +135,8 @@ def _number(field: Field) -> Guess | None:
     meaning = meaning_of(field.path)
     if signs and meaning is not Meaning.PRICE:
         meaning = Meaning.MONEY
+    if has_word(field.path[-1], "discount") and not signs and 0 < numbers.highest <= 1:
+        meaning = Meaning.RATIO
     found = _decimal(field, numbers, meaning) or _integer(field, numbers, meaning) or _float(meaning)
     if found.type == "String":
         return found
@@ -160,12 +162,11 @@ def _decimal(field: Field, numbers: Numbers, meaning: Meaning | None) -> Guess |
 def _integer(field: Field, numbers: Numbers, meaning: Meaning | None) -> Guess | None:
     texts = field.texts
     if numbers.places:
-        is_label = meaning is Meaning.ID
-        return Guess("String", Role.ID, "an id, by its name") if is_label else None
+        return Guess("String", Role.ID, "an id, by its name") if has_word(field.path[-1], "id") else None
     is_long = texts.shortest == texts.longest >= 9 and texts.values > 1 and not numbers.with_point
     is_row_number = field.path == ("",) or has_word(field.path[-1], "unnamed")
     largest = max(-numbers.lowest, numbers.highest)
-    if meaning is Meaning.ID or is_row_number or (meaning is None and is_long):
+    if meaning is Meaning.ID or is_row_number or (meaning is None and (is_long or names_a_thing(field.path[-1]))):
         type = "UInt64" if numbers.lowest >= 0 else "Int64"
         fits = largest < (1.8e19 if numbers.lowest >= 0 else 9e18)
         return Guess(type if fits else "String", Role.ID, "an id, so it is not summed")
@@ -184,7 +185,7 @@ def _integer(field: Field, numbers: Numbers, meaning: Meaning | None) -> Guess |
 def _float(meaning: Meaning | None) -> Guess:
     if meaning is Meaning.COORDINATE:
         return Guess("Float64", Role.OTHER, "a coordinate, by its name, so it is not summed")
-    if meaning in (Meaning.RATIO, Meaning.LEVEL, Meaning.PRICE, Meaning.TIME, Meaning.CATEGORY):
+    if meaning in (Meaning.RATIO, Meaning.LEVEL, Meaning.PRICE, Meaning.TIME, Meaning.CATEGORY, Meaning.ID):
         return Guess("Float64", Role.LEVEL, "numbers that do not add up, by its name")
     if meaning is Meaning.MONEY:
         return Guess("Float64", Role.AMOUNT, "named like money, but with too many places for it")
@@ -197,7 +198,7 @@ def _text(field: Field) -> Guess:
     texts, meaning = field.texts, meaning_of(field.path)
     is_label = meaning in (Meaning.ID, Meaning.CODE, Meaning.CATEGORY, Meaning.PROSE)
     odd = texts.not_numeric or (field.numbers.unreadable if field.numbers else "")
-    if odd and 2 * texts.numeric >= texts.values and not is_label:
+    if odd and 2 * (field.numbers.count if field.numbers else texts.numeric) >= texts.values and not is_label:
         return Guess("String", Role.OTHER, f"mostly numbers, but {excerpt(odd)} is not one, so it is text", doubt=True)
     if meaning is Meaning.ID:
         return Guess("String", Role.ID, "an id, by its name")

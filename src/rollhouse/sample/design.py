@@ -10,8 +10,11 @@ from rollhouse.query.declaration import TIME
 from rollhouse.sample.column_types import Guess, Role, guess
 from rollhouse.sample.fields import Field, Fields
 from rollhouse.sample.names import Meaning, fresh, has_word, identifier, in_sql, meaning_of
+from rollhouse.sample.profile import YEARS
 from rollhouse.sql.quoting import literal
 
+DATASET_COLUMNS = 40
+"""The most columns that the dataset groups by, and the most that it aggregates."""
 _ROLLUP_KEYS, _ROLLUP_GROUPS, _ROLLUP_COLUMNS = 3, 1000, 12
 """The most dimensions in the rollup, combinations of their values, and columns that it aggregates."""
 _EVENT_WORDS = "event timestamp ts created occurred start started pickup order ordered"
@@ -67,20 +70,23 @@ def design(name: str, fields: Fields) -> Design:
     columns = list(_columns(fields, taken))
     time = _event_time(columns, taken)
     columns = [time if each.name == time.name else each for each in columns] if time.field else [time, *columns]
-    grouped = [each for each in columns if each.guess.role in (Role.CATEGORY, Role.ID)]
+    grouped = [each for each in columns if each.guess.role in (Role.CATEGORY, Role.ID)][:DATASET_COLUMNS]
     dimensions = {fresh(each.name, taken) if each.name == TIME else each.name: each for each in grouped}
-    measures = list(_measures(columns, taken | {grain.replace("_", "") for grain in GRAINS}))
-    summed = sorted(
-        (each for each in columns if each.guess.role in (Role.AMOUNT, Role.LEVEL)),
-        key=lambda each: "Decimal" not in each.guess.type,
-    )
+    numbers = [each for each in columns if each.guess.role in (Role.AMOUNT, Role.LEVEL)]
+    summed = sorted(numbers, key=lambda each: "Decimal" not in each.guess.type)[:DATASET_COLUMNS]
+    measures = list(_measures([*summed, *grouped], taken | {*GRAINS}))
     kept = {each.name for each in summed[:_ROLLUP_COLUMNS]}
     warnings = [f"{each.name}: {each.guess.why}" for each in columns if each.guess.doubt]
     currency = next((key for key in dimensions if has_word(key, "currency ccy") and dimensions[key].distinct > 1), None)
     if currency and any("Decimal" in each.guess.type for each in summed):
         warnings.append(f"{currency}: it has several values, so group or filter by it when you add up money")
-    if fields.left_out:
-        warnings.append(f"{fields.left_out:,} values are in fields without a name, and no column takes them")
+    if fields.has_unreadable_name:
+        warnings.append('the field "" is left out, for no column can take a JSON key that is empty')
+    for column in () if time.field else columns:
+        if column.field and column.field.times and not column.field.times.fit_buckets:
+            warnings.append(
+                f"{column.name}: it has years outside {YEARS[0]} to {YEARS[1]}, which a rollup's days cannot hold"
+            )
     rolled_up = [each for each in measures if not each.column or each.column.name in kept]
     return Design(name, columns, time, dimensions, measures, _rollup_keys(dimensions, currency), rolled_up, warnings)
 
@@ -127,6 +133,7 @@ def _event_time(columns: Sequence[Column], taken: set[str]) -> Column:
         (field.has_gaps, has_word(each.name, _LATER_WORDS), not has_word(each.name, _EVENT_WORDS), position)
         for position, each in enumerate(columns)
         if (field := each.field) and each.guess.role is Role.TIME
+        if field.times and field.times.fit_buckets
         if 2 * field.texts.values > field.slots and not has_word(each.name, _NEVER_WORDS)
     ]
     if not candidates:

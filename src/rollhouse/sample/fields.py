@@ -42,15 +42,17 @@ class Fields:
     all: list[Field]
     decimal_mark: Decision
     date_order: Decision
-    left_out: int
-    """How many values are in fields that have no name and that no column can take."""
+    has_unreadable_name: bool
+    """Whether JSON has values under the key "", which no column can take."""
 
 
 def find_fields(engine: LocalEngine, sample: Sample, given: SourceSettings) -> Fields:
     texts = profile.of_texts(engine)
     nameless = texts.get((("",), 0))
-    can_map_nameless = bool(sample.delimiter and nameless and nameless.total == sample.rows and nameless.values)
-    paths = [path for path in _leaves(texts, ()) if path != ("",) or can_map_nameless]
+    is_used = bool(nameless and nameless.values + nameless.arrays + nameless.objects)
+    if nameless and is_used and nameless.total > sample.rows:
+        raise InputError("several columns have no name in the header; give each a name of its own")
+    paths = [path for path in _leaves(texts, ()) if path != ("",) or (is_used and sample.delimiter)]
     if len(paths) > MOST_FIELDS or not paths:
         raise InputError(f"it has {len(paths):,} fields, and a table needs from 1 to {MOST_FIELDS:,}")
     wanted = set(paths)
@@ -79,8 +81,7 @@ def find_fields(engine: LocalEngine, sample: Sample, given: SourceSettings) -> F
             field(path, depth + 1) if (path, depth + 1) in texts else None,
         )
 
-    left_out = nameless.values + nameless.arrays + nameless.objects if nameless and not can_map_nameless else 0
-    return Fields([field(path, 0) for path in paths], mark, order, left_out)
+    return Fields([field(path, 0) for path in paths], mark, order, is_used and not sample.delimiter)
 
 
 def _leaves(texts: Mapping[Key, Texts], path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:

@@ -13,6 +13,8 @@ _LONGEST_BYTES = 90
 _RESERVED = """all and any array as between by case cast check constraint cube distinct else end except exists false
 final foreign format from group having in index inf infinity interval intersect is join like limit nan not null offset
 on or order prewhere primary projection rollup select settings table then top true union using when where window with"""
+_THINGS = """customer client user member driver rider employee product item article order invoice ticket session trip
+ride transaction vehicle station sensor shop merchant tenant campaign room line route kunde"""
 _LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "æ": "ae", "œ": "oe", "\u0131": "i", "%": " pct ", "#": " no "})
 _SUFFIXES = r"(?i)(\.(csv|tsv|tab|txt|log|(geo|nd)?jsonl?|parquet|snappy|gz|bz2|xz|zst))+$|\.\w{1,7}$"
 
@@ -20,23 +22,25 @@ _SUFFIXES = r"(?i)(\.(csv|tsv|tab|txt|log|(geo|nd)?jsonl?|parquet|snappy|gz|bz2|
 class Meaning(Enum):
     """What a name may stand for, with the words that say so."""
 
-    CODE = """zip zipcode postcode postal postalcode plz psc phone telephone tel mobile fax code sku ean isbn upc gtin iban
-        ssn pin barcode version account card fips vin imei msisdn serial telefon postleitzahl"""
-    ID = "id ids uid uuid guid key no nr number ref index idx seq sequence hash port pid flight kundennummer nummer"
+    CODE = """zip zipcode postcode postal postalcode plz psc phone telephone tel mobile fax code sku ean isbn upc gtin
+        iban ssn pin barcode version account card fips vin imei msisdn serial telefon postleitzahl"""
+    ID = "id ids uid uuid guid key no nr num number ref index idx seq sequence hash port pid flight kundennummer nummer"
     COORDINATE = "lat latitude lon lng long longitude coordinates coords x y z"
-    CATEGORY = """year yr month day weekday dow week quarter hour minute status type kind category class level tier grade
-        priority zone region country city state currency method channel platform device browser os plan gender sex group
-        color colour language locale segment source brand department store vendor floor land stadt jahr monat"""
-    RATIO = """rate ratio pct percent percentage share fraction probability multiplier factor score rating stars rank avg
-        average mean median temp temperature humidity pressure speed altitude elevation height ctr surge margin"""
-    LEVEL = "age min max latency"
+    CATEGORY = """year yr month day weekday dow week quarter hour minute status type kind category class level tier
+        grade priority zone region country city state currency method channel platform device browser os plan gender
+        sex group color colour language locale segment source brand department store vendor floor land stadt jahr
+        monat"""
+    RATIO = """rate ratio pct percent percentage share fraction probability multiplier factor score rating stars rank
+        avg average mean median temp temperature humidity pressure speed altitude elevation height ctr surge margin
+        mag magnitude percap dir direction bearing heading"""
+    LEVEL = "age min max latency open high low close"
     COUNT = """count cnt qty quantity units items passengers clicks views visits impressions orders bytes cents seats
         anzahl menge points"""
-    SIZE = """distance weight duration length width depth size volume km miles mi kg g m mm cm kwh ms sec secs seconds
+    SIZE = """distance weight duration length width depth volume km miles mi kg g m mm cm kwh ms sec secs seconds
         minutes hours days elapsed precipitation"""
     PRICE = "price balance preis prix precio cena msrp"
     MONEY = """amount amt fare total subtotal cost costs revenue tip tips tax vat fee fees toll tolls surcharge charge
-        discount refund salary wage income profit sales spend spent paid payment payout stake bill budget gross net
+        discount refund salary wage income profit sales spend paid payment payout stake bill budget gross net
         usd eur gbp chf czk jpy betrag umsatz summe kosten gebuhr trinkgeld montant importe castka"""
     TIME = """time timestamp ts date datetime dt at epoch created updated modified when t datum zeit zeitpunkt fecha
         started ended"""
@@ -103,6 +107,8 @@ def meaning_of(path: Sequence[str]) -> Meaning | None:
         return Meaning.COUNT
     if "per" in words[1:]:
         return Meaning.PRICE if meaning_of(words[: words.index("per", 1)]) in _MONEY else Meaning.RATIO
+    if words[-1] == "value" and {*words} & {"order", "cart", "basket", "transaction", "purchase", "invoice"}:
+        return Meaning.MONEY
     if words[1:] and words[0] == "id":
         return Meaning.ID
     found = [_MEANINGS[word] for word in words if word in _MEANINGS]
@@ -119,6 +125,11 @@ def meaning_of(path: Sequence[str]) -> Meaning | None:
     if words[0] == "total" and words[1:] and found == [Meaning.MONEY]:
         return None
     return found[-1]
+
+
+def names_a_thing(name: str) -> bool:
+    """Tell whether a name ends in a word such as `customer`, so that a whole number in it says which one."""
+    return snake_case(name).rpartition("_")[2] in _THINGS.split()
 
 
 def has_word(name: str, words: str) -> bool:

@@ -17,6 +17,7 @@ Key = tuple[tuple[str, ...], int]
 """The path of a field, and the number of arrays around its values."""
 _Facts = TypeVar("_Facts")
 
+YEARS = (1970, 2105)
 _MARKERS = ("NA", "N/A", "n/a", "na", "#N/A", "NaN", "nan", "-", "--", "?", ".")
 _IS_VALUE = f"kind = 'value' AND text NOT IN {literal(_MARKERS)}"
 _SIGN = r"\p{Sc}"
@@ -27,6 +28,8 @@ _IS_NUMERIC = f"{_IS_VALUE} AND {matches(_UNSIGNED, _NUMERIC)}"
 _ROUNDINGS = ", ".join(
     f"abs(round(number, {n}) - number) <= abs(number) * {'1e-15' if n else 0}, {n}" for n in range(9)
 )
+_SECOND_PLACES = "toInt64(length(extract(text, {})))".format(literal(r"(?::\d\d|^\d{9,10})[.,](\d*[1-9])"))
+_EPOCH_PLACES = "length(extract(text, {})) - 10".format(literal(r"^(?:/Date.)?-?(\d{13}|\d{16}|\d{19})(?:\D|$)"))
 
 
 def _sql(aggregate: str, default: Any = 0) -> Any:
@@ -114,15 +117,17 @@ class Times:
     unreadable: str = _example("isNull(moment)")
     first_year: int = _sql("ifNull(toYear(min(moment)), 0)")
     last_year: int = _sql("ifNull(toYear(max(moment)), 0)")
-    with_clock: int = _count(matches("text", r"(?i)\d:\d|\d ?[ap]m|\d[t _]\d{4}|\d{4} \d\d?\.|^-?\d{9}|^/Date"))
+    with_clock: int = _count(matches("text", r"(?i)\d:\d|\d ?[ap]m|\d{8}[t _-]\d{4}|\d{4} \d\d?\.|^-?\d{9}|^/Date"))
     with_offset: int = _count(matches("text", r"(?i):\d\d.*(z|utc|gmt|[+-]\d\d)"))
     bare_numbers: int = _count("isNotNull(toFloat64OrNull(text))")
     like_versions: int = _count(matches("text", r"^\d\d?[-. ]\d\d?[-. ]\d\d$"))
-    places: int = _sql(
-        "max(greatest(length(trimRight(extract(text, '(?::\\\\d\\\\d|^\\\\d{9,10})[.,](\\\\d+)'), '0')), "
-        "toUInt64(greatest(0, length(extract(text, '^(?:/Date.)?-?(\\\\d{13}|\\\\d{16}|\\\\d{19})(?:\\\\D|$)')) - 10))))"
-    )
+    places: int = _sql(f"max(greatest({_SECOND_PLACES}, {_EPOCH_PLACES}))")
     """The most digits after the seconds."""
+
+    @property
+    def fit_buckets(self) -> bool:
+        """Whether they lie in the years that Date, DateTime and a dataset's buckets all hold."""
+        return self.first_year >= YEARS[0] and self.last_year <= YEARS[1]
 
 
 def of_texts(engine: LocalEngine) -> dict[Key, Texts]:

@@ -9,11 +9,14 @@ from rollhouse.ingest.batch import excerpt
 from rollhouse.project.settings import SourceSettings
 from rollhouse.sample.column_types import Role
 from rollhouse.sample.conventions import Decision
-from rollhouse.sample.design import Column, Design
+from rollhouse.sample.design import DATASET_COLUMNS, Column, Design
 from rollhouse.sample.names import in_sql
+from rollhouse.sample.profile import YEARS
 from rollhouse.sample.reading import matcher_for
 from rollhouse.sql.engine import LocalEngine
 
+_MAPS_NESTED_FIELDS = True
+"""Whether `driver_id` gets an entry in `fields` for `driver.id`, which its name spells."""
 _MONTHLY_YEARS = 3
 """A sample that spans more years than this gets no partitions, as each load would write a part for every month."""
 _EVENTS = [("2026-03-01", "09:15:00", 1), ("2026-03-01", "23:59:59", 2), ("2026-03-02", "00:00:00", 4)]
@@ -24,9 +27,13 @@ def table_sql(design: Design) -> str:
     columns, time = design.columns, design.time
     width = min(30, max(len(in_sql(each.name)) for each in columns))
     declared = [f"{in_sql(each.name):{width}} {each.guess.type} {each.default}".rstrip() for each in columns]
+    remarks = [_remark(each, time) for each in columns]
+    if time.guess.type.startswith("DateTime64"):
+        declared.append(f"CONSTRAINT fits_a_day CHECK toYear({in_sql(time.name)}) BETWEEN {YEARS[0]} AND {YEARS[1]}")
+        remarks.append("a rollup would count other years on a wrong day")
     declared = [f"{line}," for line in declared[:-1]] + declared[-1:]
     margin = max((len(line) for line in declared if len(line) <= 60), default=0)
-    lines = [f"    {line:{margin}} -- {_remark(each, time)}" for line, each in zip(declared, columns, strict=True)]
+    lines = [f"    {line:{margin}} -- {remark}" for line, remark in zip(declared, remarks, strict=True)]
     times = time.field and time.field.times
     is_monthly = not times or times.last_year - times.first_year < _MONTHLY_YEARS
     return "\n".join(
@@ -57,6 +64,8 @@ def dataset_toml(design: Design) -> str:
     document = {"table": design.name, "time": in_sql(design.time.name)}
     sections = {"dimensions": dimensions, "measures": {each.name: each.sql for each in design.measures}}
     note = "# Guessed from a sample: amounts are summed, ratios and prices only averaged, and ids only counted.\n"
+    if len(design.columns) > DATASET_COLUMNS:
+        note += f"# Dimensions and measures each use at most {DATASET_COLUMNS} columns. Add those that you miss.\n"
     return note + tomlkit.dumps(document | {key: value for key, value in sections.items() if value})
 
 
@@ -83,7 +92,8 @@ def _mapped_fields(engine: LocalEngine, design: Design) -> Iterator[tuple[str, s
     names = [*dict.fromkeys(path[0] for path in paths.values())]
     first, last = matcher.match(names).fields, matcher.match(names[::-1]).fields
     for column, path in paths.items():
-        if not first.get(column) == last.get(column) == path:
+        is_spelt = not _MAPS_NESTED_FIELDS and path[1:] and column == "_".join(path)
+        if not (is_spelt or first.get(column) == last.get(column) == path):
             yield column, ".".join(path)
 
 
