@@ -14,6 +14,7 @@ from rollhouse.sample.profile import Numbers
 _FEW = 10_000
 """Up to this many distinct values, LowCardinality pays."""
 _MOST_MONEY_PLACES = 8
+_QUANTITIES = (Meaning.MONEY, Meaning.PRICE, Meaning.COUNT, Meaning.SIZE)
 
 
 class Role(Enum):
@@ -118,8 +119,7 @@ def _code(field: Field) -> Guess | None:
         return None
     if texts.padded:
         why = f"a code, since a number would lose the zero of {excerpt(texts.padded)}"
-        is_meant_as_number = meaning in (Meaning.MONEY, Meaning.PRICE, Meaning.COUNT, Meaning.SIZE)
-        return Guess("String", Role.ID, why, doubt=is_meant_as_number)
+        return Guess("String", Role.ID, why, doubt=meaning in _QUANTITIES)
     if meaning is Meaning.CODE or (texts.with_plus == texts.values and texts.shortest > 8):
         return Guess("String", Role.ID, "a code, which may have leading zeros or letters")
     return None
@@ -200,6 +200,10 @@ def _text(field: Field) -> Guess:
     odd = texts.not_numeric or (field.numbers.unreadable if field.numbers else "")
     if odd and 2 * (field.numbers.count if field.numbers else texts.numeric) >= texts.values and not is_label:
         return Guess("String", Role.OTHER, f"mostly numbers, but {excerpt(odd)} is not one, so it is text", doubt=True)
+    if odd[:1].isdigit() and meaning in (*_QUANTITIES, Meaning.RATIO):
+        return Guess(
+            "String", Role.OTHER, f"named like a number, but {excerpt(odd)} is not one, so it is text", doubt=True
+        )
     if meaning is Meaning.ID:
         return Guess("String", Role.ID, "an id, by its name")
     repeats = texts.distinct <= texts.values * (0.5 if texts.values > 20 else 0.8)

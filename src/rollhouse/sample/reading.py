@@ -112,7 +112,7 @@ def _expected_fields(
         blocks = read_blocks(stream, encoding)
         head = next(blocks, b"").removeprefix(BOM)
         json = formats.named("json")
-        if b"\0" in head[:1024]:
+        if b"\0" in head[:4]:
             raise InputError("this is not text; if it is UTF-16 without a byte order mark, say --encoding utf-16-le")
         if not head.strip():
             return (), None
