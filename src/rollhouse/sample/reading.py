@@ -1,5 +1,6 @@
 """Reading a sample, with the readers of `load`, into a table that has the text of every value."""
 
+import io
 import lzma
 import re
 import zlib
@@ -25,7 +26,7 @@ from rollhouse.project.settings import SourceSettings
 from rollhouse.reports import Progress
 from rollhouse.sample import cells
 from rollhouse.sample.header import find_header
-from rollhouse.sample.wrapper import find_wrapper
+from rollhouse.sample.wrapper import Wrapper, find_wrapper
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.statement import Statement
@@ -58,13 +59,17 @@ def read_sample(engine: LocalEngine, path: Path, given: SourceSettings, progress
     """Fill `cells.TABLE` from the whole file. Raise InputError if any event in it is broken."""
     start, size, detected = _survey(path)
     format, encoding = formats.of_file(path.name, start, None), given.encoding or detected
-    names, records = _expected_fields(path, format, encoding, given.records)
+    names, wrapper = _look_ahead(path, format, encoding, given.records)
     fields = {f"c{n}": name for n, name in enumerate(filter(None, names))}
-    matcher = matcher_for(engine, [*fields] or ["c"], SourceSettings(fields=fields, records=records))
-    sample, seen, last = Sample(records=records, declared=_declared_types(path)), set[str](), b""
+    matcher = matcher_for(engine, [*fields] or ["c"], SourceSettings(fields=fields))
+    sample, seen, last = (
+        Sample(records=wrapper.path if wrapper else None, declared=_declared_types(path)),
+        set[str](),
+        b"",
+    )
     cells.create(engine)
-    with xopen(path, "rb", threads=0) as stream:
-        for chunk in format.split(Input(stream, matcher, engine, encoding)):
+    with io.BytesIO(wrapper.lines) if wrapper else xopen(path, "rb", threads=0) as stream:
+        for chunk in format.split(Input(stream, matcher, engine, "utf-8" if wrapper else encoding)):
             events = _events(engine, chunk, matcher)
             seen.update(*events.shapes)
             if len(seen) > MOST_FIELDS:
@@ -102,10 +107,8 @@ def _survey(path: Path) -> tuple[bytes, int, str]:
     return start, size, encoding
 
 
-def _expected_fields(
-    path: Path, format: Format, encoding: str, records: str | None
-) -> tuple[Sequence[str], str | None]:
-    """Return the names by which the reader finds the header or the wrapped records, and the path of such records."""
+def _look_ahead(path: Path, format: Format, encoding: str, records: str | None) -> tuple[Sequence[str], Wrapper | None]:
+    """Return what a table would tell the reader: the names in a CSV header, or the records that JSON wraps."""
     if not format.is_text:
         return (), None
     with xopen(path, "rb", threads=0) as stream:
@@ -121,8 +124,7 @@ def _expected_fields(
         is_one_object = head.lstrip().startswith(b"{") and not re.search(rb"\}\s*\n\{", head)
         while is_one_object and len(head) <= 4 * MAX_EVENT_BYTES and (block := next(blocks, b"")):
             head += block
-    wrapper = find_wrapper(head.decode(errors="replace") if is_one_object else "", records)
-    return (wrapper.fields, wrapper.path) if wrapper else ((), None)
+    return (), find_wrapper(head.decode(errors="replace") if is_one_object else "", records)
 
 
 def _declared_types(path: Path) -> dict[tuple[str, ...], pa.DataType]:

@@ -13,18 +13,18 @@ _USUAL_NAMES = frozenset({"data", "features", "records", "results", "rows", "eve
 class Wrapper(NamedTuple):
     path: str
     """Where the records are, as the setting `records` gives it."""
-    fields: tuple[str, ...]
-    """The fields of the records that the outer object lacks. A reader knows the records by them."""
+    lines: bytes
+    """The records, one to a line. Numbers are in quotes, so that they keep their digits."""
 
 
 def find_wrapper(text: str, chosen: str | None) -> Wrapper | None:
     """Return the array of records if `text` is one object around it. `chosen` is its path, if the user has named it.
 
-    >>> find_wrapper('{"id": 1, "page": {"rides": [{"id": 1, "fare": 2}, {"tip": 1}]}}', None)
-    Wrapper(path='page.rides', fields=('fare', 'tip'))
+    >>> find_wrapper('{"id": 1, "page": {"rides": [{"fare": 2.50}, {}]}}', None)
+    Wrapper(path='page.rides', lines=b'{"fare": "2.50"}\\n{}')
     """
     try:
-        outer = json.loads(text, parse_int=len, parse_float=len)
+        outer = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
     except (ValueError, RecursionError):
         outer = None
     arrays = dict(_arrays(outer, ""))
@@ -34,10 +34,7 @@ def find_wrapper(text: str, chosen: str | None) -> Wrapper | None:
     found = [chosen] if chosen else usual or [path for path, records in arrays.items() if len(records) > 1]
     if len(found) > 1:
         raise InputError(f"both {excerpt(found[0])} and {excerpt(found[1])} hold records; name one with --records")
-    if not found:
-        return None
-    names = dict.fromkeys(name for record in arrays[found[0]] for name in record)
-    return Wrapper(found[0], tuple(name for name in names if name not in outer) or tuple(names))
+    return Wrapper(found[0], "\n".join(map(json.dumps, arrays[found[0]])).encode()) if found else None
 
 
 def _arrays(value: Any, path: str) -> Iterator[tuple[str, list[dict[str, Any]]]]:
