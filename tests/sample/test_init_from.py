@@ -39,6 +39,11 @@ def test_a_project_from_an_awkward_sample_is_sound_and_exact(tmp_path, init):
     with rollhouse.open(project) as house:
         assert house.check() == []
         assert [each.failure for each in house.test()] == [None]
+        schema = project / f"schema/{table}.sql"
+        schema.write_text((sql := schema.read_text()).replace("sum(cost)", "sum(cost) * 2"))
+        assert "the rows differ" in house.test()[0].failure
+        schema.write_text(sql)
+
         house.apply()
         report = house.load(table, sample)
         assert (report.stored, report.rejected, report.ignored) == (3, 0, {})
@@ -51,10 +56,6 @@ def test_a_project_from_an_awkward_sample_is_sound_and_exact(tmp_path, init):
         assert [each.table for each in answer.read] == [f"{table}_by_day"]
         wrong = [{"When": "1955-03-01 10:00:00"}, {"When": "2026-03-01 10:00:00", "Stock": "many"}]
         assert house.insert(table, wrong).rejected == 2
-
-        schema = project / f"schema/{table}.sql"
-        schema.write_text(schema.read_text().replace("sum(cost)", "sum(cost) * 2"))
-        assert "the rows differ" in house.test()[0].failure
 
 
 def test_nothing_is_written_over_a_project_or_for_bad_input(tmp_path, init):
