@@ -8,7 +8,6 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rollhouse.errors import InputError
-from rollhouse.ingest.sources.load_options import Load
 from rollhouse.project.settings import FILE, SourceSettings
 from rollhouse.project.template import check_room, write_project
 from rollhouse.project.toml import complaints
@@ -20,6 +19,7 @@ from rollhouse.sample.conventions import Decision
 from rollhouse.sample.design import design
 from rollhouse.sample.fields import find_fields
 from rollhouse.sample.reading import read_sample
+from rollhouse.warehouse import Warehouse
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ def start_project(
                 files, rows, warnings = _draft(owner, sample, table, given, progress)
             except InputError as error:
                 raise InputError(f"{sample}: {error}") from None
-            _try(owner, files, table, Load(sample.resolve(), str(sample), encoding=given.encoding), rows, progress)
+        _write(folder, files)
+        _try(folder, table, sample, given.encoding, rows, progress)
     return Started(
         table, rows, write_project(directory, {path: text.encode() for path, text in files.items()}), warnings
     )
@@ -82,28 +83,25 @@ def _draft(
         schema: project_files.table_sql(drafted),
         case: project_files.case_toml(drafted, f"{table}_by_day"),
     }
-    _use(owner, files)
+    _write(owner.project.folder, files)
+    owner.refresh()
     measures = [each.name for each in drafted.rollup_measures]
     files[schema] += "\n" + owner.suggest(table, measures, drafted.rollup_dimensions, ["day"], [])
     return files, sample.rows, drafted.warnings
 
 
-def _try(owner: Owner, files: Mapping[str, str], table: str, load: Load, rows: int, progress: Progress) -> None:
-    """Raise InputError unless the project deploys and stores every event of the sample."""
-    _use(owner, files)
-    owner.apply(False, False, progress=lambda *_: None)
-    report = owner.load(table, load, progress=progress)
+def _try(folder: Path, table: str, sample: Path, encoding: str | None, rows: int, progress: Progress) -> None:
+    """Raise InputError unless the project in `folder` deploys, and stores every event of the sample."""
+    with Warehouse(folder, target="embedded") as house:
+        house.apply(verify=False)
+        report = house.load(table, sample, encoding=encoding, progress=progress)
     if report.rejected:
         raise InputError(f"{next(iter(report.examples.values()))}; no project was written, as it would not store this")
     if report.stored != rows:
-        raise InputError(
-            f"{load.label}: it has {rows:,} events, but a load finds {report.stored:,}; give one to a line"
-        )
+        raise InputError(f"{sample}: it has {rows:,} events, but a load finds {report.stored:,}; give one to a line")
 
 
-def _use(owner: Owner, files: Mapping[str, str]) -> None:
+def _write(folder: Path, files: Mapping[str, str]) -> None:
     for name, text in files.items():
-        path = owner.project.folder / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text, "utf-8")
-    owner.refresh()
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
