@@ -80,7 +80,7 @@ GOOD = "CREATE TABLE a (x UInt8) ENGINE = MergeTree ORDER BY x;\n"
         ("CREATE TABLE rollhouse_b (x UInt8) ENGINE = Null", 2, "rollhouse_"),
         ("CREATE MATERIALIZED VIEW v ENGINE = Memory AS SELECT x FROM a", 2, "exactly once"),
         ("CREATE TABLE q (x UInt8) ENGINE = Kafka SETTINGS kafka_format = 'CSV'", 2, "kafka_topic_list"),
-        ("CREATE TABLE q (x UInt8) ENGINE = Kafka('127.0.0.1:1', 'a, ^b.*', 'g', 'CSV')", 2, "is a pattern"),
+        ("CREATE TABLE q (x UInt8) ENGINE = Kafka('127.0.0.1:1', 'a, ^b(', 'g', 'CSV')", 2, "not a regular expression"),
         (f"CREATE TABLE q (x UInt8) {kafka_engine(format='Protobuf')}", 2, "Protobuf"),
         (f"CREATE TABLE q (x UInt8) {kafka_engine(format='JSONAsString')}", 2, "one String column"),
         (

@@ -1,8 +1,13 @@
 """What a table with `ENGINE = Kafka` declares."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import re2
 
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.statement import Statement
@@ -22,6 +27,8 @@ VIRTUAL_COLUMNS = {
 }
 
 _REQUIRED = ("kafka_broker_list", "kafka_topic_list", "kafka_group_name", "kafka_format")
+_BETWEEN_TOPICS = re.compile(r",(?!\d*\})")
+"""A comma, but not that of `{1,3}` in a pattern."""
 _CLIENT_SETTINGS = {
     "kafka_client_id": "client.id",
     "kafka_security_protocol": "security.protocol",
@@ -32,12 +39,22 @@ _CLIENT_SETTINGS = {
 
 
 @dataclass(frozen=True)
+class FormatSettings:
+    """What a Kafka table says to its format."""
+
+    values: Mapping[str, str] = field(default_factory=dict, repr=False)
+    folders: tuple[Path, ...] = ()
+    """Where a file that a setting names may be. The first is the project's folder."""
+
+
+@dataclass(frozen=True)
 class Subscription:
     """The Kafka topics from which one table gets its events, and how to read them."""
 
     table: Name
     brokers: str
     topics: tuple[str, ...]
+    """Names, and patterns, which start with `^`."""
     group: str
     format: str
     """`kafka_format`, as it was written. Empty if no table gives one, which means JSON."""
@@ -46,7 +63,7 @@ class Subscription:
     settings: Mapping[str, str] = field(repr=False)
     """The table's other settings, some of which its format may read."""
     has_more_arguments: bool = False
-    """Whether `Kafka(...)` has arguments after the format."""
+    """Whether `Kafka(...)` has arguments after the format, other than a schema."""
     engine_table: Statement | None = field(default=None, repr=False, compare=False)
     """The Kafka table to create on the server, if the engine reads the topics itself."""
     ignores_group_offsets: bool = False
@@ -56,6 +73,26 @@ class Subscription:
     def is_for_engine(self) -> bool:
         return self.engine_table is not None
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(topic for topic in self.topics if not topic.startswith("^"))
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return tuple(topic for topic in self.topics if topic.startswith("^"))
+
+    def matching(self, topics: Iterable[str]) -> list[str]:
+        """Return those of `topics` that a pattern matches, in order.
+
+        Kafka and its tools start the names of their own topics with `_`. Only a pattern that does so too matches them.
+        """
+        patterns = [(_compiled(each), each.lstrip("^(").startswith("_")) for each in self.patterns]
+        return sorted(
+            topic
+            for topic in topics
+            if any(each.search(topic) for each, is_internal in patterns if is_internal or not topic.startswith("_"))
+        )
+
     @classmethod
     def for_engine(cls, table: Statement) -> "Subscription":
         """Read a table that is left to the engine. Any format and any setting will do, since Rollhouse uses none."""
@@ -64,15 +101,14 @@ class Subscription:
         words = table.engine_words
         source = cls._of(table.with_settings({"kafka_format": "JSONEachRow"})) if len(words) != 1 else None
         source = source or cls(table.name, "", (), "", "", {}, {})
-        names = tuple(topic for topic in source.topics if not topic.startswith("^"))
-        return replace(source, topics=names, settings={}, has_more_arguments=False, engine_table=table)
+        return replace(source, topics=source.names, settings={}, has_more_arguments=False, engine_table=table)
 
     @classmethod
     def of(cls, table: Statement) -> "Subscription":
-        """Read a table whose topics Rollhouse reads. Raises ValueError for a missing setting or a pattern of topics."""
+        """Read a table whose topics Rollhouse reads. Raises ValueError for a missing setting or a broken pattern."""
         source = cls._of(table)
-        if pattern := next((topic for topic in source.topics if topic.startswith("^")), None):
-            raise ValueError(f"{pattern} is a pattern; name each topic in kafka_topic_list")
+        for pattern in source.patterns:
+            _compiled(pattern)
         return source
 
     @classmethod
@@ -84,8 +120,22 @@ class Subscription:
             raise ValueError(f"a Kafka table needs the setting {', '.join(missing)}")
         brokers, topics, group, format = (settings.pop(name) for name in _REQUIRED)
         client = {key: settings.pop(name) for name, key in _CLIENT_SETTINGS.items() if name in settings}
-        names = tuple(dict.fromkeys(filter(None, map(str.strip, topics.split(",")))))
-        return cls(table.name, brokers, names, group, format, client, settings, len(words) > len(_REQUIRED))
+        names = tuple(dict.fromkeys(filter(None, map(str.strip, _BETWEEN_TOPICS.split(topics)))))
+        # After the format come the row delimiter and the schema.
+        more = words[len(_REQUIRED) :]
+        if more[1:] and more[1]:
+            settings, more = {"kafka_schema": more[1]} | settings, more[2:]
+        return cls(table.name, brokers, names, group, format, client, settings, bool(more))
+
+
+def _compiled(pattern: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        why = error.args[0].decode(errors="replace")
+        raise ValueError(f"{pattern} in kafka_topic_list is not a regular expression that RE2 reads: {why}") from None
 
 
 def as_null_table(table: Statement) -> Statement:

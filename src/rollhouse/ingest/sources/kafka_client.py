@@ -11,6 +11,7 @@ from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, To
 from confluent_kafka.admin import AdminClient
 
 from rollhouse.errors import WarehouseError
+from rollhouse.project.kafka_tables import Subscription
 from rollhouse.state.values import TopicId
 
 TopicAndPartition = tuple[str, int]
@@ -60,10 +61,21 @@ class Client:
 
     def partitions(self, topic: str) -> list[TopicAndPartition] | KafkaError:
         """Return the partitions of `topic`, or why the broker lists none."""
+        return self._listed(topic)[topic]
+
+    def topics(self, subscription: Subscription) -> dict[str, list[TopicAndPartition] | KafkaError]:
+        """Return what `partitions` does for each topic that `subscription` names, or that its patterns match now."""
+        existing = self._listed(None) if subscription.patterns else {}
+        named = {topic: self.partitions(topic) for topic in subscription.names}
+        return {topic: existing[topic] for topic in subscription.matching(existing)} | named
+
+    def _listed(self, topic: str | None) -> dict[str, list[TopicAndPartition] | KafkaError]:
         metadata = self.consumer.list_topics(topic, self.timeout)
-        self._cluster, found = metadata.cluster_id or "", metadata.topics[topic]
-        self._has_controller = metadata.controller_id in metadata.brokers
-        return found.error or [(topic, number) for number in sorted(found.partitions)]
+        self._cluster, self._has_controller = metadata.cluster_id or "", metadata.controller_id in metadata.brokers
+        return {
+            name: found.error or [(name, number) for number in sorted(found.partitions)]
+            for name, found in metadata.topics.items()
+        }
 
     def watermarks(self, partition: TopicAndPartition) -> tuple[int, int]:
         """Return a partition's first offset, and the one after its last."""

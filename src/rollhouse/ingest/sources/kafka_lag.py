@@ -33,13 +33,13 @@ def lags(journal: Journal, settings: Settings, subscription: Subscription) -> li
 def _lags(
     client: Client, checkpoint: Checkpoint, settings: SourceSettings, subscription: Subscription
 ) -> list[PartitionLag]:
-    partitions = []
-    for topic in subscription.topics:
-        if isinstance(found := client.partitions(topic), KafkaError):
+    partitions, topics = [], client.topics(subscription)
+    for topic, found in topics.items():
+        if isinstance(found, KafkaError):
             raise WarehouseError(f"the topic {topic}: {found.str()}")
         partitions += found
     read = dict(checkpoint.next)
-    for topic, id in client.topic_ids(checkpoint.topic_ids.keys() & set(subscription.topics)).items():
+    for topic, id in client.topic_ids(checkpoint.topic_ids.keys() & topics.keys()).items():
         if message := replacement(checkpoint, settings, topic, id):
             if settings.on_log_reset == "stop":
                 raise WarehouseError(message)

@@ -55,6 +55,7 @@ class KafkaLog(Log):
             consumer, partitions, ends = client.consumer, self._partitions(client), self._checkpoint.next
             if self._past_checkpoint:
                 ends = {each: max(client.watermarks(each)[1], ends.get(each, 0)) for each in partitions}
+            ends = self._without_deleted_topics(client, ends)
             starts = self._starts(client, ends)
             left = {each: end for each, end in ends.items() if end > starts[each]}
             consumer.assign([TopicPartition(*each, starts[each]) for each in left])
@@ -97,12 +98,23 @@ class KafkaLog(Log):
 
     def _partitions(self, client: Client) -> list[TopicAndPartition]:
         """Return the partitions that exist. Refuse if a topic is not the one that the checkpoint was made from."""
-        listed = {topic: client.partitions(topic) for topic in self._subscription.topics}
+        listed = client.topics(self._subscription)
         found = [each for partitions in listed.values() if isinstance(partitions, list) for each in partitions]
         for topic, id in client.topic_ids(topic for topic, _ in found).items():
             if message := replacement(self._checkpoint, self._settings, topic, id):
                 raise ChangeRefusedError(f"{message}; `run` has to take that up before a replay")
         return found
+
+    def _without_deleted_topics(self, client: Client, ends: Offsets) -> Offsets:
+        """Return the `ends` of the topics that still exist. Refuse if messages were read from another."""
+        listed = {topic: client.partitions(topic) for topic in sorted({topic for topic, _ in ends})}
+        errors = {topic: found.code() for topic, found in listed.items() if isinstance(found, KafkaError)}
+        deleted = {topic for topic, code in errors.items() if code == KafkaError.UNKNOWN_TOPIC_OR_PART}
+        if lost := sorted(deleted & {topic for topic, _ in self._checkpoint.first}):
+            raise ChangeRefusedError(
+                f"{self._table} has read the topic {lost[0]}, which has been deleted; a replay would lose its messages"
+            )
+        return {each: end for each, end in ends.items() if each[0] not in deleted}
 
     def _starts(self, client: Client, ends: Offsets) -> Offsets:
         """Return the first offset that each partition still has. Refuse if one has lost messages that were read."""

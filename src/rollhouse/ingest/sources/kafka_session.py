@@ -59,6 +59,8 @@ class Session:
         self._is_incremental = False
         self._assigned: list[TopicAndPartition] = []
         """What the group has given this member. Each rebalance makes it a new list."""
+        self._subscribed: list[str] = []
+        self._has_new_partitions = False
         self._sent = self._written = 0
         self._for_group: deque[Offsets] = deque()
         """Offsets that are in the journal, and have yet to be committed to the consumer group."""
@@ -70,18 +72,29 @@ class Session:
                 if self._target.is_shared:
                     self._read_as_member(client)
                 else:
-                    self._read(client, self._partitions(client))
+                    self._read_alone(client)
         except KafkaUnavailableError as error:
             self._warn(str(error))
+
+    def _read_alone(self, client: Client) -> None:
+        """Read all partitions, and take up those that are added."""
+        self._has_new_partitions = True
+        while self._has_new_partitions and not self._stopping.is_set():
+            self._has_new_partitions = False
+            self._read(client, self._partitions(client))
 
     def _read_as_member(self, client: Client) -> None:
         """Join the group, and read the partitions that it assigns. Nothing is fetched until `_read` sets the offsets.
 
         If two workers read one partition for a moment, only the one whose checkpoint is current can commit.
         """
-        consumer, topics = client.consumer, list(self._subscription.topics)
-        consumer.subscribe(topics, on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_revoke)
+        consumer, checked = client.consumer, time.monotonic()
+        self._subscribe(client)
         while not self._stopping.is_set():
+            if time.monotonic() - checked > _METADATA_EVERY:
+                with suppress(KafkaException):
+                    self._subscribe(client)
+                checked = time.monotonic()
             if not self._assigned:
                 if (message := consumer.poll(0.1)) and (error := message.error()):
                     self._on_error(error)
@@ -96,6 +109,14 @@ class Session:
                 self._logger.fault(self._table, fault)
                 self._fetch(consumer, [])
                 consumer.poll(1)
+
+    def _subscribe(self, client: Client) -> None:
+        """Tell the group if the topics have changed. It is given no pattern, as it would match internal topics too."""
+        topics = sorted(self._topics(client) if self._subscription.patterns else self._subscription.names)
+        if topics and topics != self._subscribed:
+            revoke = self._on_revoke
+            client.consumer.subscribe(topics, on_assign=self._on_assign, on_revoke=revoke, on_lost=revoke)
+            self._subscribed = topics
 
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._assigned = sorted({*self._assigned, *((each.topic, each.partition) for each in partitions)})
@@ -134,10 +155,16 @@ class Session:
                     log.info("%s: %d tombstones skipped so far", self._table, tombstones)
         self._commit_to_group(client.consumer)
 
+    def _topics(self, client: Client) -> Mapping[str, list[TopicAndPartition] | KafkaError]:
+        topics = client.topics(self._subscription)
+        if not topics and self._logger.is_due("no topic", every=60):
+            log.warning("%s: waiting for a topic that matches %s", self._table, " or ".join(self._subscription.topics))
+        return topics
+
     def _partitions(self, client: Client) -> list[TopicAndPartition]:
         found = []
-        for topic in self._subscription.topics:
-            if not isinstance(partitions := client.partitions(topic), KafkaError):
+        for topic, partitions in self._topics(client).items():
+            if not isinstance(partitions, KafkaError):
                 found += partitions
             elif self._logger.is_due(topic, every=60):
                 log.warning("%s: waiting for the topic %s: %s", self._table, topic, partitions.str())
@@ -188,7 +215,11 @@ class Session:
                 yield None
             if not messages and now - checked > _METADATA_EVERY:
                 with suppress(KafkaException):
-                    ending |= not (self._target.is_shared or set(self._partitions(client)) <= set(partitions))
+                    if self._target.is_shared:
+                        self._subscribe(client)
+                    else:
+                        self._has_new_partitions = not set(self._partitions(client)) <= set(partitions)
+                    ending |= self._has_new_partitions
                     ending |= not self._are_topics_the_same(client, partitions, checkpoint)
                     if now - heard > _LONGEST_SILENCE:
                         ending |= self._has_stalled(unheard, starts | checkpoint.next)
