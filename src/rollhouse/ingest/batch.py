@@ -20,6 +20,14 @@ VirtualValues = Callable[[str, Sequence[int]], list[Any]]
 """Given the name of a Kafka virtual column and the numbers of some messages, returns its value for each."""
 
 
+class _Tombstone(bytes):
+    """Python has only one empty object of the type `bytes` itself."""
+
+
+TOMBSTONE = _Tombstone()
+"""A Kafka message without a value. It equals an empty one, and `is` tells them apart."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """How the messages of a batch are written. Dead letters store it, so its fields are a stored format."""

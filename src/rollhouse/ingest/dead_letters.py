@@ -54,7 +54,7 @@ def add_to_stage(engine: Engine, stage: Stage, batch: Batch, rejections: Sequenc
             str(batch.table),
             *map(_printable, (batch.origin(each.event), each.cause, each.reason)),
             each.event.data.decode(errors="surrogateescape"),
-            layout if each.event.data else "",
+            layout if each.event.data or batch.layout.binary else "",
             _virtual(batch, each),
         )
         for id, each in enumerate(rejections, first)

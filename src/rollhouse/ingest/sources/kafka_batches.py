@@ -8,7 +8,7 @@ from typing import Any
 
 from confluent_kafka import Message
 
-from rollhouse.ingest.batch import Batch, Event, Receipt
+from rollhouse.ingest.batch import TOMBSTONE, Batch, Event, Receipt
 from rollhouse.ingest.sources.kafka_config import layout_of
 from rollhouse.project.kafka_tables import Subscription
 from rollhouse.sql.quoting import Name
@@ -88,7 +88,7 @@ def batch_of(subscription: Subscription, table: Name, messages: list[Any]) -> Ba
     values: list[Any] = list(map(Message.value, messages))
     return Batch(
         table,
-        values if all(values) else [value or b"" for value in values],
+        values if all(values) else [TOMBSTONE if value is None else value for value in values],
         partial(_origin, messages),
         layout_of(subscription),
         virtual=partial(_virtual, messages),
@@ -122,7 +122,8 @@ def checkpointed(
 
 def _last_offsets(subscription: Subscription, messages: list[Any]) -> Offsets:
     partitions: Iterator[Any] = map(Message.partition, messages)
-    keys = partitions if len(subscription.topics) == 1 else zip(map(Message.topic, messages), partitions, strict=True)
+    has_one_topic = len(subscription.topics) == 1 and not subscription.patterns
+    keys = partitions if has_one_topic else zip(map(Message.topic, messages), partitions, strict=True)
     return {(last.topic(), last.partition()): last.offset() for last in dict(zip(keys, messages, strict=True)).values()}
 
 
