@@ -5,13 +5,14 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 
 from rollhouse.errors import InputError, Problem, SchemaError, SettingsError
 from rollhouse.model.pipeline import Pipeline, Table, declared_name
 from rollhouse.project.catalog import build_pipeline, type_over
 from rollhouse.project.files import Orphan, SchemaFiles, add_generated, as_deployed, needs
 from rollhouse.project.isolation import isolate
-from rollhouse.project.kafka_tables import Subscription, as_null_table
+from rollhouse.project.kafka_tables import FormatSettings, Subscription, as_null_table
 from rollhouse.project.migrations import Migrations
 from rollhouse.project.player import play
 from rollhouse.project.plugin import GeneratedSource
@@ -49,6 +50,15 @@ class Schema:
     """What `isolate` has left out."""
     fingerprint: str = ""
     """That of the statements. Empty if they read objects that no file declares, whose columns may change."""
+    root: Path = Path()
+    """The folder at which the files of `places` start."""
+
+    def format_settings(self, table: Name) -> FormatSettings:
+        if table not in self.subscriptions:
+            return FormatSettings()
+        tops = self.root, (self.root / self.places[table].file).parent
+        folders = dict.fromkeys(top.absolute() / inside for top in tops for inside in ("", "format_schemas"))
+        return FormatSettings(self.subscriptions[table].settings, tuple(folders))
 
     @property
     def kafka_tables(self) -> list[Name]:
@@ -112,6 +122,7 @@ def read_schema(
         files.orphans,
         unchecked,
         own,
+        sql.root,
     )
     if not (problems or unchecked):
         _check_settings(schema, settings)

@@ -15,6 +15,7 @@ from rollhouse.ingest.formats.events import Events
 from rollhouse.ingest.formats.lines import Lines
 from rollhouse.ingest.formats.schema_registry import SchemaRegistry
 from rollhouse.model.pipeline import Table
+from rollhouse.project.kafka_tables import FormatSettings
 from rollhouse.sql.allowlist import Allowlist
 from rollhouse.sql.columns import Column
 from rollhouse.sql.engine import LocalEngine
@@ -117,6 +118,9 @@ class DecodeContext:
     schema_registry: Callable[[], SchemaRegistry]
     is_from_connect: bool = False
     """Whether Kafka Connect's names in a schema say what a value means."""
+    format_settings: Callable[[], FormatSettings] = FormatSettings
+    wanted_fields: Sequence[str] = ()
+    """For each column, its name or its entry in the setting `fields`."""
 
 
 class Format:
@@ -162,3 +166,6 @@ class Format:
 
     def check_table(self, table: Table) -> None:
         """Raise ValueError if a Kafka table with these columns cannot have this format."""
+
+    def check_settings(self, declared: FormatSettings) -> None:
+        """Raise ValueError if a Kafka table names a file that cannot be used, or SchemaError for mistakes in one."""
