@@ -15,8 +15,9 @@ from rollhouse.ingest.debezium.fields import Destination
 from rollhouse.ingest.formats import registry as formats
 from rollhouse.ingest.formats.base import DecodeContext
 from rollhouse.ingest.formats.json_events import JsonEvents
-from rollhouse.ingest.formats.schema_registry import URL_SETTING, SchemaRegistry
+from rollhouse.ingest.formats.schema_registry import SchemaRegistry, url_among
 from rollhouse.model.pipeline import is_internal
+from rollhouse.project.kafka_tables import FormatSettings
 from rollhouse.project.project import Project
 from rollhouse.project.settings import Settings
 from rollhouse.sql.quoting import Name
@@ -90,6 +91,8 @@ class Converters:
             (lambda _: envelope.column_types(destination)) if destination else converter.column_types,
             lambda: self._schema_registry(batch.source),
             is_from_connect=bool(destination),
+            format_settings=lambda: self._format_settings(batch.source),
+            wanted_fields=() if destination else converter.matcher.positional,
         )
         try:
             events = formats.of_layout(batch.layout).decode(batch, context)
@@ -125,8 +128,11 @@ class Converters:
         settings = self._project.settings
         return self._special_rules(settings, table) or rules_for(settings, table)
 
-    def _schema_registry(self, source: Name) -> SchemaRegistry:
+    def _format_settings(self, source: Name) -> FormatSettings:
         project = self._project
         schema = project.running_schema = project.running_schema or project.read_schema()
-        url = schema.subscriptions[source].settings.get(URL_SETTING, "") if source in schema.subscriptions else ""
+        return schema.format_settings(source)
+
+    def _schema_registry(self, source: Name) -> SchemaRegistry:
+        url = url_among(self._format_settings(source).values)
         return self._schema_registries.setdefault(url, SchemaRegistry(url))

@@ -3,20 +3,18 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from uuid import UUID, uuid4
+from uuid import uuid4
 
 from rollhouse.errors import EngineError
 from rollhouse.ingest.batch import Batch
-from rollhouse.ingest.formats import avro_reader, avro_schema, tagged_values
+from rollhouse.ingest.formats import avro_reader, avro_schema, schema_ids, tagged_values
 from rollhouse.ingest.formats.base import DecodeContext, Format
 from rollhouse.ingest.formats.json_events import JsonEvents
-from rollhouse.ingest.formats.schema_registry import URL_SETTING, SchemaId, UnusableSchemaError
+from rollhouse.ingest.formats.schema_ids import SchemaId
+from rollhouse.ingest.formats.schema_registry import URL_SETTINGS, UnusableSchemaError
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.faults import is_out_of_memory, is_transient
 
-_HEADER = b"__value_schema_id"
-_ID_SIZES = {0: 5, 1: 17}
-"""The size of a schema id, by its first byte. A number of four bytes follows a 0, and a GUID follows a 1."""
 _NOT_CONFLUENT = "the message is not Confluent Avro"
 _SYNC = b"rollhouse-avro-1"
 _END = uuid4().hex[:8].encode()
@@ -26,13 +24,13 @@ _END = uuid4().hex[:8].encode()
 class AvroConfluent(Format):
     name = "AvroConfluent"
     kafka_names = ("avroconfluent",)
-    kafka_settings = (URL_SETTING,)
+    kafka_settings = URL_SETTINGS
     is_text = False
 
     def decode(self, batch: Batch, context: DecodeContext) -> JsonEvents:
         events, registry = JsonEvents.of(batch), context.schema_registry()
         decoded: dict[int, bytes] = {}
-        for id, bodies in _bodies_by_schema(events, _header_ids(batch)).items():
+        for id, bodies in _bodies_by_schema(events, schema_ids.header_ids(batch)).items():
             try:
                 schema = avro_schema.rewritten(
                     registry.schemas(id), context.column_types, is_from_connect=context.is_from_connect
@@ -55,21 +53,6 @@ class AvroConfluent(Format):
         return events
 
 
-def _header_ids(batch: Batch) -> dict[int, bytes]:
-    """Return the schema id of each message that has one in a header. The last such header counts, as it does in Java.
-
-    Dead letters keep the virtual columns, so a retry finds the same headers.
-    """
-    if not batch.virtual:
-        return {}
-    all_names = batch.virtual("_headers.name", range(len(batch.messages)))
-    rows = [row for row, names in enumerate(all_names) if _HEADER in names]
-    return {
-        row: dict(zip(all_names[row], values, strict=True))[_HEADER]
-        for row, values in zip(rows, batch.virtual("_headers.value", rows), strict=True)
-    }
-
-
 def _bodies_by_schema(events: JsonEvents, header_ids: Mapping[int, bytes]) -> dict[SchemaId, dict[int, bytes]]:
     """Return the Avro bytes of each row under its schema's id, which is in a header or else starts the message."""
     found: dict[bytes, dict[int, bytes]] = defaultdict(dict)
@@ -78,13 +61,13 @@ def _bodies_by_schema(events: JsonEvents, header_ids: Mapping[int, bytes]) -> di
             continue
         header = header_ids.get(row)
         start = header or message
-        if (size := _ID_SIZES.get(start[0])) and len(start) >= size:
+        if (size := schema_ids.ID_SIZES.get(start[0])) and len(start) >= size:
             found[start[:size]][row] = message if header else message[size:]
         elif header:
-            events.reject(row, _NOT_CONFLUENT, f"its header {_HEADER.decode()} does not hold a schema id")
+            events.reject(row, _NOT_CONFLUENT, schema_ids.BAD_HEADER)
         else:
-            events.reject(row, _NOT_CONFLUENT, "it has no schema id, at its start or in a header")
-    return {UUID(bytes=id[1:]) if id[0] else int.from_bytes(id): bodies for id, bodies in found.items()}
+            events.reject(row, _NOT_CONFLUENT, schema_ids.NO_ID)
+    return {schema_ids.schema_id(id): bodies for id, bodies in found.items()}
 
 
 def _read_in_engine(

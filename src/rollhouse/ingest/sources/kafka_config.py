@@ -6,7 +6,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaException
 
-from rollhouse.errors import Problem, SettingsError
+from rollhouse.errors import Problem, SchemaError, SettingsError
 from rollhouse.ingest.batch import Layout
 from rollhouse.ingest.formats import registry as formats
 from rollhouse.ingest.formats.base import Format
@@ -50,6 +50,9 @@ def check_formats(schema: Schema) -> Iterator[Problem]:
         try:
             layout_of(subscription)
             _format_of(subscription).check_table(schema.pipeline.tables[name])
+            _format_of(subscription).check_settings(schema.format_settings(name))
+        except SchemaError as error:
+            yield from error.problems
         except ValueError as error:
             yield schema.places[name].problem(str(error))
 
