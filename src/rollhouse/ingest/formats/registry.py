@@ -6,7 +6,17 @@ from pathlib import Path
 
 from rollhouse.errors import EngineError, InputError, WarehouseError
 from rollhouse.ingest.batch import Layout
-from rollhouse.ingest.formats import arrow_ipc, avro, delimited, json_compact, json_each_row, native, parquet, values
+from rollhouse.ingest.formats import (
+    arrow_ipc,
+    avro,
+    delimited,
+    json_compact,
+    json_each_row,
+    native,
+    parquet,
+    protobuf,
+    values,
+)
 from rollhouse.ingest.formats.base import Chunk, Format, Input
 from rollhouse.ingest.formats.text import TextFormat
 
@@ -16,6 +26,9 @@ FORMATS: list[Format] = [
     delimited.Csv(),
     delimited.Tsv(),
     avro.AvroConfluent(),
+    protobuf.ProtobufSingle(),
+    protobuf.Protobuf(),
+    protobuf.ProtobufConfluent(),
     parquet.Parquet(),
     arrow_ipc.ArrowIpc(),
     native.Native(),
