@@ -39,13 +39,13 @@ def _cluster():
 
 
 @contextmanager
-def topic(lines, partitions=PARTITIONS):
-    """Apache Kafka, with `lines` waiting in its topic `events`."""
+def topic(lines, partitions=PARTITIONS, name="events"):
+    """Apache Kafka, with `lines` waiting in its topic `name`."""
     with closing(Topics(_cluster().address)) as broker:
-        broker.create_topic("events", partitions)
+        broker.create_topic(name, partitions)
         producer = Producer({"bootstrap.servers": broker.address, "log_level": 0})
         for n, line in enumerate(lines):
-            producer.produce("events", line, partition=n % partitions)
+            producer.produce(name, line, partition=n % partitions)
             if n % 50_000 == 0:
                 producer.flush()
         producer.flush()
@@ -74,16 +74,16 @@ def wait_for_rollhouse(folder, count):
     wait_until(lambda: not any(folder.glob(".rollhouse/engine/store/*/*/detached/*")), every=0.002)
 
 
-def drain(folder, count):
+def drain(folder, count, clock=lambda process: time.perf_counter()):
     """Returns the seconds from creating the consumer of the table `queue` until `count` messages are stored."""
     apart(_switch, folder, "pause")
     with running(folder) as process, ThreadPoolExecutor(1) as pool:
         port_of(process)
         pool.submit(apart, _switch, folder, "resume")
         process.stderr.readline()  # It says that it is about to connect.
-        started = time.perf_counter()
+        started = clock(process)
         wait_for_rollhouse(folder, count)
-        return time.perf_counter() - started
+        return clock(process) - started
 
 
 def _switch(folder, command):

@@ -61,9 +61,10 @@ def as_json_lines(
     for row, numbers in unknown.items():
         if not parsed.messages[row].ListFields():
             writer.faults.setdefault(row, f"{type.full_name} has none of its fields, such as number {numbers[0]}")
-    if unknown:
+    if unknown := {row: numbers for row, numbers in unknown.items() if row not in writer.faults}:
         # No column takes this member, so it is reported, or refused, like any other unknown field.
-        name = f"unknown to {type.name}: number {min(min(each) for each in unknown.values())}"
+        firsts = sorted(set(map(min, unknown.values())))
+        name = f"unknown to {type.name}: number {' or '.join(map(str, firsts[:5]))}{' or another' * bool(firsts[5:])}"
         members[name] = texts.of([b"true" if row in unknown else None for row in range(len(bodies))])
     return Written(texts.objects(members, len(bodies), b"\n"), writer.faults)
 
