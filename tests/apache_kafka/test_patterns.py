@@ -8,8 +8,8 @@ from rollhouse.errors import ChangeRefusedError
 pytestmark = pytest.mark.apache_kafka
 
 
-@pytest.mark.both
-def test_topics_come_and_go(serve, broker, monkeypatch):
+@pytest.mark.parametrize("target", ["server"], indirect=True)
+def test_topics_come_and_go_for_a_member_of_the_group(serve, broker, monkeypatch):
     monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
     bets = make_bets(60)
 

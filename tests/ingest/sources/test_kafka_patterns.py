@@ -1,6 +1,7 @@
 import pytest
 from support import assert_bets_exact, bets_schema, count, kafka_engine, lines, make_bets, produce, wait_for
 
+import rollhouse
 from rollhouse.project.kafka_tables import Subscription
 from rollhouse.sql.quoting import Name
 
@@ -24,7 +25,7 @@ def test_a_pattern_matches_from_the_start_and_internal_topics_only_on_purpose(pa
 
 
 @pytest.mark.embedded
-def test_new_topics_are_read_from_their_start_once_through_a_kill(serve, start, broker, monkeypatch):
+def test_new_topics_are_read_from_their_start_once_through_a_kill(serve, start, broker, tmp_path, monkeypatch):
     """The topics have the same partition numbers, and share batches."""
     monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
     bets = make_bets(900)
@@ -43,8 +44,8 @@ def test_new_topics_are_read_from_their_start_once_through_a_kill(serve, start, 
     produce(broker, "events.de", lines(bets[600:700]))
     run.kill()
     create("events.jp", bets[700:])
-    assert house.status().sources[0].lag == 900 - count(house, "archive")
-    house.close()
+    with rollhouse.open(tmp_path) as alone:
+        assert alone.status().sources[0].lag == 900 - count(alone, "archive")
     start()
     wait_for(lambda: count(house, "archive"), 900)
     assert_bets_exact(house, bets)

@@ -30,7 +30,7 @@ class AvroConfluent(Format):
     def decode(self, batch: Batch, context: DecodeContext) -> JsonEvents:
         events, registry = JsonEvents.of(batch), context.schema_registry()
         decoded: dict[int, bytes] = {}
-        for id, bodies in _bodies_by_schema(events, schema_ids.header_ids(batch)).items():
+        for id, bodies in _bodies_by_schema(events, schema_ids.header_ids(batch, range(len(batch.messages)))).items():
             try:
                 schema = avro_schema.rewritten(
                     registry.schemas(id), context.column_types, is_from_connect=context.is_from_connect

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import pyarrow as pa
@@ -11,25 +10,40 @@ from google.protobuf.descriptor import Descriptor
 
 from rollhouse.errors import SchemaError, WarehouseError
 from rollhouse.ingest.batch import MAX_EVENT_BYTES, TOMBSTONE, Batch, Event, Rejection
-from rollhouse.ingest.formats import protobuf_columns, protobuf_schema, protobuf_texts, schema_ids
+from rollhouse.ingest.formats import protobuf_columns, protobuf_schema, schema_ids
+from rollhouse.ingest.formats import protobuf_frames as frames
+from rollhouse.ingest.formats import protobuf_texts as texts
 from rollhouse.ingest.formats.base import DecodeContext
 from rollhouse.ingest.formats.events import TOO_LARGE
 from rollhouse.ingest.formats.json_events import JsonEvents
 from rollhouse.ingest.formats.lines import Lines
-from rollhouse.ingest.formats.protobuf_frames import Frame, delimited, frame_of
+from rollhouse.ingest.formats.protobuf_frames import Frame
 from rollhouse.ingest.formats.protobuf_json import MISFIT, as_json_lines
 from rollhouse.ingest.formats.protobuf_settings import Framing, ProtobufSettings
+from rollhouse.ingest.formats.protobuf_texts import Numbers
 from rollhouse.ingest.formats.schema_registry import UnusableSchemaError
 
 _NOT_CONFLUENT = "the message is not Confluent Protobuf"
 
 
-@dataclass
-class _Bodies:
-    """Protobuf messages of one type, and for each the number of the Kafka message that it is in."""
+class _Bodies(NamedTuple):
+    """Protobuf messages, and for each the number of the Kafka message that it is in."""
 
-    data: list[bytes] = field(default_factory=list)
-    messages: list[int] = field(default_factory=list)
+    data: pa.Array
+    messages: Numbers
+
+    def at(self, positions: Numbers, skipped: int = 0) -> "_Bodies":
+        """Return those at the ascending `positions`, less their first bytes."""
+        data = self.data if len(positions) == len(self.data) else self.data.take(positions)
+        return _Bodies(frames.after(data, skipped), self.messages[positions])
+
+    def where(self, condition: Numbers, skipped: int = 0) -> "_Bodies":
+        return self.at(numpy.flatnonzero(condition), skipped)
+
+
+def _together(parts: Sequence[_Bodies]) -> _Bodies:
+    data, messages = zip(*parts, _Bodies(texts.of([]), numpy.arange(0)), strict=True)
+    return _Bodies(pa.concat_arrays(data), numpy.concatenate(messages))
 
 
 class _Originals(dict[tuple[int, bytes], Event]):
@@ -52,31 +66,38 @@ class Decoding:
         """For each Kafka message with several Protobuf messages, each of these as if it had been sent alone."""
 
     def events(self) -> JsonEvents:
-        batch, with_oneofs = self._batch, self._settings.with_oneofs
-        groups = self._by_frame() if self._settings.framing is not Framing.LENGTHS else {None: self._delimited()}
-        written, numbers = [protobuf_texts.of([])], []
-        for frame, bodies in groups.items():
-            if not bodies.data:
-                continue
-            try:
-                type = self._type(frame)
-            except UnusableSchemaError as error:
-                self._faults |= dict.fromkeys(bodies.messages, error.args)
-                continue
-            places = protobuf_columns.places(type, self._context, with_oneofs=with_oneofs)
-            lines, faults = as_json_lines(type, bodies.data, places, with_oneofs=with_oneofs)
-            self._faults |= {bodies.messages[row]: (MISFIT, why) for row, why in faults.items()}
-            written.append(lines)
-            numbers += bodies.messages
-        texts = pa.concat_arrays(written)
-        if self._faults or len(groups) > 1:
-            order = numpy.argsort(messages := numpy.array(numbers, "int64"), kind="stable")
+        batch, values = self._batch, self._values()
+        groups: dict[Frame | None, list[_Bodies]] = defaultdict(list)
+        for frame, bodies in (
+            self._delimited(values) if self._settings.framing is Framing.LENGTHS else self._framed(values)
+        ):
+            groups[frame] += [bodies] if len(bodies.data) else []
+        lines, messages = _together([self._lines(frame, _together(parts)) for frame, parts in groups.items() if parts])
+        if self._faults or (numpy.diff(messages) < 0).any():
+            order = numpy.argsort(messages, kind="stable")
             order = order[~numpy.isin(messages[order], list(self._faults))]
-            texts, numbers = texts.take(order), messages[order].tolist()
+            lines, messages = lines.take(order), messages[order]
+        is_whole = numpy.array_equal(messages, numpy.arange(len(messages)))
+        numbers = range(len(messages)) if is_whole else messages.tolist()
         rejections = [Rejection(Event(n, batch.messages[n]), *fault) for n, fault in sorted(self._faults.items())]
-        events = JsonEvents(batch.layout, Lines(protobuf_texts.concatenated(texts)), numbers)
+        events = JsonEvents(batch.layout, Lines(texts.concatenated(lines)), numbers)
         events.rejections, events.originals = [*batch.rejections, *rejections], self._originals(events)
         return events
+
+    def _lines(self, frame: Frame | None, bodies: _Bodies) -> _Bodies:
+        """Return the JSON line of each of `bodies`. That of a rejected message is of no use."""
+        try:
+            type, with_oneofs = self._type(frame), self._settings.with_oneofs
+        except UnusableSchemaError as error:
+            self._reject(bodies.messages, *error.args)
+            return _together([])
+        places = protobuf_columns.places(type, self._context, with_oneofs=with_oneofs)
+        lines, faults = as_json_lines(type, bodies.data, places, with_oneofs=with_oneofs)
+        self._faults |= {int(bodies.messages[row]): (MISFIT, why) for row, why in faults.items()}
+        return _Bodies(lines, bodies.messages)
+
+    def _reject(self, messages: Numbers, *fault: str) -> None:
+        self._faults |= dict.fromkeys(messages.tolist(), fault)
 
     def _originals(self, events: JsonEvents) -> _Originals:
         found, parts = _Originals(self._batch.messages), {n: iter(each) for n, each in self._parts.items()}
@@ -85,56 +106,51 @@ class Decoding:
                 found[n, line] = Event(n, next(parts[n]))
         return found
 
-    def _values(self) -> Iterator[tuple[int, bytes]]:
-        """Yield each Kafka message, less the bytes to skip. An empty one counts: all its fields have their defaults."""
-        skipped = self._settings.skipped_bytes
-        for n, message in enumerate(self._batch.messages):
-            if message is TOMBSTONE:
-                continue
-            if skipped <= len(message) <= MAX_EVENT_BYTES:
-                yield n, message[skipped:] if skipped else message
-            else:
-                self._faults[n] = (
-                    (MISFIT, "it ends within the bytes to skip") if len(message) < skipped else (TOO_LARGE,)
-                )
+    def _values(self) -> _Bodies:
+        """Return the Kafka messages, less the bytes to skip. An empty one counts: its fields have their defaults."""
+        sent, skipped = self._batch.messages, self._settings.skipped_bytes
+        values = _Bodies(texts.of(list(sent)), numpy.arange(len(sent)))
+        sizes, is_event = frames.sizes(values.data), numpy.ones(len(sent), "bool")
+        is_event[[n for n in numpy.flatnonzero(sizes == 0).tolist() if sent[n] is TOMBSTONE]] = False
+        is_short, is_long = is_event & (sizes < skipped), sizes > MAX_EVENT_BYTES
+        self._reject(values.messages[is_short], MISFIT, "it ends within the bytes to skip")
+        self._reject(values.messages[is_long], TOO_LARGE)
+        return values.where(is_event & ~is_short & ~is_long, skipped)
 
-    def _delimited(self) -> _Bodies:
-        found = _Bodies()
-        for n, value in self._values():
-            if value and value[0] == len(value) - 1 < 0x80:
-                found.data.append(value[1:])
-                found.messages.append(n)
-            elif (spans := delimited(value)) is None:
+    def _delimited(self, values: _Bodies) -> Iterator[tuple[Frame | None, _Bodies]]:
+        length_sizes = frames.length_sizes(values.data)
+        yield from ((None, values.where(length_sizes == size, size)) for size in (1, 2))
+        others, data, messages = values.where(length_sizes == 0), [], []
+        for n, value in zip(others.messages.tolist(), others.data.to_pylist(), strict=True):
+            if (spans := frames.delimited(value)) is None:
                 hint = "if no length comes before each message, set kafka_format = 'ProtobufSingle'"
                 self._faults[n] = "the message is not length-delimited Protobuf", hint
-            else:
-                found.data += [value[start:end] for _, start, end in spans]
-                found.messages += [n] * len(spans)
-                if len(spans) > 1:
-                    skipped = self._batch.messages[n][: self._settings.skipped_bytes]
-                    self._parts[n] = [skipped + value[length:end] for length, _, end in spans]
-        return found
-
-    def _by_frame(self) -> dict[Frame | None, _Bodies]:
-        headers = schema_ids.header_ids(self._batch)
-        groups: dict[Frame | None, _Bodies] = defaultdict(_Bodies)
-        start, last = b"", _Bodies()  # Most messages have the frame of the one before.
-        for n, value in self._values():
-            header = headers.get(n)
-            first = header or value
-            if not (header or (value and value[0] in schema_ids.ID_SIZES)):
-                group = groups[None]
-            elif start and first.startswith(start):
-                group = last
-            elif found := frame_of(first):
-                group = last = groups[found[0]]
-                start = first[: found[1]]
-            else:
-                self._faults[n] = _NOT_CONFLUENT, schema_ids.BAD_HEADER if header else "its frame is broken"
                 continue
-            group.data.append(value[len(start) :] if group is last and not header else value)
-            group.messages.append(n)
-        return groups
+            data += [value[start:end] for _, start, end in spans]
+            messages += [n] * len(spans)
+            skipped = self._batch.messages[n][: self._settings.skipped_bytes]
+            self._parts[n] = [skipped + value[length:end] for length, _, end in spans]
+        yield None, _Bodies(texts.of(data), numpy.array(messages, "int64"))
+
+    def _framed(self, values: _Bodies) -> Iterator[tuple[Frame | None, _Bodies]]:
+        """Yield the messages by their frame, which is at their start, in a header, or missing."""
+        has_frame = frames.have_frames(values.data)
+        framed, bare = values.where(has_frame), values.where(~has_frame)
+        for frame, size, positions in frames.by_frame(framed.data):
+            if frame:
+                yield frame, framed.at(positions, size)
+            else:
+                self._reject(framed.messages[positions], _NOT_CONFLUENT, "its frame is broken")
+        is_confluent = self._settings.uses_registry or self._settings.framing is Framing.CONFLUENT
+        headers = schema_ids.header_ids(self._batch, bare.messages.tolist()) if is_confluent else {}
+        has_header = numpy.isin(bare.messages, list(headers))
+        with_header = bare.where(has_header)
+        for frame, _, positions in frames.by_frame(texts.of(list(headers.values()))):
+            if frame:
+                yield frame, with_header.at(positions)
+            else:
+                self._reject(with_header.messages[positions], _NOT_CONFLUENT, schema_ids.BAD_HEADER)
+        yield None, bare.where(~has_header)
 
     def _type(self, frame: Frame | None) -> Descriptor:
         """Return the type of the messages with `frame`, or raise UnusableSchemaError."""

@@ -48,9 +48,7 @@ class Written(NamedTuple):
     """For the messages whose line is not to be used, why."""
 
 
-def as_json_lines(
-    type: Descriptor, bodies: Sequence[bytes], places: Mapping[str, Place], *, with_oneofs: bool
-) -> Written:
+def as_json_lines(type: Descriptor, bodies: pa.Array, places: Mapping[str, Place], *, with_oneofs: bool) -> Written:
     """Return an event with the members in `places` for each of `bodies`."""
     parsed = parse(type, bodies)
     writer = _Writer(parsed.has_unknown_fields, with_oneofs)

@@ -4,17 +4,19 @@ Under the declared schema it would cut a number to 32 bits, and set aside one th
 are parsed as 64 bits, strings as bytes, and maps as their entries, to be checked later.
 """
 
-from collections.abc import Sequence
 from functools import lru_cache
-from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy
+import pyarrow as pa
 from google.protobuf import message_factory
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
+
+from rollhouse.ingest.formats import protobuf_frames, protobuf_texts
 
 _WIDER: dict[int, Any] = {
     Field.TYPE_INT32: Field.TYPE_INT64,
@@ -39,16 +41,16 @@ def attribute(field: FieldDescriptor) -> str:
     return f"f{field.number}"
 
 
-def parse(type: Descriptor, bodies: Sequence[bytes]) -> Parsed:
+def parse(type: Descriptor, bodies: pa.Array) -> Parsed:
     """Parse all `bodies` in one call, as the items of one list. If that fails, parse each by itself."""
     list_class, message_class = _classes(type)
-    sizes = list(map(len, bodies))
-    starts = {size: b"\x0a" + _varint(size) for size in set(sizes)}
-    data = b"".join(chain.from_iterable(zip(map(starts.__getitem__, sizes), bodies, strict=True)))
+    sizes = protobuf_frames.sizes(bodies)
+    starts = protobuf_texts.looked_up(sizes, {size: b"\x0a" + _varint(size) for size in numpy.unique(sizes).tolist()})
+    data = protobuf_texts.concatenated(protobuf_texts.joined(starts, bodies))
     try:
         whole = list_class.FromString(data)
     except DecodeError:
-        each = [_parse_one(message_class, body) for body in bodies]
+        each = [_parse_one(message_class, body) for body in bodies.to_pylist()]
         broken = [n for n, message in enumerate(each) if message is None]
         return Parsed([message_class() if message is None else message for message in each], broken, True)
     size = whole.ByteSize()

@@ -1,5 +1,6 @@
 """Where Confluent's serializers put the id of a message's schema: in a header, or at the start of the value."""
 
+from collections.abc import Sequence
 from uuid import UUID
 
 from rollhouse.ingest.batch import Batch
@@ -17,16 +18,16 @@ def schema_id(data: bytes) -> SchemaId:
     return UUID(bytes=data[1:]) if data[0] else int.from_bytes(data)
 
 
-def header_ids(batch: Batch) -> dict[int, bytes]:
-    """Return the schema id of each message that has one in a header. The last such header counts, as it does in Java.
+def header_ids(batch: Batch, among: Sequence[int]) -> dict[int, bytes]:
+    """Return the schema ids that the messages `among` have in a header. The last such header counts, as in Java.
 
     Dead letters keep the virtual columns, so a retry finds the same headers.
     """
     if not batch.virtual:
         return {}
-    all_names = batch.virtual("_headers.name", range(len(batch.messages)))
-    rows = [row for row, names in enumerate(all_names) if HEADER in names]
+    all_names = zip(among, batch.virtual("_headers.name", among), strict=True)
+    found = {row: names for row, names in all_names if HEADER in names}
     return {
-        row: dict(zip(all_names[row], values, strict=True))[HEADER]
-        for row, values in zip(rows, batch.virtual("_headers.value", rows), strict=True)
+        row: dict(zip(names, values, strict=True))[HEADER]
+        for (row, names), values in zip(found.items(), batch.virtual("_headers.value", list(found)), strict=True)
     }
