@@ -15,6 +15,7 @@ from rollhouse.ingest.formats import (
     json_each_row,
     native,
     parquet,
+    protobuf,
     raw_text,
     values,
 )
@@ -27,6 +28,9 @@ FORMATS: list[Format] = [
     delimited.Csv(),
     delimited.Tsv(),
     avro.AvroConfluent(),
+    protobuf.ProtobufSingle(),
+    protobuf.Protobuf(),
+    protobuf.ProtobufConfluent(),
     parquet.Parquet(),
     arrow_ipc.ArrowIpc(),
     native.Native(),
