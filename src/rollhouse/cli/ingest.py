@@ -25,7 +25,7 @@ def load(
         list[str] | None,
         typer.Argument(metavar="FILE", help="Files, folders or s3://bucket/prefix/*; - or none for standard input."),
     ] = None,
-    format: Annotated[str | None, typer.Option(help="csv, tsv, json or parquet. Detected by default.")] = None,
+    format: Annotated[str | None, typer.Option(help="csv, tsv, json, lines or parquet. Detected by default.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The text's encoding, such as cp1250.")] = None,
     header: Annotated[bool, typer.Option(help="Without a header, cells are the table's columns in order.")] = True,
     again: Annotated[bool, typer.Option("--again", help="Load content that has been loaded before.")] = False,

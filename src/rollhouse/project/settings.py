@@ -37,7 +37,7 @@ class SourceSettings(Section):
     files: Names = []
     """The files that `run` follows, as in `"in/*.csv"`, `"/var/log/app/**/*.log"` or `"s3://bucket/prefix/*"`."""
     format: str | None = None
-    """The format of its files, as for `load --format`. Detected if unset."""
+    """The format of its files, and of bodies of no known Content-Type, as for `load --format`. Detected if unset."""
     encoding: str | None = None
     """The encoding of its files. Detected if unset."""
     header: bool = True
@@ -95,7 +95,9 @@ class SourceSettings(Section):
         return encodings
 
     @model_validator(mode="after")
-    def _fits_its_envelope(self) -> "SourceSettings":
+    def _fits_its_envelope_and_reader(self) -> "SourceSettings":
+        if self.reader == "engine" and self.records:
+            raise ValueError("records needs Rollhouse's own reader")
         if self.envelope == "none":
             if self.encodings or self.primary_key:
                 raise ValueError('encodings and primary_key have no effect without envelope = "debezium"')

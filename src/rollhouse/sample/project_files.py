@@ -15,8 +15,6 @@ from rollhouse.sample.profile import YEARS
 from rollhouse.sample.reading import matcher_for
 from rollhouse.sql.engine import LocalEngine
 
-_MAPS_NESTED_FIELDS = True
-"""Whether `driver_id` gets an entry in `fields` for `driver.id`, which its name spells."""
 _MONTHLY_YEARS = 3
 """A sample that spans more years than this gets no partitions, as each load would write a part for every month."""
 _EVENTS = [("2026-03-01", "09:15:00", 1), ("2026-03-01", "23:59:59", 2), ("2026-03-02", "00:00:00", 4)]
@@ -92,7 +90,7 @@ def _mapped_fields(engine: LocalEngine, design: Design) -> Iterator[tuple[str, s
     names = [*dict.fromkeys(path[0] for path in paths.values())]
     first, last = matcher.match(names).fields, matcher.match(names[::-1]).fields
     for column, path in paths.items():
-        is_spelt = not _MAPS_NESTED_FIELDS and path[1:] and column == "_".join(path)
+        is_spelt = path[1:] and column == "_".join(path)
         if not (is_spelt or first.get(column) == last.get(column) == path):
             yield column, ".".join(path)
 

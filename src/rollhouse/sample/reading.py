@@ -1,9 +1,7 @@
 """Reading a sample, with the readers of `load`, into a table that has the text of every value."""
 
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +19,7 @@ from rollhouse.ingest.formats.events import Events
 from rollhouse.ingest.formats.lines import BOM, Lines
 from rollhouse.ingest.formats.schema_registry import SchemaRegistry
 from rollhouse.ingest.formats.text import TextFormat, read_blocks
+from rollhouse.ingest.sources.files.survey import Survey, unpacked
 from rollhouse.model.pipeline import Table
 from rollhouse.project.settings import SourceSettings
 from rollhouse.reports import Progress
@@ -30,7 +29,6 @@ from rollhouse.sample.wrapper import Wrapper, find_wrapper
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.statement import Statement
-from rollhouse.text_encoding import encoding_of, encoding_sample
 
 MOST_FIELDS = 2000
 _TOTALS = re.compile(rb'(?i)[\s",;|]*(grand total|totals?|sum|summe|gesamt|celkem|totale?):?"?\s*[,;\t|]')
@@ -57,8 +55,9 @@ def matcher_for(engine: LocalEngine, columns: Sequence[str], settings: SourceSet
 
 def read_sample(engine: LocalEngine, path: Path, given: SourceSettings, progress: Progress) -> Sample:
     """Fill `cells.TABLE` from the whole file. Raise InputError if any event in it is broken."""
-    start, size, detected = _survey(path)
-    format, encoding = formats.of_file(path.name, start, None), given.encoding or detected
+    survey = _survey(path)
+    format, size = formats.of_file(path.name, survey.start, None), survey.all.length
+    encoding = given.encoding or survey.encoding
     names, wrapper = _look_ahead(path, format, encoding, given.records)
     fields = {f"c{n}": name for n, name in enumerate(filter(None, names))}
     matcher = matcher_for(engine, [*fields] or ["c"], SourceSettings(fields=fields))
@@ -87,24 +86,14 @@ def read_sample(engine: LocalEngine, path: Path, given: SourceSettings, progress
     return sample
 
 
-def _survey(path: Path) -> tuple[bytes, int, str]:
-    """Return the first bytes, the size and the encoding of the file, once it is decompressed."""
+def _survey(path: Path) -> Survey:
     if not path.is_file():
         raise InputError("this is not a file" if path.exists() else "there is no such file")
-    try:
-        with xopen(path, "rb", threads=0) as stream:
-            start = stream.read(16)
-        with xopen(path, "rb", threads=0) as stream:
-            blocks = iter(lambda: stream.read(1 << 20) + stream.readline(1 << 20), b"")
-            encoding = encoding_of(encoding_sample(blocks))
-            for _ in blocks:
-                pass
-            size = stream.tell()
-    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
-        raise InputError(getattr(error, "strerror", None) or f"the file is damaged: {error}") from None
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    with unpacked(path) as stream:
+        survey = Survey(path, stream, lambda _: ())
+    if survey.start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError("this is a zip archive or a workbook; unpack it, or save it as CSV")
-    return start, size, encoding
+    return survey
 
 
 def _look_ahead(path: Path, format: Format, encoding: str, records: str | None) -> tuple[Sequence[str], Wrapper | None]:
