@@ -10,16 +10,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from rollhouse.errors import SettingsError, UnknownNameError
+from rollhouse.project.service_settings import AlertSettings, HttpSettings, QuerySettings
 from rollhouse.project.toml import Names, Seconds, Section, read_toml
 from rollhouse.sql.quoting import Name
 
 FILE = "rollhouse.toml"
 VERSION, DELETED = "_version", "_deleted"
 """The fields that an envelope adds to the row of a change event."""
-
-_SHORTENING = re.compile(
-    r"\w*overflow_mode\w*|limit|offset|skip_unavailable\w*|partial_result\w*|additional_\w+_filters?"
-)
 
 
 class Unique(Section):
@@ -74,6 +71,8 @@ class SourceSettings(Section):
     """The most Kafka messages in one batch."""
     batch_seconds: float = Field(default=0.01, ge=0, le=60)
     """The shortest time between two commits from Kafka under light traffic."""
+    max_silence: Seconds | None = None
+    """`status` reports a problem when no event has come for this long. Never if unset."""
     unique: Unique | None = None
     reader: Literal["rollhouse", "engine"] = "rollhouse"
     """On a server, who reads the Kafka topic. The engine's own reader is at least once."""
@@ -210,53 +209,6 @@ class TargetSettings(Section):
     """Values for this target, in the place of the project's."""
 
 
-class HttpSettings(Section):
-    """The HTTP server of `rollhouse run`."""
-
-    clickhouse_port: int | None = Field(default=None, ge=0, le=65535)
-    """A port on which to serve ClickHouse's own HTTP interface, usually 8123. None is served if unset."""
-    max_body_mb: int = Field(default=32, gt=0)
-    """The largest request body, before and after it is decompressed."""
-    max_waiting_mb: int = Field(default=128, gt=0)
-    """How much may wait for its commit before requests get 429."""
-    max_log_mb: int = Field(default=1024, gt=0)
-    """How much may wait on disk for one table before its requests with `wait=false` get 429."""
-    cors_origins: list[str] = []
-    """The web pages that may call the API, as in `["https://app.example.com"]`. `"*"` needs tokens."""
-
-    @field_validator("cors_origins")
-    @classmethod
-    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
-        origins = [origin.lower().rstrip("/") for origin in origins]
-        if wrong := [origin for origin in origins if not re.fullmatch(r"\*|\w+://[^/*]+", origin)]:
-            raise ValueError(f"{wrong[0]!r} is not an origin, such as https://app.example.com")
-        return origins
-
-
-class QuerySettings(Section):
-    """Limits for the queries of datasets, and of ClickHouse's clients."""
-
-    max_concurrent: int = Field(default=8, gt=0)
-    """How many queries over HTTP may run at once."""
-    max_seconds: float = Field(default=30, gt=0, le=86400)
-    """A query that takes longer is refused."""
-    max_rows: int = Field(default=100_000, gt=0)
-    """A dataset's query whose answer has more rows is refused."""
-    settings: dict[str, str | int | float | bool] = {}
-    """ClickHouse settings for these queries, as in `{ max_memory_usage = 2000000000 }`."""
-
-    @field_validator("settings")
-    @classmethod
-    def _never_partial(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        settings = {name.lower(): value for name, value in settings.items()}
-        for name, value in settings.items():
-            if not re.fullmatch(r"[a-z]\w*", name, re.ASCII):
-                raise ValueError(f"{name!r} is not the name of a setting")
-            if _SHORTENING.fullmatch(name) and value != "throw":
-                raise ValueError(f"{name} could pass off a part of an answer as the whole")
-        return settings
-
-
 class Settings(Section):
     """The settings of a project."""
 
@@ -282,6 +234,7 @@ class Settings(Section):
     """For each table, its renamed columns, as `new = "old"`."""
     http: HttpSettings = HttpSettings()
     queries: QuerySettings = QuerySettings()
+    alerts: AlertSettings = AlertSettings()
     sources: dict[str, SourceSettings] = {}
     targets: dict[str, TargetSettings] = {}
     aggregates: list[AggregateSettings] = []

@@ -136,6 +136,14 @@ class Journal(Storage):
         self.verdicts = Records(self, "verification", BY_TABLE, _fields(Verdict))
         self.last_scheduled_verify = Record[float](self, "warehouse", "verified")
 
+        # Operation
+        self.alerts = Records[str, dict[str, Any]](self, "alert", BY_TEXT)
+        """The problems whose start or end a webhook has been, or has yet to be, told of."""
+        self.last_backup = Record[tuple[float, str]](self, "warehouse", "backed up", tuple)
+        """The moment that the last backup holds, and where it went."""
+        self.restoring = Record[str](self, "warehouse", "restoring")
+        """The id of a backup that has not been restored to its end. The warehouse is of no use until it is."""
+
     def refresh(self) -> object:
         """Read what other processes have committed. The result changes when they may have changed the schema."""
         return None
