@@ -90,7 +90,7 @@ class Subscription:
         return sorted(
             topic
             for topic in topics
-            if any(each.search(topic) for each, is_internal in patterns if is_internal or not topic.startswith("_"))
+            if any(each.match(topic) for each, is_internal in patterns if is_internal or not topic.startswith("_"))
         )
 
     @classmethod

@@ -14,6 +14,7 @@ TOPICS = ["__consumer_offsets", "_schemas", "events", "events.de", "events.fr.1"
         (r"^events\..*", ["events.de", "events.fr.1"]),
         ("^events", ["events", "events.de", "events.fr.1", "eventsX"]),
         ("^events$", ["events"]),
+        (r"^eventsX|events\.de", ["events.de", "eventsX"]),
         ("^.*[[:digit:]]$", ["events.fr.1"]),
         ("^.*", TOPICS[2:]),
         ("^.*s$", ["events"]),
