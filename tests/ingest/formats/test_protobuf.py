@@ -1,9 +1,11 @@
 """Messages are made by Google's library and by Confluent's serializer, from classes that the product does not use."""
 
+import json
 import subprocess
 import sys
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from functools import partial
 
 import pytest
 from confluent_kafka import schema_registry as confluent
@@ -14,6 +16,12 @@ from mock_registry import register, running_registry
 from support import count, kafka_engine, produce, wait_for, write_files, write_project
 
 import rollhouse
+from rollhouse.ingest.field_matching import names_like
+from rollhouse.ingest.formats import protobuf_schema, protobuf_texts
+from rollhouse.ingest.formats.base import DecodeContext
+from rollhouse.ingest.formats.protobuf_columns import places
+from rollhouse.ingest.formats.protobuf_json import as_json_lines
+from rollhouse.sql.types import Type
 
 COMMON = 'syntax = "proto3"; package shop; message Buyer { string name = 1; optional uint32 tier = 2; }'
 ORDER = """syntax = "proto3";
@@ -48,6 +56,8 @@ message Order {
   map<int32, Buyer> by_seat = 20;
   Order parent = 21;
   string note = 22;
+  map<string, State> states = 23;
+  google.protobuf.ListValue list = 24;
 }"""
 OLD = """syntax = "proto2";
 message Old {
@@ -181,6 +191,58 @@ def test_values(serve, broker, tmp_path, order, types):
     assert_letters(house, "old", bad_olds)
 
 
+TEXT, NUMBER, ENUM = Type("String"), Type("UInt8"), Type("Enum8", (), (1, 0), ("NEW", "PAID"))
+STATES = {"states": {"a": "PAID", "value": 7}}
+
+
+@pytest.mark.parametrize(
+    ("columns", "sent", "expected"),
+    [
+        ([("items", TEXT)], {"items": [{"state": 5}]}, {"items": [{"sku": "", "state": 5}]}),
+        ([("list", TEXT)], {"list": [1, None]}, {"list": [1, None]}),
+        ([("list", Type("Array", (NUMBER,)))], {"list": [1, None]}, {"list": [1, None]}),
+        ([("items_qty", TEXT)], {"items": [{}]}, {"items.qty": [None]}),
+        ([("state", Type("Dynamic"))], {"state": 5}, {"state": 5}),
+        ([("state", Type("Variant", (ENUM, TEXT)))], {"state": 5}, "State does not name"),
+        ([("states_a", NUMBER)], STATES, {"states": {"a": 1, "value": 7}}),
+        ([("states.value", TEXT)], STATES, {"states": {"a": "PAID", "value": 7}}),
+        # The Enum would read PAID's number as NEW.
+        ([("state", ENUM), ("state", NUMBER)], {"state": "PAID"}, {"state": "PAID"}),
+        # These are the events under `records = "items"`.
+        ([("state", NUMBER)], {"items": [{"state": "PAID"}]}, {"items": [{"sku": "", "state": 1}]}),
+        ([("at", TEXT)], {"at": {"nanos": -1}}, "a Timestamp is out of range"),
+        ([("took", TEXT)], {"took": {"seconds": 1, "nanos": -1}}, "a Duration is out of range"),
+    ],
+)
+def test_a_value_is_written_for_all_the_columns_that_take_it(types, columns, sent, expected):
+    """`columns` has the field that each column wants, and its type."""
+
+    def column_types(fields):
+        paths = ((names_like(name, fields) or name.split("."), type) for name, type in columns)
+        return {tuple(path): type for path, type in paths if path[0] in fields}
+
+    Order = types["shop.Order"]
+    message = json_format.ParseDict(sent, Order()) if "list" in sent else Order(**sent)
+    context = DecodeContext(None, column_types, None, wanted_fields=[name for name, _ in columns])
+    bodies = protobuf_texts.of([message.SerializeToString()])
+    lines, faults = as_json_lines(
+        Order.DESCRIPTOR, bodies, partial(places, context=context, with_oneofs=False), with_oneofs=False
+    )
+    if isinstance(expected, str):
+        assert expected in faults[0]
+    else:
+        event = json.loads(lines[0].as_py())
+        assert (faults, {name: event.get(name) for name in expected}) == ({}, expected)
+
+
+def test_a_position_in_a_text_may_be_counted_with_or_without_maps():
+    text = 'syntax = "proto3"; message Outer { map<string, string> m = 1; message A {} message B {} }'
+    file = protobuf_schema.registered_file((("", text),))
+    for is_text, expected in {True: [["A"], ["A", "B"], ["B"]], False: [[], ["A"], ["B"]]}.items():
+        found = [protobuf_schema.types_at(file, [0, n], is_text=is_text) for n in range(3)]
+        assert [[each.name for each in types] for types in found] == expected
+
+
 def test_lengths_and_frames_with_a_file_that_is_then_corrected(serve, broker, tmp_path, order):
     one, two, three, large = order(id=1), order(id=2, note="x" * 200), order(id=3), order(id=300)
     bad = {
@@ -197,6 +259,8 @@ def test_lengths_and_frames_with_a_file_that_is_then_corrected(serve, broker, tm
         framed=[frame + one, *bad_frames, two, frame + three],
         skipping=[b"\3\0glue" + one],
     )
+    produce(broker, "framed", [other := order(id=4)], headers=[("__value_schema_id", b"\0\0\0\0\7\0")])
+    bad_frames[other] = "another Protobuf type"
     write_files(tmp_path, FILES)
     sql = """CREATE TABLE several_queue (id UInt8) ENGINE = Kafka('b', 'several', 'g', 'Protobuf', '', 'shop/order:shop.Order');
     CREATE MATERIALIZED VIEW several ENGINE = MergeTree ORDER BY id AS SELECT *, (_offset, id) AS o FROM several_queue;"""
@@ -207,6 +271,7 @@ def test_lengths_and_frames_with_a_file_that_is_then_corrected(serve, broker, tm
     assert stored(house, "several", 3) == stored(house, "framed", 3) == [(1,), (2,), (3,)]
     assert stored(house, "skipping", 1) == [(1,)]
     assert_letters(house, "several", bad)
+    wait_for(lambda: len([*house.dead_letters(source="framed_queue")]), len(bad_frames))
     assert_letters(house, "framed", bad_frames)
     assert "no effect" not in run.log
 
@@ -248,6 +313,7 @@ def test_confluents_serializer_and_schemas_as_text(serve, broker, types):
         body = b"\0\x0a\x04\x0a\x02Cy\x12\x07\x08\xea\x0f\x10\x03\x18\x01\x1a\x06\x0a\x02\xfb\x2e\x18\x02\x22\x016"
         later = framed(text, body, references=[{"name": "shop/common.proto", "subject": "common", "version": 1}])
         bad = {
+            later[:6] + b"\x1a\x0a\x18" + b"\xff" * 8 + b"\x7f": "Decimal.scale has a number that is out of",
             later[:5] + b"\2\6": "no message at [3]",
             framed("message {", b"\0"): "schema is not valid",
             framed('"long"', b"\0", schemaType="AVRO"): "written with Avro, not with Protobuf",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -91,7 +92,7 @@ class Decoding:
         except UnusableSchemaError as error:
             self._reject(bodies.messages, *error.args)
             return _together([])
-        places = protobuf_columns.places(type, self._context, with_oneofs=with_oneofs)
+        places = partial(protobuf_columns.places, context=self._context, with_oneofs=with_oneofs)
         lines, faults = as_json_lines(type, bodies.data, places, with_oneofs=with_oneofs)
         self._faults |= {int(bodies.messages[row]): (MISFIT, why) for row, why in faults.items()}
         return _Bodies(lines, bodies.messages)
@@ -141,8 +142,7 @@ class Decoding:
                 yield frame, framed.at(positions, size)
             else:
                 self._reject(framed.messages[positions], _NOT_CONFLUENT, "its frame is broken")
-        is_confluent = self._settings.uses_registry or self._settings.framing is Framing.CONFLUENT
-        headers = schema_ids.header_ids(self._batch, bare.messages.tolist()) if is_confluent else {}
+        headers = schema_ids.header_ids(self._batch, bare.messages.tolist())
         has_header = numpy.isin(bare.messages, list(headers))
         with_header = bare.where(has_header)
         for frame, _, positions in frames.by_frame(texts.of(list(headers.values()))):
@@ -156,11 +156,16 @@ class Decoding:
         """Return the type of the messages with `frame`, or raise UnusableSchemaError."""
         settings = self._settings
         if frame and settings.uses_registry:
-            file = protobuf_schema.registered_file(self._context.schema_registry().named_schemas(frame.id, "PROTOBUF"))
+            schemas = self._context.schema_registry().named_schemas(frame.id, "PROTOBUF")
+            file = protobuf_schema.registered_file(schemas)
             if isinstance(file, UnusableSchemaError):
                 raise UnusableSchemaError(*file.args)
-            if type := protobuf_schema.type_at(file, frame.indexes):
-                return type
+            types = protobuf_schema.types_at(file, frame.indexes, is_text=protobuf_schema.is_text(schemas[-1][1]))
+            if len(types) == 1:
+                return types[0]
+            if types:
+                detail = f"in schema {frame.id}, {list(frame.indexes)} is {' or '.join(each.name for each in types)}"
+                raise UnusableSchemaError("the message's frame may mean two Protobuf types", detail)
             raise UnusableSchemaError(MISFIT, f"schema {frame.id} has no message at {list(frame.indexes)}")
         if not frame and settings.uses_registry and not settings.schema:
             raise UnusableSchemaError(_NOT_CONFLUENT, schema_ids.NO_ID)

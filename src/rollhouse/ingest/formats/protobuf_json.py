@@ -5,7 +5,7 @@ It goes field by field, and takes each from all the messages at once, so no Pyth
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
-from functools import reduce
+from functools import cache, reduce
 from itertools import chain, compress
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -17,9 +17,10 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from rollhouse.ingest.formats import protobuf_texts as texts
-from rollhouse.ingest.formats.protobuf_columns import Place, member_names
+from rollhouse.ingest.formats.protobuf_columns import Place, is_map, member_names
 from rollhouse.ingest.formats.protobuf_parser import attribute, parse
 from rollhouse.ingest.formats.protobuf_texts import Numbers
+from rollhouse.sql.types import Type
 
 MISFIT = "the message does not fit its Protobuf schema"
 
@@ -38,6 +39,10 @@ _NUMBERS: dict[int, tuple[str, range | None]] = {
 _WRAPPERS = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String", "Bytes", "List")
 _ONE_VALUE = {*(f"google.protobuf.{each}Value" for each in _WRAPPERS), "google.protobuf.Struct", "google.type.Decimal"}
 """The types that stand for their one field."""
+_JSON = ("google.protobuf.Struct", "google.protobuf.ListValue", "google.protobuf.Value")
+_AS_JSON = Place((((), Type("JSON")),))
+_KEEP_TEXT = {"String", "FixedString", "JSON", "Dynamic", "Variant"}
+"""The columns that would store a remark about a value as if it were the value."""
 _MOST_DECIMAL_BYTES = 1024
 
 
@@ -48,14 +53,18 @@ class Written(NamedTuple):
     """For the messages whose line is not to be used, why."""
 
 
-def as_json_lines(type: Descriptor, bodies: pa.Array, places: Mapping[str, Place], *, with_oneofs: bool) -> Written:
-    """Return an event with the members in `places` for each of `bodies`."""
+Places = Callable[[Descriptor], Mapping[str, Place]]
+"""Given a type of message, returns the members that its events have."""
+
+
+def as_json_lines(type: Descriptor, bodies: pa.Array, places: Places, *, with_oneofs: bool) -> Written:
+    """Return an event for each of `bodies`."""
     parsed = parse(type, bodies)
-    writer = _Writer(parsed.has_unknown_fields, with_oneofs)
+    writer = _Writer(parsed.has_unknown_fields, with_oneofs, cache(places))
     writer.faults |= dict.fromkeys(parsed.broken, f"its bytes are not a whole {type.full_name}")
     messages = _Values(parsed.messages, numpy.arange(len(bodies)))
     unknown = writer.check(type, messages)
-    members = {name: writer.at_path(type, name.split("."), messages, place) for name, place in places.items()}
+    members = writer.event_members(type, messages)
     for row, numbers in unknown.items():
         if not parsed.messages[row].ListFields():
             writer.faults.setdefault(row, f"{type.full_name} has none of its fields, such as number {numbers[0]}")
@@ -88,9 +97,13 @@ class _Values(NamedTuple):
 
 
 class _Writer:
-    def __init__(self, has_unknown_fields: bool, with_oneofs: bool) -> None:
-        self._has_unknown_fields, self._with_oneofs = has_unknown_fields, with_oneofs
+    def __init__(self, has_unknown_fields: bool, with_oneofs: bool, places: Places) -> None:
+        self._has_unknown_fields, self._with_oneofs, self._places = has_unknown_fields, with_oneofs, places
         self.faults: dict[int, str] = {}
+
+    def event_members(self, type: Descriptor, messages: _Values) -> dict[str, pa.Array]:
+        places = self._places(type)
+        return {name: self.at_path(type, name.split("."), messages, place) for name, place in places.items()}
 
     def check(self, type: Descriptor, messages: _Values) -> dict[int, list[int]]:
         """Find required fields that are missing, and fields in another encoding. Return each row's unknown numbers."""
@@ -124,10 +137,14 @@ class _Writer:
 
         if field.is_repeated:
             items, lengths = self._items(field, messages)
-            if inner and _is_map(inner) and not path[1:] and place.kind not in ("Array", "Nested"):
-                return texts.lists(self._entries(inner, items, place.map_value), lengths, b"{}")
-            return texts.lists(texts.or_else(write(items, place.item), place.item.zero), lengths)
-        if not field.has_presence or _is_map(type):
+            if inner and is_map(inner) and not path[1:] and not place.is_list:
+                return texts.lists(self._entries(inner, items, place.member(None)), lengths, b"{}")
+            if inner and items.values and not path[1:] and not place.uses and self._may_be_records(inner):
+                self.check(inner, items)
+                return texts.lists(texts.objects(self.event_members(inner, items), len(items.values)), lengths)
+            found = write(items, place.item)
+            return texts.lists(texts.or_else(found, place.item.zero) if path[1:] and place.is_list else found, lengths)
+        if not field.has_presence or is_map(type):
             return write(messages.get(field), place)
         is_set = messages.has(field)
         found = texts.spread(write(messages.only(is_set).get(field), place), is_set)
@@ -135,12 +152,16 @@ class _Writer:
             return texts.or_else(found, write(_default(field), place)[0].as_py())
         return found
 
+    def _may_be_records(self, type: Descriptor) -> bool:
+        """A list that no column takes is of use only to the setting `records`, which makes each item an event."""
+        return type.full_name not in _JSON and any(place.uses for place in self._places(type).values())
+
     def _items(self, field: Field, messages: _Values) -> tuple[_Values, Numbers]:
         """Return the items of a repeated field, and how many each message has. In a map, a key's last entry counts."""
         lists = messages.get(field)
         lengths = lists.each(len, "int64")
         items = _Values(list(chain.from_iterable(lists.values)), messages.rows.repeat(lengths))
-        if field.message_type and _is_map(field.message_type) and lengths.max(initial=0) > 1:
+        if field.message_type and is_map(field.message_type) and lengths.max(initial=0) > 1:
             owners = numpy.arange(len(lengths)).repeat(lengths)
             keys = zip(owners.tolist(), items.get(field.message_type.fields_by_number[1]).values, strict=True)
             if len(last := dict(zip(keys, range(len(owners)), strict=True))) < len(owners):
@@ -165,14 +186,20 @@ class _Writer:
         numbers = self._numbers(field, values)
         if field.type == Field.TYPE_BOOL:
             return texts.choose(numbers != 0, b"true", b"false")
-        if not field.enum_type or (place.column and (place.column.is_number or place.kind == "Bool")):
+        columns = place.columns
+        if not field.enum_type or (columns and all(each.is_number or each.bare.name == "Bool" for each in columns)):
             return texts.numbers(numbers)
         names = {each.number: f'"{each.name}"'.encode() for each in reversed(field.enum_type.values)}
         if not (found := texts.looked_up(numbers, names)).null_count:
             return found
-        # An Enum column would take a number for one of its own.
-        unnamed = f'"<{field.enum_type.name} has no value '.encode(), texts.numbers(numbers), b'>"'
-        return texts.or_else(found, unnamed[1] if place.kind == "String" else texts.joined(*unnamed))
+        # An Enum would take a number for one of its own. It refuses a remark, but a column for text would keep that.
+        if columns and all(map(_keeps_numbers, columns)):
+            return texts.or_else(found, texts.numbers(numbers))
+        if place.kinds & _KEEP_TEXT:
+            is_unnamed = found.is_null().to_numpy(zero_copy_only=False)
+            self._reject(values, is_unnamed, f"{field.full_name} has a value that {field.enum_type.name} does not name")
+        remark = f'"<{field.enum_type.name} has no value '.encode(), texts.numbers(numbers), b'>"'
+        return texts.or_else(found, texts.joined(*remark))
 
     def _numbers(self, field: Field, values: _Values) -> Numbers:
         dtype, allowed = _NUMBERS[field.cpp_type]
@@ -194,8 +221,8 @@ class _Writer:
 
     def _messages(self, type: Descriptor, messages: _Values, place: Place) -> pa.Array:
         self.check(type, messages)
-        is_by_fields = place.kind == "Tuple" or place.deeper
-        is_json = type.full_name in ("google.protobuf.Struct", "google.protobuf.ListValue", "google.protobuf.Value")
+        is_by_fields = "Tuple" in place.kinds or place.deeper
+        is_json = type.full_name in _JSON
         if (is_json or not is_by_fields) and (found := self._well_known(type, messages, place)) is not None:
             return found
         names = member_names(type, self._with_oneofs)
@@ -210,13 +237,15 @@ class _Writer:
 
         match type.full_name, [field.name for field in type.fields]:
             case name, [only] if name in _ONE_VALUE:
-                return self.at_path(type, [only], messages, place)
-            case "google.protobuf.Timestamp", ["seconds", "nanos"]:
-                return texts.timestamps(*numbers("seconds", "nanos"))
-            case "google.protobuf.Duration", ["seconds", "nanos"]:
-                return texts.durations(*numbers("seconds", "nanos"))
+                return self.at_path(type, [only], messages, _AS_JSON if name in _JSON else Place())
+            case "google.protobuf.Timestamp" | "google.protobuf.Duration", ["seconds", "nanos"]:
+                write = texts.timestamps if type.name == "Timestamp" else texts.durations
+                found, is_valid = write(*numbers("seconds", "nanos"))
+                if place.kinds & _KEEP_TEXT:
+                    self._reject(messages, ~is_valid, f"a {type.name} is out of range")
+                return found
             case "google.protobuf.Value", ["null_value", *kinds]:
-                return reduce(texts.or_else, (self.at_path(type, [kind], messages, Place()) for kind in kinds))
+                return reduce(texts.or_else, (self.at_path(type, [kind], messages, _AS_JSON) for kind in kinds))
             case "google.type.Date", ["year", "month", "day"]:
                 days = zip(*numbers("year", "month", "day"), strict=True)
                 return texts.of(list(map(b'"%04d-%02d-%02d"'.__mod__, days)))
@@ -224,7 +253,7 @@ class _Writer:
                 digits, [scales] = messages.get(type.fields[0]), numbers("scale")
                 is_long = digits.each(len, "int64") > _MOST_DECIMAL_BYTES
                 self._reject(digits, is_long, f"a decimal has more than {_MOST_DECIMAL_BYTES} bytes")
-                return texts.of(list(map(_decimal, digits.values, scales.tolist())))
+                return texts.of(list(map(_decimal, digits.values, scales.clip(_INT32.start, _INT32.stop).tolist())))
         return None
 
     def _reject(self, values: _Values, is_wrong: Numbers, why: str) -> None:
@@ -232,9 +261,10 @@ class _Writer:
             self.faults.setdefault(row, why)
 
 
-def _is_map(type: Descriptor) -> bool:
-    """Tell whether `type` is that of the entries of a map."""
-    return bool(type.GetOptions().map_entry)
+def _keeps_numbers(column: Type) -> bool:
+    """Tell whether `column` stores a number as that number, wherever inside it that goes."""
+    plain = (*_KEEP_TEXT, "Bool", "Array", "Map", "Tuple")  # The name of a JSON with typed paths is not among them.
+    return all(each.is_number or each.name in plain for each in column.walk())
 
 
 def _default(field: Field) -> _Values:

@@ -61,14 +61,28 @@ def registered_file(schemas: tuple[tuple[str, str], ...]) -> FileDescriptor | Un
         return UnusableSchemaError("the message's Protobuf schema is not valid", str(error).partition("\n")[0])
 
 
-def type_at(file: FileDescriptor, indexes: Sequence[int]) -> Descriptor | None:
-    """Return the message at a position in `file`. Each index after the first chooses among the nested messages."""
+@lru_cache(256)
+def is_text(schema: str) -> bool:
+    """Tell whether the registry gave `schema` as the text of a .proto file, and not as a descriptor."""
+    return _serialized(_UNNAMED, schema) is None
+
+
+def types_at(file: FileDescriptor, indexes: Sequence[int], *, is_text: bool) -> list[Descriptor]:
+    """Return the messages that a position in `file` may mean. Each index after the first chooses a nested message.
+
+    A text does not show whether its producer counts the entry types of maps. No message has such a type itself.
+    """
+    found = [_type_at(file, indexes, counts_maps) for counts_maps in ((True, False) if is_text else (True,))]
+    return [each for each in dict.fromkeys(found) if each and not each.GetOptions().map_entry]
+
+
+def _type_at(file: FileDescriptor, indexes: Sequence[int], counts_maps: bool) -> Descriptor | None:
     found, choices = None, _in_order(file)
     for index in indexes:
         if not 0 <= index < len(choices):
             return None
         found = choices[index]
-        choices = list(found.nested_types)
+        choices = [each for each in found.nested_types if counts_maps or not each.GetOptions().map_entry]
     return found
 
 

@@ -1,4 +1,4 @@
-"""Writing many values as JSON at once. Each function returns an Arrow array of texts, in which null means missing."""
+"""Writing many values as JSON at once. The result is an Arrow array of texts, in which null means missing."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -62,18 +62,20 @@ def strings(values: pa.Array) -> pa.Array:
     return joined(b'"', values, b'"')
 
 
-def timestamps(seconds: Numbers, nanos: Numbers) -> pa.Array:
-    """One that is out of range becomes text that no column reads as a time."""
+def timestamps(seconds: Numbers, nanos: Numbers) -> tuple[pa.Array, Numbers]:
+    """Also tell which are valid. The others become text that no column reads as a time."""
     is_valid = (seconds >= SECONDS.start) & (seconds < SECONDS.stop) & (nanos >= 0) & (nanos < _NANOS)
     clock = pa.array(seconds * is_valid, pa.timestamp("s")).cast(pa.large_string()).cast(_TEXT)
     texts = joined(b'"', compute.binary_replace_slice(clock, 10, 11, "T"), _fraction(nanos * is_valid), b'Z"')
-    return texts if is_valid.all() else choose(is_valid, texts, _out_of_range(seconds, nanos))
+    return texts if is_valid.all() else choose(is_valid, texts, _out_of_range(seconds, nanos)), is_valid
 
 
-def durations(seconds: Numbers, nanos: Numbers) -> pa.Array:
+def durations(seconds: Numbers, nanos: Numbers) -> tuple[pa.Array, Numbers]:
+    """Also tell which are valid."""
     is_valid = (abs(nanos) < _NANOS) & (numpy.sign(seconds) * numpy.sign(nanos) >= 0)
     sign = choose((seconds == 0) & (nanos < 0), b'"-', b'"')
-    return choose(is_valid, joined(sign, numbers(seconds), _fraction(abs(nanos)), b's"'), _out_of_range(seconds, nanos))
+    texts = joined(sign, numbers(seconds), _fraction(abs(nanos)), b's"')
+    return choose(is_valid, texts, _out_of_range(seconds, nanos)), is_valid
 
 
 def lists(items: pa.Array, lengths: Numbers, brackets: bytes = b"[]") -> pa.Array:
