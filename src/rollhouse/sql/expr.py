@@ -143,3 +143,11 @@ def lookups_of(expr: Expr) -> list[Call]:
 def is_repeatable(expr: Expr) -> bool:
     """Tell whether `expr` always gives the same value for a row: it is not volatile, and looks nothing up."""
     return not (lookups_of(expr) or is_volatile(expr))
+
+
+def is_of_one_row(expr: Expr) -> bool:
+    """Tell whether `expr` has one value for a row, which that row alone decides."""
+    return is_repeatable(expr) and not any(
+        isinstance(part, Opaque) or (isinstance(part, Call) and (part.aggregate or part.name == "arrayJoin"))
+        for part in subexpressions(expr)
+    )

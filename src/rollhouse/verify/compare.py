@@ -1,15 +1,16 @@
 """Compare two queries key by key: the rows that a table should have, and those that it has."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rollhouse.model.pipeline import Table
 from rollhouse.model.stored_rows import as_stored
 from rollhouse.reports import Difference
 from rollhouse.sql.engine import Engine
-from rollhouse.sql.expr import Call, Const, show
+from rollhouse.sql.expr import Call, Const, Expr, show
 from rollhouse.sql.quoting import Name, quote_all
 from rollhouse.verify.measures import Comparison
+from rollhouse.verify.slices import Slices
 
 _SAMPLES = 5
 _MOST_KEYS = 32
@@ -25,14 +26,18 @@ class Outcome:
     by_chance: int = 0
     """Of the differing keys, those where only a sampled estimate differs."""
     samples: tuple[Difference, ...] = ()
+    surplus: int = 0
+    """Of the differing keys, those that should not be there."""
+    slices: Slices = field(default_factory=Slices)
+    """Those with a differing key, if that was asked."""
 
     def __add__(self, other: "Outcome") -> "Outcome":
         counts = self.keys + other.keys, self.differing + other.differing, self.by_chance + other.by_chance
-        return Outcome(*counts, (*self.samples, *other.samples)[:_SAMPLES])
+        return Outcome(*counts, (*self.samples, *other.samples)[:_SAMPLES], self.surplus + other.surplus)
 
 
-def compare(engine: Engine, comparison: Comparison, expected: str, stored: str) -> Outcome:
-    """Compare the queries `expected` and `stored`, which both have the table's columns."""
+def compare(engine: Engine, comparison: Comparison, expected: str, stored: str, slice: Expr | None = None) -> Outcome:
+    """Compare the queries `expected` and `stored`, which both have the table's columns. `slice` numbers a key."""
     if comparison.counts_rows:
         # Grouping a raw table by all of its columns is slow, and needed only to show a difference.
         row = f"tuple({', '.join(key.sql for key in comparison.keys)})"
@@ -56,9 +61,12 @@ def compare(engine: Engine, comparison: Comparison, expected: str, stored: str) 
             comparison, keys=[Call("array", (*texts,)), Call("sipHash64", (Call("tuple", (*comparison.keys,)),))]
         )
         shown_key = "k0"
+    located = Slices.collecting(f"k{len(comparison.keys)}", "NOT is_close") if slice else "[[], [0], [0]]"
+    comparison = replace(comparison, keys=[*comparison.keys, slice]) if slice else comparison
     frugal = "".join(f", {name} = {value}" for name, value in engine.frugal_settings.items())
-    keys, differing, by_chance, samples = engine.rows(
+    keys, differing, by_chance, surplus, slices, samples = engine.rows(
         "SELECT count(), countIf(NOT is_close), countIf(is_exact AND NOT is_close), "
+        f"countIf(NOT has_e AND NOT is_close), {located}, "
         f"groupArraySortedIf({_SAMPLES})(tuple({shown_key}, has_e, has_s, "
         f"{shown('e')}::Array(String), {shown('s')}::Array(String)), NOT is_close) "
         f"FROM ({by_key(comparison, expected, stored)}) "
@@ -72,7 +80,7 @@ def compare(engine: Engine, comparison: Comparison, expected: str, stored: str) 
         Difference(key=dict(zip(key_names, key, strict=True)), expected=named(has_e, e), stored=named(has_s, s))
         for key, has_e, has_s, e, s in samples
     )
-    return Outcome(keys, differing, by_chance, differences)
+    return Outcome(keys, differing, by_chance, differences, surplus, Slices.of(slices))
 
 
 def stored_rows(table: Table, read_from: Name, types: Mapping[str, str], shard: int = 0) -> str:

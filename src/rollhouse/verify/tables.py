@@ -22,13 +22,14 @@ from rollhouse.model.totals import Total
 from rollhouse.project.settings import Settings
 from rollhouse.reports import Progress, TableVerdict
 from rollhouse.sql.engine import Engine
-from rollhouse.sql.expr import Call
+from rollhouse.sql.expr import Call, Expr
 from rollhouse.sql.faults import is_transient
 from rollhouse.sql.quoting import Name, quote_all
 from rollhouse.targets.target import Target
 from rollhouse.verify.compare import Outcome, by_key, compare, stored_rows
 from rollhouse.verify.parts import last_blocks, snapshot
 from rollhouse.verify.row_counts import has_every_row
+from rollhouse.verify.slices import slicing_of
 from rollhouse.verify.view_chains import chain_query
 from rollhouse.verify.what_to_compare import TTL_IGNORES_KEY, TableCheck, choose_checks
 
@@ -43,6 +44,7 @@ class TableResult(NamedTuple):
     """The second from which keys were compared."""
     has_all_columns: bool = False
     """No column was left out, or compared as an estimate."""
+    outcome: Outcome | None = None
 
 
 def verify(target: Target, settings: Settings, only: Sequence[Name], progress: Progress) -> dict[Name, TableVerdict]:
@@ -59,11 +61,14 @@ def compare_tables(
     despite_ttl: bool = False,
     cutoffs: Mapping[Name, ExpiryCutoff] = {},
     operator: str = ">",
+    within: Mapping[Name, str] = {},
+    locates: bool = False,
 ) -> dict[Name, TableResult]:
     """Compare the tables in `only`, or all destinations.
 
     `despite_ttl` also compares the keys whose input may have expired. `cutoffs` narrows the comparison by time: of what
-    those tables feed, only the keys that `keys_after` selects with `operator` are compared.
+    those tables feed, only the keys that `keys_after` selects with `operator` are compared. `within` narrows it
+    by a condition on a table's keys. With `locates`, each outcome has the slices that differ.
     """
     engine, database = target.engine, settings.database
     is_fenced = target.may_write()  # Taking the fence needs write access.
@@ -90,31 +95,33 @@ def compare_tables(
             progress("verifying", done, len(checks))
             check.limit_to_coverage(target, now, unexpired, despite_ttl=despite_ttl)
             check.limit_to_buckets(cutoffs, operator)
-            verdicts.append(_run(target, pipeline, check, read_from, database))
+            check.limit_to(within.get(check.table.name))
+            slicing = slicing_of(check.table, check.chains) if locates else None
+            verdicts.append(_run(target, pipeline, check, read_from, database, slicing and slicing.number))
         # An insert may have reached only some of its tables, and then write nothing for as long as they are compared.
         is_inserting = not is_only_writer and engine.value(_RUNNING_INSERTS)
         blocks_after = {} if is_only_writer else last_blocks(engine)
 
     results = {name: TableResult(_not_checkable(name.short(database), why)) for name, why in not_checkable.items()}
-    for check, verdict in zip(checks, verdicts, strict=True):
+    for check, (verdict, outcome) in zip(checks, verdicts, strict=True):
         read = (pipeline.storage_table(table.name) for table in check.tables)
         has_new_rows = is_inserting or any(blocks_before.get(name) != blocks_after.get(name) for name in read)
         if verdict.status == "differing" and has_new_rows:
             note = "it differs, but rows arrived while it was being compared"
             verdict = replace(verdict, status="not checkable", notes=(note, *verdict.notes))
-        results[check.table.name] = TableResult(verdict, check.since, check.comparison.has_all_columns)
+        results[check.table.name] = TableResult(verdict, check.since, check.comparison.has_all_columns, outcome)
     return {name: results[name] for name in sorted(results)}
 
 
 def _run(
-    target: Target, pipeline: Pipeline, check: TableCheck, read_from: Mapping[Name, Name], database: str
-) -> TableVerdict:
+    target: Target, pipeline: Pipeline, check: TableCheck, read_from: Mapping[Name, Name], database: str, slice: Expr | None
+) -> tuple[TableVerdict, Outcome | None]:
     """Run one check. `read_from` gives each table's snapshot, or the table itself."""
     engine, name = target.engine, check.table.name
     try:
         shards = target.shards.numbers if target.shards and name in pipeline.sharded else []
         sides = [_expected_and_stored(engine, pipeline, check, read_from, shard) for shard in shards or [0]]
-        outcome = reduce(Outcome.__add__, (compare(engine, check.comparison, *each) for each in sides))
+        outcome = reduce(Outcome.__add__, (compare(engine, check.comparison, *each, slice) for each in sides))
         causes = check.other_causes if outcome.differing else []
         if outcome.differing and any(_has_due_rows(engine, check, expected) for expected, _ in sides):
             causes = [*causes, TTL_IGNORES_KEY]
@@ -124,12 +131,12 @@ def _run(
     except EngineError as error:
         if is_transient(error):
             raise
-        return _not_checkable(name.short(database), f"the recomputation failed: {error}")
+        return _not_checkable(name.short(database), f"the recomputation failed: {error}"), None
     if outcome.differing and outcome.differing == outcome.by_chance:
         causes = [*causes, "only sampled quantiles differ, which may be chance"]
-    if check.conditions and not outcome.keys and engine.value(f"SELECT count() FROM {read_from[name].sql}"):
+    if check.conditions and not (outcome.keys or check.is_narrowed) and engine.value(f"SELECT count() FROM {read_from[name].sql}"):
         causes = ["all of its rows are older than what the tables above it hold whole"]
-    return TableVerdict(
+    verdict = TableVerdict(
         table=name.short(database),
         status="not checkable" if causes else "differing" if outcome.differing else "exact",
         compared_with=tuple(dict.fromkeys(chain.table.name.short(database) for chain in check.chains)),
@@ -138,6 +145,7 @@ def _run(
         samples=outcome.samples,
         notes=tuple(dict.fromkeys([*causes, *check.notes])),
     )
+    return verdict, outcome
 
 
 def _not_checkable(table: str, reason: str) -> TableVerdict:

@@ -23,16 +23,19 @@ def verify_and_record(
     names: Sequence[Name],
     progress: Progress,
     recent: Mapping[Name, ExpiryCutoff] | None = None,
-) -> dict[Name, TableVerdict]:
+    *,
+    within: Mapping[Name, str] = {},
+    locates: bool = False,
+) -> dict[Name, TableResult]:
     """Verify the tables in `names`, or all, and record the verdicts if the target may be written to.
 
     With `recent`, only the keys from each input table's cutoff on are compared. That can make a table stale, but clears
-    none.
+    none. The same goes for `within`. See `compare_tables` for that and for `locates`.
     """
-    journal, pipeline, is_partial = target.journal, target.deployed(), recent is not None
+    journal, pipeline, is_partial = target.journal, target.deployed(), recent is not None or bool(within)
     stale_before = stale_tables(journal, pipeline)
     is_mutating = bool(stale_before and wait_for_mutations(target, pipeline.tables))
-    results = compare_tables(target, settings, names, progress, cutoffs=recent or {}, operator=">=")
+    results = compare_tables(target, settings, names, progress, cutoffs=recent or {}, operator=">=", within=within, locates=locates)
     if target.may_write():
         with target.between_batches(to_repair=True):
             stale = stale_tables(journal, pipeline)
@@ -48,7 +51,7 @@ def verify_and_record(
             marks = _verdict_marks(journal, results, is_partial=is_partial)
             journal.commit([*stale_marks(journal, pipeline, changes), *marks])
     stale, gaps = stale_tables(journal, pipeline), journal.gaps.all()
-    return {name: _with_notes(each.verdict, stale.get(name), gaps.get(name, ())) for name, each in results.items()}
+    return {name: each._replace(verdict=_with_notes(each.verdict, stale.get(name), gaps.get(name, ()))) for name, each in results.items()}
 
 
 def _clears(result: TableResult, staleness: Staleness) -> bool:

@@ -32,6 +32,8 @@ class ViewChain:
     """`table` is a shadow table: one that a change is building beside the live one."""
     source: Table | None = None
     """The first view's source. Its computed columns that `table` lacks are computed from the others."""
+    where: str = "1"
+    """The condition on the rows of `table` that a backfill reads."""
 
     def then(self, *views: View) -> "ViewChain":
         return replace(self, views=(*self.views, *views))

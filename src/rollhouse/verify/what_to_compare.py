@@ -43,6 +43,8 @@ class TableCheck:
     """`other_causes` can explain that the table has more than the rows above it give, but not that it has less."""
     is_due: list[str] = field(default_factory=list)
     """SQL conditions that the table's own TTL applies to a recomputed row. If a row meets one, that is a cause too."""
+    is_narrowed: bool = False
+    """The caller has chosen the keys, so it says nothing about the table if there are none."""
 
     @property
     def tables(self) -> list[Table]:
@@ -86,6 +88,11 @@ class TableCheck:
             cutoff = cutoffs.get(chain.table.name)
             if cutoff and (condition := keys_after(cutoff, self.table, keys, chain.lineage, operator)):
                 self.conditions.append(condition)
+
+    def limit_to(self, condition: str | None) -> None:
+        if condition:
+            self.conditions.append(condition)
+            self.is_narrowed = True
 
     def _recomputes_each_value(self, column: str) -> bool:
         """Tell whether the recomputed rows have every value that `column` has had in the table."""

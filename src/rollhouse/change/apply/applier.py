@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from rollhouse.change import pause, replaced_tables
 from rollhouse.change.apply import backfill, by_shard, other_writers, shadow_tables
+from rollhouse.change.apply.patches import Patcher
 from rollhouse.change.plan.change import Change, shadow_name
 from rollhouse.change.plan.planner import plan_change
 from rollhouse.errors import ChangeRefusedError, EngineError
@@ -72,11 +73,8 @@ def apply(
         )
     change = plan_change(target, settings, wanted, forced, is_repair=is_repair)
     shown = show(target, settings, change)
-    if change.losses and not allow_drop:
-        advice = (
-            "delete those rows with `rollhouse sql`, if they are wrong" if is_repair else "--allow-drop accepts that"
-        )
-        raise ChangeRefusedError("\n".join([*change.losses, f"nothing was changed; {advice}"]))
+    if not allow_drop:
+        refuse_losses(change, is_repair=is_repair)
     if _resume_views(target, settings, change.views_to_resume):
         return apply(
             target,
@@ -89,12 +87,7 @@ def apply(
             is_repair=is_repair,
             marks=marks,
         )
-    other_writers.refuse_inexact(target, settings, change)
-    tables = (Ddl(name, fill.table.definition.sql) for name, fill in change.fills.items())
-    views = (Ddl(view.name, view.definition.sql) for fill in change.fills.values() for view in fill.views)
-    target.refuse_hidden_secrets([*change.swap, *tables, *views])
-    if change.swap:
-        target.refuse_unless_ready(wanted, change.swap)
+    _refuse_unless_possible(target, settings, change)
     if target.engine.login:  # A reload mends a dictionary that has no login, or one whose password has changed.
         deployed = target.managed()
         dictionaries.reload(target, (name for name in deployed.dictionaries if deployed.definitions[name].lacks_login))
@@ -109,26 +102,61 @@ def apply(
         change = plan_change(target, settings, wanted, forced, is_repair=is_repair)
     change.marks += marks
 
+    if target.shards:
+        by_shard.fill_and_swap(target, target.shards, change, progress, allow_drop=allow_drop)
+    else:
+        _fill_and_swap_here(target, change, progress, allow_drop=allow_drop, verify=verify)
+    _run_mutations(target, progress)
+    replaced_tables.drop_expired(target, settings.keep_replaced_days)
+    return shown
+
+
+def patch(target: Target, settings: Settings, change: Change, progress: Progress) -> Mapping[Name, str]:
+    """Carry out a change with patches. Return the condition of the rows that were recomputed, for each table in part."""
+    _refuse_unless_possible(target, settings, change)
+    recomputed = _fill_and_swap_here(target, change, progress, allow_drop=False, verify=True)
+    replaced_tables.drop_expired(target, settings.keep_replaced_days)
+    return recomputed
+
+
+def refuse_losses(change: Change, *, is_repair: bool) -> None:
+    if change.losses:
+        advice = (
+            "delete those rows with `rollhouse sql`, if they are wrong" if is_repair else "--allow-drop accepts that"
+        )
+        raise ChangeRefusedError("\n".join([*change.losses, f"nothing was changed; {advice}"]))
+
+
+def _refuse_unless_possible(target: Target, settings: Settings, change: Change) -> None:
+    other_writers.refuse_inexact(target, settings, change)
+    tables = (Ddl(name, fill.table.definition.sql) for name, fill in change.fills.items())
+    views = (Ddl(view.name, view.definition.sql) for fill in change.fills.values() for view in fill.views)
+    target.refuse_hidden_secrets([*change.swap, *tables, *views])
+    if change.swap:
+        target.refuse_unless_ready(change.differences.new, change.swap)
+
+
+def _fill_and_swap_here(
+    target: Target, change: Change, progress: Progress, *, allow_drop: bool, verify: bool
+) -> Mapping[Name, str]:
+    patcher = Patcher(target, change, progress)
+
     def fill_all() -> None:
         for fill in change.fills.values():
-            if fill.table.has_parts:
+            if fill.table.has_parts and not patcher.fill(fill):
                 backfill.backfill(target, change, fill, progress)
                 if verify:
                     progress(f"verifying {fill.table.name}", 0, 1)
                     backfill.check_result(target.engine, change, fill, int(time.time()) + 1)
         if change.fills:
+            change.marks += patcher.row_count_marks()
             progress("swapping", 0, 1)
 
-    if target.shards:
-        by_shard.fill_and_swap(target, target.shards, change, progress, allow_drop=allow_drop)
-    else:
-        # If arrivals cannot be collected, there must be none.
-        holds_intake = not target.views_fill_materialized and shadow_tables.copies_materialized(change)
-        with target.between_batches(changes_schema=True) if holds_intake else nullcontext():
-            fill_and_swap(target, change, fill_all, allow_drop=allow_drop)
-    _run_mutations(target, progress)
-    replaced_tables.drop_expired(target, settings.keep_replaced_days)
-    return shown
+    # If arrivals cannot be collected, there must be none.
+    holds_intake = not target.views_fill_materialized and shadow_tables.copies_materialized(change)
+    with target.between_batches(changes_schema=True) if holds_intake else nullcontext():
+        fill_and_swap(target, change, fill_all, allow_drop=allow_drop)
+    return patcher.recomputed
 
 
 def _resume_views(target: Target, settings: Settings, views: Sequence[Name]) -> bool:
@@ -208,6 +236,8 @@ def _swap(target: Target, change: Change, allow_drop: bool) -> None:
                 )
             if not allow_drop:
                 change.refuse_new_rows(engine)
+            if refusal := next((why for query, why in change.last_checks.items() if engine.rows(query)), None):
+                raise ChangeRefusedError(refusal)
             shadow_tables.stage_arrivals(stage, change)
             target.commit([*change.marks_at_swap(journal), *journal.without_change()], ddl, stage)
             dictionaries.reload_loaded(target, change.differences.new.definitions.keys())

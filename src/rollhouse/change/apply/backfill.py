@@ -26,6 +26,7 @@ from rollhouse.verify.view_chains import ViewChain, chain_query
 
 CHUNK_ROWS = 5_000_000
 _CHUNK_BYTES = 512 << 20
+_ROWS_BY_PART = "SELECT _part, count() FROM {} WHERE {} GROUP BY _part"
 
 
 class Chunk(NamedTuple):
@@ -81,7 +82,7 @@ def check_result(engine: Engine, change: Change, fill: Fill, now: int) -> None:
     if not all(comparison.key_determines(each.at) for each in table.ttl_rules):
         return
     unexpired = " AND ".join(["1", *(f"NOT {ttl_is_due(each.at, now).sql}" for each in table.ttl_rules)])
-    inputs = [(chain, _all_rows(engine, chain, table)) for chain in fill.chains]
+    inputs = [(chain, all_rows(engine, chain, table)) for chain in fill.chains]
     carried = [(None, snapshot_name(table.name).sql)] if fill.carried else []
     queries = [fill_query(change, fill, chain, rows, comparison.types) for chain, rows in [*inputs, *carried]]
     expected = f"SELECT * FROM ({' UNION ALL '.join(f'({query})' for query in queries)}) WHERE {unexpired}"
@@ -109,9 +110,11 @@ def _snapshot_of(chain: ViewChain) -> Name:
     return snapshot_name(chain.table.name, is_shadow=chain.is_shadow)
 
 
-def _all_rows(engine: Engine, chain: ViewChain, destination: Table) -> str:
+def all_rows(engine: Engine, chain: ViewChain, destination: Table, where: str = "1") -> str:
+    """Return a table expression for the rows of the snapshot that `chain` reads."""
     source = _snapshot_of(chain)
-    return final_rows(engine, chain.table, source) if needs_final(chain, destination) else source.sql
+    rows = final_rows(engine, chain.table, source) if needs_final(chain, destination) else source.sql
+    return _where(chain.table, rows, f"{where} AND {chain.where}")
 
 
 def needs_final(chain: ViewChain, destination: Table) -> bool:
@@ -129,41 +132,43 @@ def _chunks(engine: Engine, change: Change, fill: Fill, limits: BackfillPosition
     one_by_one = _is_order_sensitive(fill.table)
     if fill.carried:
         old = change.differences.old.tables[fill.table.name]
-        for where, size in _slices(engine, snapshot_name(old.name), limits, one_by_one=one_by_one):
+        for where, size in _runs(engine, snapshot_name(old.name), limits, "1", one_by_one=one_by_one):
             yield Chunk(None, _where(old, snapshot_name(old.name).sql, where), size)
     for chain in fill.chains:
-        rows = _all_rows(engine, chain, fill.table)
-        slices = list(_slices(engine, _snapshot_of(chain), limits, one_by_one=one_by_one))
+        runs = list(_runs(engine, _snapshot_of(chain), limits, chain.where, one_by_one=one_by_one))
         if chain.views[0].is_final and fill.table.is_replacing:  # A group is computed from all of its rows at once.
-            slices = [("1", sum(size for _, size in slices))]
+            runs = [("1", sum(size for _, size in runs))]
         elif needs_final(
             chain, fill.table
         ):  # All versions of a row must be in one chunk, so the rows are split by key.
-            key = f"cityHash64(tuple({', '.join(['0', *(key.sql for key in chain.table.order_by)])})) % {len(slices)}"
-            slices = [(f"{key} = {n}", size) for n, (_, size) in enumerate(slices)]
-        yield from (Chunk(chain, _where(chain.table, rows, where), size) for where, size in slices)
+            key = f"cityHash64(tuple({', '.join(['0', *(key.sql for key in chain.table.order_by)])})) % {len(runs)}"
+            runs = [(f"{key} = {n}", size) for n, (_, size) in enumerate(runs)]
+        yield from (Chunk(chain, all_rows(engine, chain, fill.table, where), size) for where, size in runs)
 
 
-def _slices(engine: Engine, table: Name, limits: BackfillPosition, *, one_by_one: bool) -> Iterator[tuple[str, int]]:
+def _runs(engine: Engine, table: Name, limits: BackfillPosition, where: str, *, one_by_one: bool) -> Iterator[tuple[str, int]]:
     """Yield a condition and its number of rows for each run of whole parts, or range of a large one, oldest first."""
     parts = engine.rows(
         "SELECT name, rows, data_uncompressed_bytes FROM system.parts WHERE active AND rows > 0 AND "
         f"database = {literal(table.database)} AND table = {literal(table.table)} ORDER BY min_block_number, name"
     )
+    wanted = {} if where == "1" else dict(map(tuple, engine.rows(_ROWS_BY_PART.format(table.sql, where))))
     run: list[str] = []
     load, size = 0.0, 0
     for part, rows, part_bytes in parts:
-        share = max(rows / limits.most_rows, part_bytes / limits.most_bytes)
+        if not (read := rows if where == "1" else wanted.get(part, 0)):
+            continue
+        share = max(rows / limits.most_rows, part_bytes / limits.most_bytes) * read / rows
         if run and (one_by_one or load + share > 1):
             yield f"_part IN {literal(tuple(run))}", size
             run, load, size = [], 0.0, 0
         if share > 1:
             step = math.ceil(rows / math.ceil(share))
             for start in range(0, rows, step):
-                where = f"_part = {literal(part)} AND _part_offset BETWEEN {start} AND {start + step - 1}"
-                yield where, min(step, rows - start)
+                offsets = f"_part = {literal(part)} AND _part_offset BETWEEN {start} AND {start + step - 1}"
+                yield offsets, min(step, rows - start)
         else:
-            run, load, size = [*run, part], load + share, size + rows
+            run, load, size = [*run, part], load + share, size + read
     if run:
         yield f"_part IN {literal(tuple(run))}", size
 

@@ -92,7 +92,7 @@ def start_capturing(engine: Engine, change: Change) -> None:
     """Take the snapshots, and create the views that collect arrivals. The caller holds the fence."""
     old = change.differences.old
     read = {chain.table.name for fill in change.fills.values() for chain in fill.chains if not chain.is_shadow}
-    for name in read | {name for name, fill in change.fills.items() if fill.carried}:
+    for name in read | {name for name, fill in change.fills.items() if fill.carried} | change.patches.keys():
         snapshot(engine, old.tables[name], snapshot_name(name), old.storage_table(name))
     for sql in _views(engine, change):
         engine.execute(sql)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollhouse.change.plan.differences import Differences
 from rollhouse.change.plan.fills import Fill
+from rollhouse.change.plan.patch import Patch
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.reports import Plan, Step
 from rollhouse.sql.engine import Engine
@@ -32,6 +33,14 @@ class Change:
     """What the warehouse said about its rows. It is stored, so that a resumed change has the same plan."""
     fills: Mapping[Name, Fill] = field(default_factory=dict)
     """The tables to build, each after those that it is filled from."""
+    patches: Mapping[Name, Patch] = field(default_factory=dict)
+    """For the fills that keep most of their old parts. Such a change starts over if it is interrupted."""
+    must_be_whole: bool = False
+    """Whether a patch that meets buckets whose rows have expired is refused. If not, it leaves them as they are."""
+    keeps_replaced: bool = True
+    """Whether the old tables are kept for some days."""
+    last_checks: Mapping[str, str] = field(default_factory=dict)
+    """Queries that must give no row just before the swap, each with the refusal."""
     steps: list[Step] = field(default_factory=list)
     """Their SQL may hold secrets, since a cluster has to parse it. Show only those of `plan`."""
     losses: list[str] = field(default_factory=list)

@@ -12,7 +12,7 @@ If a recomputation would lose rows and a copy is possible, the copy is chosen.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 
 from rollhouse.change.plan.differences import Differences
@@ -112,12 +112,23 @@ class RowOrigins:
     """Tables that cannot stand for the rows of a Null table: a paused view feeds them, or they are stale."""
 
 
+@dataclass(frozen=True)
+class Edits:
+    """What is particular to a change of rows, and not of definitions."""
+
+    arriving: Mapping[Name, str] = field(default_factory=dict)
+    """The tables whose rows are edited. They are copied, with the arrivals that meet their condition."""
+    spared: Set[Name] = frozenset()
+    """The tables that stay as they are, whatever happens above them."""
+
+
 class FillPlanner:
     """Decides `fills` when it is made. Each table in `forced` is recomputed, for the reason given."""
 
     def __init__(
-        self, diff: Differences, forced: Mapping[Name, str], origins: RowOrigins, carry_over: CarryOver
+        self, diff: Differences, forced: Mapping[Name, str], origins: RowOrigins, carry_over: CarryOver, edits: Edits
     ) -> None:
+        self._edits = edits
         self.fills: dict[Name, Fill] = {}
         self._diff, self._old, self._new = diff, diff.old, diff.new
         self._forced, self._origins, self._carry_over = forced, origins, carry_over
@@ -125,6 +136,9 @@ class FillPlanner:
         """For each fill, the columns in which the views below it will see other values. None means other rows."""
         new = self._new
         feeding = {name: [view.source for view in new.views_into(name)] for name in new.tables}
+        for name in feeding.keys() - edits.arriving.keys():  # An archive that is edited comes before its siblings.
+            nulls = (each for each in feeding[name] if each in new.tables and new.tables[each].is_null)
+            feeding[name] += [a.table.name for n in nulls for a in new.archives(n) if a.table.name in edits.arriving]
         for name in TopologicalSorter(feeding).static_order():
             if name in new.tables and (fill := self._decide(new.tables[name])):
                 self.fills[name] = fill
@@ -132,6 +146,10 @@ class FillPlanner:
     def _decide(self, table: Table) -> Fill | None:
         """Return how `table` is built, or None if it can stay as it is, be altered, or be created empty."""
         name, diff = table.name, self._diff
+        if name in self._edits.spared:
+            return None
+        if name in self._edits.arriving:
+            return self._edited(table)
         old = self._old.tables.get(name)
         if old and (old.has_parts, old.is_null) != (table.has_parts, table.is_null):
             old = None
@@ -213,6 +231,13 @@ class FillPlanner:
         }
         fill = Fill(table, reason, added, carried=CarriedRows(self._old.tables[table.name], columns), is_copy=True)
         self._add_chains(fill, fill.notes)
+        return fill
+
+    def _edited(self, table: Table) -> Fill:
+        fill = self._copied(table, self._forced[table.name], [])
+        assert fill.carried
+        fill.carried = replace(fill.carried, old_where=self._edits.arriving[table.name])
+        self._changed_values[table.name] = None
         return fill
 
     def _choose_copy(self, fill: Fill) -> Fill:
@@ -299,7 +324,8 @@ class FillPlanner:
                     destination,
                     *self._origins.unfit_as_archive,
                 }:
-                    yield ViewChain(archive.table, columns, (view,), source=source)
+                    is_edited = archive.table.name in self._edits.arriving
+                    yield ViewChain(archive.table, columns, (view,), is_shadow=is_edited, source=source)
                     return
             above = [] if name in self._origins.written_directly else self._new.views_into(name)
         if not above:

@@ -46,10 +46,11 @@ class History:
     """
 
     def __init__(
-        self, target: Target, settings: Settings, diff: Differences, answers: dict[str, Any], *, is_repair: bool
+        self, target: Target, settings: Settings, diff: Differences, answers: dict[str, Any], *, is_repair: bool, is_edit: bool = False
     ) -> None:
         self._target, self._settings, self._diff = target, settings, diff
         self._answers, self._is_repair = answers, is_repair
+        self._is_edit = is_edit
         self.now = self._ask("now", lambda: int(time.time()) + 1)
 
     def rows(self, table: Name, where: str = "1") -> int:
@@ -121,9 +122,10 @@ class History:
                     has_older_buckets = fill.outlives_deleted_rows = True
                     boundaries[after] = chain, oldest
 
+        may_compare_all = not self._is_repair and (lacks_time_key or not self._is_edit)
         if not (boundaries or lacks_time_key):
             fill.input_is_complete = True
-        elif not has_older_buckets and not self._is_repair and self._is_exact(table.name, {}):
+        elif not has_older_buckets and may_compare_all and self._is_exact(table.name, {}):
             fill.input_is_complete = self._would_show_a_lost_row(fill)
         elif lacks_time_key:
             above = ", ".join(dict.fromkeys(str(chain.table.name) for chain in inputs))
@@ -164,7 +166,8 @@ class History:
         if fill.carried:
             carried = fill.carried.columns.items()
             columns = {new: old for new, expr in carried for old in columns_of(expr) if is_monotonic_in(expr, old)}
-            yield ViewChain(self._diff.old.tables[chain.table.name], columns, chain.views)
+            read = {name: columns[stored] for name, stored in chain.columns.items() if stored in columns}
+            yield ViewChain(self._diff.old.tables[chain.table.name], read, chain.views)
         else:
             for upper in fill.chains:
                 yield from (each.then(*chain.views) for each in self._with_upper_chains(upper, fills))

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.coverage_starts import CoverageStarts, starts_at
 from rollhouse.change.plan.differences import Differences, drift
-from rollhouse.change.plan.fills import CarryOver, Fill, FillPlanner, RowOrigins
+from rollhouse.change.plan.fills import CarryOver, Edits, Fill, FillPlanner, RowOrigins
 from rollhouse.change.plan.history import History
 from rollhouse.change.plan.steps import StepWriter
 from rollhouse.errors import ChangeRefusedError
@@ -59,7 +59,7 @@ def plan_change(
     change = Change(diff, fingerprint, begun["facts"] if begun and begun["fingerprint"] == fingerprint else {})
     stale = stale_tables(journal, diff.old)
     history = History(target, settings, diff, change.answers, is_repair=is_repair)
-    origins = _row_origins(journal, diff, stale, is_repair=is_repair)
+    origins = row_origins(journal, diff, stale, is_repair=is_repair)
     change.fills = _decide_fills(diff, forced, origins, _read_nothing if is_replay else history.carry_over)
     # A table that is not recomputed lacks the events that came while its view was missing.
     incomplete = wanted.below(view.destination for view in diff.missing_views if view.destination not in change.fills)
@@ -77,7 +77,7 @@ def _fingerprint(diff: Differences, forced: Mapping[Name, str]) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
-def _row_origins(
+def row_origins(
     journal: Journal, diff: Differences, stale: Mapping[Name, Staleness], *, is_repair: bool
 ) -> RowOrigins:
     return RowOrigins(
@@ -98,7 +98,7 @@ def _decide_fills(
     keys_for_ever = (name for name, table in new.items() if stores_seen_keys(name) and not table.ttl_rules)
     forced = {**{n: "keys no longer expire" for n in keys_for_ever if n in old and old[n].ttl_rules}, **forced}
     while True:
-        fills = FillPlanner(diff, forced, origins, carry_over).fills
+        fills = FillPlanner(diff, forced, origins, carry_over, Edits()).fills
         # A paused view whose tables change cannot catch up from its buffer, so its destination is recomputed.
         touched = {*diff.changed, *diff.dropped, *fills}
         affected = (view for view in diff.paused.values() if {view.name, view.source, view.destination} & touched)

@@ -134,12 +134,13 @@ class StepWriter:
         """Add the step that puts a shadow table in its place."""
         name, shadow, tables = fill.table.name, shadow_name(fill.table.name), self._old.tables
         old = tables.get(name)
-        if fill.is_copy:
-            self._history.add_losses_of_copy(fill)
-        else:
+        if not fill.is_copy:
             self._forget_old_rows(name)
+        elif name not in self._change.patches:
+            self._history.add_losses_of_copy(fill)
         if old:
-            ddl = [Ddl(name, f"EXCHANGE TABLES {name.sql} AND {shadow.sql} {UNCHECKED}"), *_set_aside(shadow, name)]
+            ddl = [Ddl(name, f"EXCHANGE TABLES {name.sql} AND {shadow.sql} {UNCHECKED}")]
+            ddl += _set_aside(shadow, name) if self._change.keeps_replaced else []
         else:
             ddl = self._remove(name) if name in self._old.definitions else []
             ddl.append(Ddl(name, f"RENAME TABLE {shadow.sql} TO {name.sql}"))
