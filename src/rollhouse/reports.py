@@ -28,12 +28,15 @@ class LoadReport:
     """For each column without a DEFAULT, the rows that lacked it and got 0 or ''."""
     already_loaded: bool = False
     notes: tuple[str, ...] = ()
+    erased: int = 0
+    """Events that were dropped because they have a value that has been erased."""
 
 
 def total(reports: Iterable[LoadReport]) -> LoadReport:
     stored, causes, ignored, defaulted = 0, Counter[str](), Counter[str](), Counter[str]()
-    duplicates, examples = 0, dict[str, str]()
+    duplicates, erased, examples = 0, 0, dict[str, str]()
     for report in reports:
+        erased += report.erased
         duplicates += report.duplicates
         stored += report.stored
         causes.update(report.causes)
@@ -48,7 +51,39 @@ def total(reports: Iterable[LoadReport]) -> LoadReport:
         examples=examples,
         ignored=dict(ignored),
         defaulted=dict(defaulted),
+        erased=erased,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Erasure:
+    """What `erase` has done, or would do. It never holds the value."""
+
+    column: str
+    rows: dict[str, int]
+    """For each table that has the value, the rows that are removed."""
+    recomputed: tuple[str, ...]
+    """The tables in which the buckets of those rows are computed again."""
+    dropped: tuple[str, ...]
+    """Replaced tables that are dropped, as they cannot be computed again."""
+    dead_letters: int
+    not_reached: tuple[str, ...]
+    """Each place where the value, or a count of it, may remain."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replacement:
+    """What `load --replace` has done, or would do."""
+
+    table: str
+    time: str
+    """The column that the range is of."""
+    removed: int
+    stored: int
+    duplicates: int
+    erased: int
+    recomputed: tuple[str, ...]
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,10 +19,12 @@ from rollhouse.reports import (
     DatasetInfo,
     DeadLetter,
     DeadLetterGroup,
+    Erasure,
     Finding,
     LoadReport,
     Plan,
     Progress,
+    Replacement,
     Status,
     Trace,
     Verification,
@@ -182,6 +184,37 @@ class Warehouse:
         """Do what `load` does, and yield each file's name with its report, or with the reason why it cannot be read."""
         how = Load(Path(), "", format, encoding, header, again)
         return loading.load_each(lambda load: self._owner.load(table, load, progress=progress), file, how)
+
+    def replace(
+        self,
+        table: str,
+        file: loading.Loadable | Sequence[loading.Loadable],
+        *,
+        from_: str | date,
+        to: str | date,
+        time: str | None = None,
+        format: str | None = None,
+        encoding: str | None = None,
+        header: bool = True,
+        dry_run: bool = False,
+        progress: Progress = _silent,
+    ) -> Replacement:
+        """Put the rows of one or several files in the place of a range of time, in `table` and all that it feeds.
+
+        `from_` is inclusive and `to` exclusive. `time` names their column, if the table's keys do not. A row that is
+        faulty or outside the range raises, and nothing changes. `dry_run` only reports.
+        """
+        files = file if isinstance(file, Sequence) and not isinstance(file, str) else [file]
+        with loading.gathered(files, Load(Path(), "", format, encoding, header)) as loads:
+            return self._owner.replace(table, loads, (from_, to), time, dry_run, progress=progress)
+
+    def erase(self, column: str, value: object, *, dry_run: bool = False, progress: Progress = _silent) -> Erasure:
+        """Remove from disk the rows with this value, recompute what they touched, and drop later such events."""
+        return self._owner.erase(column, str(value), dry_run, progress=progress)
+
+    def allow_again(self, column: str, value: object) -> bool:
+        """Take events with an erased value again. Returns whether it had been erased."""
+        return self._owner.allow_again(column, str(value))
 
     def insert(self, table: str, rows: Any) -> LoadReport:
         """Store dicts, a pandas or Polars DataFrame, or an Arrow table, in batches of up to 100,000 rows."""

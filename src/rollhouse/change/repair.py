@@ -10,16 +10,16 @@ from rollhouse.change.apply import applier
 from rollhouse.change.plan import planner
 from rollhouse.change.plan.fills import Fill
 from rollhouse.change.plan.patch import Patch
-from rollhouse.verify.parts import wait_for_mutations
-from rollhouse.verify.slices import slicing_of
-from rollhouse.verify.tables import TableResult
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.project.settings import Settings
 from rollhouse.reports import Progress, Step, TableVerdict, Verification
 from rollhouse.sql.quoting import Name
 from rollhouse.state.values import DIFFERED
 from rollhouse.targets.target import Target
+from rollhouse.verify.parts import wait_for_mutations
+from rollhouse.verify.slices import slicing_of
 from rollhouse.verify.stale import gap_marks, gaps_with, stale_marks, stale_tables
+from rollhouse.verify.tables import TableResult
 from rollhouse.verify.verdicts import verify_and_record
 from rollhouse.verify.view_chains import stored_chains
 
@@ -44,14 +44,16 @@ def verify_and_repair(
         forced = {name: reason for name, reason in wrong.items() if name not in unrepairable}
         stale = stale_tables(target.journal, wanted).values()
         is_outdated = any(each.raised > began and each.reason != DIFFERED for each in stale)
-        steps, parts = _rebuild(target, settings, forced, {} if is_outdated else results, progress) if forced else ((), {})
+        steps, parts = (
+            _rebuild(target, settings, forced, {} if is_outdated else results, progress) if forced else ((), {})
+        )
     again = [name for name in results if name in wanted.below([*forced, *unrepairable])]
     for name, second in verify_and_record(target, settings, again, progress, within=parts).items():
         first = results[name].outcome if name in parts and second.verdict.status == "exact" else None
         verdicts[name] = replace(second.verdict, keys=first.keys - first.surplus) if first else second.verdict
-    if name := min(unrepairable.keys() & stale_tables(target.journal, wanted).keys(), default=None):
+    if stuck := min(unrepairable.keys() & stale_tables(target.journal, wanted).keys(), default=None):
         raise ChangeRefusedError(
-            f"{name.table} stays stale, for a rebuild would lose {unrepairable[name]}. Any other table has been "
+            f"{stuck.table} stays stale, for a rebuild would lose {unrepairable[stuck]}. Any other table has been "
             "repaired. To rebuild it from the rows that are left, TRUNCATE it and repair again"
         )
     return Verification(tables=tuple(verdicts.values()), repaired=tuple(sorted(step.name for step in steps)))
@@ -64,7 +66,7 @@ def _rebuild(
     results: Mapping[Name, TableResult],
     progress: Progress,
 ) -> tuple[Sequence[Step], Mapping[Name, str]]:
-    """Rebuild `forced` and all below. Return the steps, and the condition of the rows for each that was only patched."""
+    """Rebuild `forced` and all below. Return the steps, and what `applier.patch` does."""
     wanted = target.managed()
     if not (target.spans_nodes(wanted.tables) or target.paused_views() or wait_for_mutations(target, wanted.tables, 0)):
         change = planner.plan_change(target, settings, wanted, forced, is_repair=True)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from rollhouse.cli import corrections
 from rollhouse.cli.logs import start_logging
 from rollhouse.cli.options import HERE, Json, Project
 from rollhouse.cli.output import progress_bar, say, say_json, say_report, warn
@@ -29,6 +30,13 @@ def load(
     encoding: Annotated[str | None, typer.Option(help="The text's encoding, such as cp1250.")] = None,
     header: Annotated[bool, typer.Option(help="Without a header, cells are the table's columns in order.")] = True,
     again: Annotated[bool, typer.Option("--again", help="Load content that has been loaded before.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Put the rows in the place of a range of time.")] = False,
+    from_: Annotated[str | None, typer.Option("--from", metavar="TIME", help="The range's first moment.")] = None,
+    to: Annotated[str | None, typer.Option(metavar="TIME", help="The first moment after the range.")] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The range's column, if the keys do not tell.")
+    ] = None,
+    yes: corrections.Yes = False,
     project: Project = HERE,
     as_json: Json = False,
 ) -> None:
@@ -41,6 +49,7 @@ def load(
     Examples:
         rollhouse load events sample.csv
         rollhouse load events exports/ 's3://bucket/events/*.parquet'
+        rollhouse load events march.csv --replace --from 2026-03-01 --to 2026-04-01
         tail -F app.log | rollhouse load events --format json
     """
     if not files and sys.stdin.isatty():
@@ -48,6 +57,13 @@ def load(
     names = files or ["-"]
     if missing := [name for name in names if not (name == "-" or is_in_a_bucket(name) or Path(name).exists())]:
         raise InputError(f"{missing[0]}: there is no such file")
+    if not (replace and from_ and to) and (replace or from_ or to or time):
+        raise InputError("--replace, --from and --to go together")
+    if replace:
+        sources = [sys.stdin.buffer if name == "-" else name for name in names]
+        how = {"from_": from_, "to": to, "time": time, "format": format, "encoding": encoding, "header": header}
+        with Warehouse(project) as house:
+            return corrections.replace(house, table, sources, yes=yes, as_json=as_json, **how)
     reports: list[tuple[str, LoadReport]] = []
     failures: dict[str, InputError] = {}
     with Warehouse(project) as house:
@@ -68,6 +84,7 @@ def load(
     overall = total(report for _, report in reports)
     if as_json:
         counts = {"stored": overall.stored, "rejected": overall.rejected, "duplicates": overall.duplicates}
+        counts |= {"erased": overall.erased} if overall.erased else {}
         each = [{"file": name, **vars(report)} for name, report in reports]
         unread = [{"file": name, "error": str(error)} for name, error in failures.items()]
         say_json({**counts, "files": each, "unreadable": unread})

@@ -62,6 +62,7 @@ def say_report(name: str, report: LoadReport) -> None:
         lines = [f"{name}: this content is already loaded; use --again to count it again"]
         return say("\n".join([*lines, *(f"  note: {note}" for note in report.notes)]))
     dropped = f", {counted(report.duplicates, 'duplicate')} dropped" if report.duplicates else ""
+    dropped += f", {report.erased:,} dropped for an erased value" if report.erased else ""
     say(f"{name}: {counted(report.stored, 'row')} stored, {report.rejected:,} rejected{dropped}")
     for cause, count in list(report.causes.items())[:10]:
         say(f"  rejected {count:,}: {cause}\n    first at {report.examples[cause]}")

@@ -101,15 +101,17 @@ class Receipt:
     """For each column without a DEFAULT, how many rows lacked it."""
     repeats: Sequence[int] = ()
     """For each row that `unique` dropped, in order, its message."""
+    erased: Sequence[int] = ()
+    """The same for each event that has an erased value."""
 
     def tally(self, messages: range) -> dict[str, int]:
         """Count what became of the events in some of the batch's messages. A duplicate counts as accepted."""
-        stored, repeats = (
+        stored, repeats, erased = (
             bisect_left(each, messages.stop) - bisect_left(each, messages.start)
-            for each in (self.messages, self.repeats)
+            for each in (self.messages, self.repeats, self.erased)
         )
         rejected = sum(rejection.event.message in messages for rejection in self.rejections)
-        return {"accepted": stored + repeats, "rejected": rejected, "duplicates": repeats}
+        return {"accepted": stored + repeats + erased, "rejected": rejected, "duplicates": repeats}
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,7 @@ def report_of(batch: Batch, receipt: Receipt) -> LoadReport:
         examples=examples,
         ignored=receipt.ignored,
         defaulted=receipt.defaulted,
+        erased=len(receipt.erased),
     )
 
 

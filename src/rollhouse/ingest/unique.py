@@ -2,7 +2,7 @@
 
 from rollhouse.errors import WarehouseError
 from rollhouse.ingest.convert.rows import Rows
-from rollhouse.model.pipeline import Pipeline
+from rollhouse.model.pipeline import Pipeline, Table, View
 from rollhouse.project.unique import seen_view
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name, literal
@@ -13,13 +13,18 @@ def repeated(engine: Engine, pipeline: Pipeline, table: Name, rows: Rows) -> set
     view = seen_view(pipeline, table)
     if view is None or view.destination not in pipeline.tables:
         raise WarehouseError(f"{table} has `unique`, and the table of its keys is missing; run `rollhouse apply`")
+    return repeated_in(engine, view, pipeline.tables[view.destination], rows)
+
+
+def repeated_in(engine: Engine, view: View, keys_table: Table, rows: Rows) -> set[int]:
+    """Do what `repeated` does for any table of the keys that `view` makes."""
     keyed = f"({rows.evaluate(view.select.outputs['__key'].sql)})"
     if rows.bad:
         keyed = f"(SELECT * FROM {keyed} WHERE __row NOT IN (SELECT arrayJoin({literal(sorted(rows.bad))})))"
-    unexpired = "".join(f" AND {each.at.sql} > now()" for each in pipeline.tables[view.destination].ttl_rules)
+    unexpired = "".join(f" AND {each.at.sql} > now()" for each in keys_table.ttl_rules)
     keys = _keys_for(engine, engine.local, f"SELECT __value AS __key FROM {keyed}")
     seen = _keys_for(
-        engine.local, engine, f"SELECT __key FROM {view.destination.sql} WHERE __key IN ({keys}){unexpired}"
+        engine.local, engine, f"SELECT __key FROM {keys_table.name.sql} WHERE __key IN ({keys}){unexpired}"
     )
     found = engine.local.value(
         f"SELECT groupArrayArray(arraySlice(arraySort(__rows), if(__value IN ({seen}), 1, 2))) "

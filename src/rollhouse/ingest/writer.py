@@ -15,6 +15,7 @@ from rollhouse.ingest import dead_letters, poison_events, unique
 from rollhouse.ingest.batch import Batch, Layout, Receipt
 from rollhouse.ingest.convert.rows import Rows
 from rollhouse.ingest.converters import Converted, Converters
+from rollhouse.ingest.erased import Sieve
 from rollhouse.ingest.field_matching import Matcher
 from rollhouse.model.pipeline import Pipeline, stores_seen_keys
 from rollhouse.sql.quoting import Name, literal
@@ -52,6 +53,7 @@ class Writer:
     def __init__(self, target: Target, converters: Converters, gate: Gate) -> None:
         self._target, self._converters, self._gate = target, converters, gate
         self._engine, self._journal = target.engine, target.journal
+        self._sieve = Sieve(target)
         self._last_stored: dict[Name, tuple[bytes, Layout]] = {}
         """For each source, a message that its views took."""
         self._parts_counted = time.monotonic()
@@ -180,9 +182,11 @@ class Writer:
         """
         table, rows, stage = converted.batch.table, converted.rows, self._target.batch_stage()
         try:
+            self._sieve.drop_rows(converted)
             if converted.converter.rules.settings.unique and rows.query:
                 rows.repeated = unique.repeated(self._engine, self._target.pipeline, table, rows)
-            for run in filter(None, [rows.good()] if runs is None else runs):
+            kept = [rows.good()] if runs is None else [[row for row in run if row not in rows.erased] for run in runs]
+            for run in filter(None, kept):
                 stage.insert(table, *rows.insertion(run), is_local=True)
             stage.follow_changes()
         except EngineError as error:
@@ -194,9 +198,10 @@ class Writer:
 
     def _commit_staged(self, commit: _Commit) -> Receipt:
         target, journal, batch, rows = self._target, self._journal, commit.converted.batch, commit.converted.rows
-        rejections = sorted(rows.events.rejections, key=lambda each: (each.event.message, each.event.line))
+        rejections, erased = self._sieve.sift_rejections(commit.converted)
+        rejections.sort(key=lambda each: (each.event.message, each.event.line))
         repeats = [rows.events.messages[row] for row in sorted(rows.repeated)]
-        receipt = Receipt(rows.good(rows.events.messages), rejections, rows.ignored, rows.defaulted, repeats)
+        receipt = Receipt(rows.good(rows.events.messages), rejections, rows.ignored, rows.defaulted, repeats, erased)
         stage = target.batch_stage()
         dead_letters.add_to_stage(self._engine, stage, replace(batch, layout=rows.events.layout), rejections)
         marks = [*batch.marks, *batch.replies(receipt)]

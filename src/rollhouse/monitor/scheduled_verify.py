@@ -31,6 +31,6 @@ def _verify_if_due(target: Target, settings: Settings) -> None:
     since = int(time.time()) - settings.verify_window
     tables = target.pipeline.without_internal().tables.values()
     recent = {table.name: found for table in tables if (found := cutoff_at(target.engine, table, since))}
-    for each in verify_and_record(target, settings, [], lambda *_: None, recent).values():
+    for each, *_ in verify_and_record(target, settings, [], lambda *_: None, recent).values():
         if each.status == "differing":
             log.error("%s differs from its rows; see `rollhouse verify`", each.table)

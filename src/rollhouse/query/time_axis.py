@@ -11,10 +11,11 @@ from zoneinfo import ZoneInfo
 
 import numpy
 
-from rollhouse.errors import EngineError
+from rollhouse.errors import EngineError, InputError
 from rollhouse.model.buckets import GRAINS, is_monotonic_in
 from rollhouse.model.coverage import BEGINNING, END, EPOCH_UNITS, SECOND, Span
 from rollhouse.model.pipeline import cast
+from rollhouse.query.request import read_time
 from rollhouse.sql.columns import Column
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Call, Const, Expr, Ref, substitute
@@ -38,6 +39,15 @@ _STRIDE = 887
 
 def moment_of(when: datetime) -> int:
     return (when - _EPOCH) // timedelta(microseconds=1)
+
+
+def read_span(start: object, end: object, zone: str) -> Span:
+    """Read the ends of a range as a user writes them. One without an offset is in `zone`."""
+    try:
+        times = [read_time(each) for each in (start, end)]
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return Span(*(moment_of(each if each.tzinfo else each.replace(tzinfo=ZoneInfo(zone))) for each in times))
 
 
 def datetime_of(moment: int, zone: str) -> datetime | None:

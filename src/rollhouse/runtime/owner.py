@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rollhouse.change import pause, replaced_tables, replay
+from rollhouse.change.corrections import erase
+from rollhouse.change.corrections.replace import replace_range
 from rollhouse.change.repair import resume, verify_and_repair
 from rollhouse.change.statements import user_sql
 from rollhouse.errors import InputError
@@ -18,6 +20,7 @@ from rollhouse.ingest import dead_letters
 from rollhouse.ingest.converters import Converters
 from rollhouse.ingest.dead_letters import Filter
 from rollhouse.ingest.sources import dead_letter_retry, kafka_config, python
+from rollhouse.ingest.sources.files.exports import Export
 from rollhouse.ingest.sources.files.load import load_file
 from rollhouse.ingest.sources.load_options import Load, Loaded
 from rollhouse.ingest.sources.readers import Sources
@@ -35,15 +38,18 @@ from rollhouse.query.datasets import Datasets
 from rollhouse.query.request import read_request
 from rollhouse.query.scope import Caller
 from rollhouse.query.suggest import Wanted, suggest
+from rollhouse.query.time_axis import read_span
 from rollhouse.reports import (
     CaseResult,
     DatasetInfo,
     DeadLetter,
     DeadLetterGroup,
+    Erasure,
     Finding,
     LoadReport,
     Plan,
     Progress,
+    Replacement,
     Status,
     Trace,
     Verification,
@@ -74,7 +80,9 @@ class Owner:
             self.project = project = Project(
                 folder, settings, chosen, target.engine, plugin, kafka_config.check_formats
             )
-            converters = stack.enter_context(closing(Converters(target, project, plugin.event_rules)))
+            self._converters = converters = stack.enter_context(
+                closing(Converters(target, project, plugin.event_rules))
+            )
             self.writer = Writer(target, converters, lambda table: plugin.before_batch(project.settings, table))
             self.sources = Sources(self.writer, target, project, faults, [*SOURCE_KINDS, *plugin.source_kinds])
             self.datasets = Datasets(target, project, plugin)
@@ -150,6 +158,33 @@ class Owner:
         name = self._name(table)
         return load_file(self.writer, self.target, self._settings.source(name), name, load, progress)
 
+    def replace(
+        self,
+        table: str,
+        files: Sequence[Load],
+        ends: tuple[object, object],
+        time: str | None,
+        dry_run: bool,
+        *,
+        progress: Progress,
+    ) -> Replacement:
+        target, settings, name = self.target, self._settings, self._name(table)
+        export = Export(target.engine.local, settings.source(name), files)
+        span = read_span(*ends, target.engine.timezone)
+        with target.change_lock:
+            return replace_range(
+                target, settings, self._converters, name, export, span, time, progress, dry_run=dry_run
+            )
+
+    def erase(self, column: str, value: str, dry_run: bool, *, progress: Progress) -> Erasure:
+        work = partial(erase.erase, self.target, self._settings, self._converters, column, value, progress)
+        with self.target.change_lock:
+            return work(dry_run=dry_run)
+
+    def allow_again(self, column: str, value: str) -> bool:
+        with self.target.change_lock:
+            return erase.allow_again(self.target, column, value)
+
     def insert(self, table: str, block: python.Block, first_row: int) -> LoadReport:
         return python.insert(self.writer, self.target.engine.local, self._name(table), block, first_row)
 
@@ -197,7 +232,7 @@ class Owner:
         self._plugin.maintain(self._settings)
         if self.target.is_shared:
             self.sources.follow()  # Another process may have paused one.
-        if any(name.database == replaced_tables.DATABASE for name in self.target.pipeline.tables):
+        if any(name.database == self.target.places.replaced for name in self.target.pipeline.tables):
             replaced_tables.drop_expired(self.target, self._settings.keep_replaced_days)
 
     def dead_letters(self, source: str | None, reason: str | None, after: int) -> list[DeadLetter]:

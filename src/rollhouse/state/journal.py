@@ -15,6 +15,7 @@ from rollhouse.state.values import (
     BegunChange,
     DdlPosition,
     EarlyEnd,
+    ErasedColumn,
     Fault,
     FileProgress,
     LogPosition,
@@ -114,6 +115,12 @@ class Journal(Storage):
         """Each ALTER that has yet to rewrite stored parts, with its table."""
         self.paused_views = Records[Name, str](self, "paused view", BY_TABLE)
         """The CREATE statement of each."""
+
+        self.erased_columns = Records(self, "erased column", BY_TEXT, _fields(ErasedColumn))
+        self.erased_values = Records[str, int](self, "erased value", BY_TEXT)
+        """By a column's salt and the salted hash of a value, the length of that value."""
+        self.unfinished_erasures = Records[str, float](self, "erasing", BY_TEXT)
+        """By the same key, when an erasure began that has not ended."""
 
         # What a table's rows can be trusted for
         self.written_directly = Names(self, "written directly")

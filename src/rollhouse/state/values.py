@@ -232,6 +232,16 @@ class Staleness:
         return cls(**{**stored, "span": Span(*stored["span"])})
 
 
+class ErasedColumn(NamedTuple):
+    """A column of which some values have been erased."""
+
+    salt: str
+    names: list[str]
+    """Its name, and those that it has been given since."""
+    serial: int
+    """It grows whenever its erased values change."""
+
+
 class Played(TypedDict):
     """The migrations at the last `apply`."""
 

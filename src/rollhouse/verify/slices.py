@@ -53,7 +53,7 @@ class Slices:
 
 @dataclass(frozen=True)
 class Slicing:
-    """Numbers the rows of a destination, and those that it is computed from, so that rows only reach their own slice."""
+    """Numbers the rows of a destination, and those that it is computed from, so that each keeps to one slice."""
 
     number: Expr
     """Over the destination's columns."""
@@ -84,7 +84,7 @@ class Slicing:
 
 
 def slicing_of(table: Table, chains: Sequence[ViewChain], time: str = "") -> Slicing | None:
-    """Return how to slice `table`, or None if any row above may change any of its rows. It prefers the column `time`."""
+    """Return how to slice `table`, or None if any row above may change any of its rows. It prefers to go by `time`."""
     views = [view for chain in chains for view in chain.views]
     if not (views and table.is_comparable) or any(
         view.select.features - _BY_KEY or view.definition.references.count(view.source) > 1 for view in views
@@ -113,7 +113,9 @@ def slicing_of(table: Table, chains: Sequence[ViewChain], time: str = "") -> Sli
 
 def _traced(table: Table, key: Expr, chain: ViewChain) -> Expr | None:
     """Return `key` as an expression over one row of the chain's table, if that row alone decides it."""
-    filled = {name: cast(expr, table.columns[name].type) for name, expr in chain.lineage.items() if name in table.columns}
+    filled = {
+        name: cast(expr, table.columns[name].type) for name, expr in chain.lineage.items() if name in table.columns
+    }
     expanded = table.expanded(key, filled.keys())
     value = substitute(expanded, filled)
     return value if columns_of(expanded) <= filled.keys() and columns_of(value) and is_of_one_row(value) else None

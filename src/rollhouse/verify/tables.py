@@ -97,7 +97,7 @@ def compare_tables(
             check.limit_to_buckets(cutoffs, operator)
             check.limit_to(within.get(check.table.name))
             slicing = slicing_of(check.table, check.chains) if locates else None
-            verdicts.append(_run(target, pipeline, check, read_from, database, slicing and slicing.number))
+            verdicts.append(_run(target, pipeline, check, read_from, database, slicing.number if slicing else None))
         # An insert may have reached only some of its tables, and then write nothing for as long as they are compared.
         is_inserting = not is_only_writer and engine.value(_RUNNING_INSERTS)
         blocks_after = {} if is_only_writer else last_blocks(engine)
@@ -114,7 +114,12 @@ def compare_tables(
 
 
 def _run(
-    target: Target, pipeline: Pipeline, check: TableCheck, read_from: Mapping[Name, Name], database: str, slice: Expr | None
+    target: Target,
+    pipeline: Pipeline,
+    check: TableCheck,
+    read_from: Mapping[Name, Name],
+    database: str,
+    slice: Expr | None,
 ) -> tuple[TableVerdict, Outcome | None]:
     """Run one check. `read_from` gives each table's snapshot, or the table itself."""
     engine, name = target.engine, check.table.name
@@ -134,7 +139,11 @@ def _run(
         return _not_checkable(name.short(database), f"the recomputation failed: {error}"), None
     if outcome.differing and outcome.differing == outcome.by_chance:
         causes = [*causes, "only sampled quantiles differ, which may be chance"]
-    if check.conditions and not (outcome.keys or check.is_narrowed) and engine.value(f"SELECT count() FROM {read_from[name].sql}"):
+    if (
+        check.conditions
+        and not (outcome.keys or check.is_narrowed)
+        and engine.value(f"SELECT count() FROM {read_from[name].sql}")
+    ):
         causes = ["all of its rows are older than what the tables above it hold whole"]
     verdict = TableVerdict(
         table=name.short(database),

@@ -35,7 +35,9 @@ def verify_and_record(
     journal, pipeline, is_partial = target.journal, target.deployed(), recent is not None or bool(within)
     stale_before = stale_tables(journal, pipeline)
     is_mutating = bool(stale_before and wait_for_mutations(target, pipeline.tables))
-    results = compare_tables(target, settings, names, progress, cutoffs=recent or {}, operator=">=", within=within, locates=locates)
+    results = compare_tables(
+        target, settings, names, progress, cutoffs=recent or {}, operator=">=", within=within, locates=locates
+    )
     if target.may_write():
         with target.between_batches(to_repair=True):
             stale = stale_tables(journal, pipeline)
@@ -51,7 +53,10 @@ def verify_and_record(
             marks = _verdict_marks(journal, results, is_partial=is_partial)
             journal.commit([*stale_marks(journal, pipeline, changes), *marks])
     stale, gaps = stale_tables(journal, pipeline), journal.gaps.all()
-    return {name: each._replace(verdict=_with_notes(each.verdict, stale.get(name), gaps.get(name, ()))) for name, each in results.items()}
+    return {
+        name: each._replace(verdict=_with_notes(each.verdict, stale.get(name), gaps.get(name, ())))
+        for name, each in results.items()
+    }
 
 
 def _clears(result: TableResult, staleness: Staleness) -> bool:

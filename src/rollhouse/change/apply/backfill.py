@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import NamedTuple
 
-from rollhouse.change.apply.shadow_tables import allow_merges, snapshot_name
-from rollhouse.change.plan.change import Change, shadow_name
+from rollhouse.change.apply.shadow_tables import allow_merges
+from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.fills import Fill
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.model.aggregates import traits
@@ -54,15 +54,15 @@ def backfill(target: Target, change: Change, fill: Fill, progress: Progress) -> 
         for position, chunk in enumerate(chunks[start.chunks :], start.chunks):
             progress(f"filling {name}", sum(c.size for c in chunks[:position]), sum(c.size for c in chunks))
             query = fill_query(change, fill, chunk.chain, chunk.rows)
-            stage.insert(shadow_name(name), columns, f"SELECT {columns} FROM ({query}){in_order}")
+            stage.insert(engine.places.shadow(name), columns, f"SELECT {columns} FROM ({query}){in_order}")
             share = sum(c.size for c in chunks[: position + 1]), sum(c.size for c in chunks)
             reached = journal.backfills.set(name, start._replace(chunks=position + 1))
             target.commit([reached, journal.backfill_rows.set(name, share)], stage=stage)
             engine.local.execute("SYSTEM JEMALLOC PURGE")  # The next chunk would not reuse what this one has freed.
     if not journal.finished_backfills.has(name):
-        engine.execute(f"DROP TABLE IF EXISTS {snapshot_name(name, is_shadow=True).sql} SYNC")
-        shadow = target.pipeline.tables[shadow_name(name)]
-        snapshot(engine, shadow, snapshot_name(name, is_shadow=True), shadow.name)
+        engine.execute(f"DROP TABLE IF EXISTS {engine.places.snapshot(name, is_shadow=True).sql} SYNC")
+        shadow = target.pipeline.tables[engine.places.shadow(name)]
+        snapshot(engine, shadow, engine.places.snapshot(name, is_shadow=True), shadow.name)
         journal.commit([journal.finished_backfills.set(name, True)])
     allow_merges(target, change, fill.table)
 
@@ -83,10 +83,10 @@ def check_result(engine: Engine, change: Change, fill: Fill, now: int) -> None:
         return
     unexpired = " AND ".join(["1", *(f"NOT {ttl_is_due(each.at, now).sql}" for each in table.ttl_rules)])
     inputs = [(chain, all_rows(engine, chain, table)) for chain in fill.chains]
-    carried = [(None, snapshot_name(table.name).sql)] if fill.carried else []
+    carried = [(None, engine.places.snapshot(table.name).sql)] if fill.carried else []
     queries = [fill_query(change, fill, chain, rows, comparison.types) for chain, rows in [*inputs, *carried]]
     expected = f"SELECT * FROM ({' UNION ALL '.join(f'({query})' for query in queries)}) WHERE {unexpired}"
-    stored = stored_rows(table, snapshot_name(table.name, is_shadow=True), comparison.types)
+    stored = stored_rows(table, engine.places.snapshot(table.name, is_shadow=True), comparison.types)
     outcome = compare(engine, comparison, expected, f"SELECT * FROM ({stored}) WHERE {unexpired}")
     if outcome.differing > outcome.by_chance:
         sample = outcome.samples[0]
@@ -106,13 +106,13 @@ def fill_query(change: Change, fill: Fill, chain: ViewChain | None, rows: str, t
     return f"SELECT * FROM ({as_stored(fill.table, list(chain.lineage), query, types)}) WHERE {fill.where}"
 
 
-def _snapshot_of(chain: ViewChain) -> Name:
-    return snapshot_name(chain.table.name, is_shadow=chain.is_shadow)
+def _snapshot_of(engine: Engine, chain: ViewChain) -> Name:
+    return engine.places.snapshot(chain.table.name, is_shadow=chain.is_shadow)
 
 
 def all_rows(engine: Engine, chain: ViewChain, destination: Table, where: str = "1") -> str:
     """Return a table expression for the rows of the snapshot that `chain` reads."""
-    source = _snapshot_of(chain)
+    source = _snapshot_of(engine, chain)
     rows = final_rows(engine, chain.table, source) if needs_final(chain, destination) else source.sql
     return _where(chain.table, rows, f"{where} AND {chain.where}")
 
@@ -132,10 +132,10 @@ def _chunks(engine: Engine, change: Change, fill: Fill, limits: BackfillPosition
     one_by_one = _is_order_sensitive(fill.table)
     if fill.carried:
         old = change.differences.old.tables[fill.table.name]
-        for where, size in _runs(engine, snapshot_name(old.name), limits, "1", one_by_one=one_by_one):
-            yield Chunk(None, _where(old, snapshot_name(old.name).sql, where), size)
+        for where, size in _runs(engine, engine.places.snapshot(old.name), limits, "1", one_by_one=one_by_one):
+            yield Chunk(None, _where(old, engine.places.snapshot(old.name).sql, where), size)
     for chain in fill.chains:
-        runs = list(_runs(engine, _snapshot_of(chain), limits, chain.where, one_by_one=one_by_one))
+        runs = list(_runs(engine, _snapshot_of(engine, chain), limits, chain.where, one_by_one=one_by_one))
         if chain.views[0].is_final and fill.table.is_replacing:  # A group is computed from all of its rows at once.
             runs = [("1", sum(size for _, size in runs))]
         elif needs_final(
@@ -146,7 +146,9 @@ def _chunks(engine: Engine, change: Change, fill: Fill, limits: BackfillPosition
         yield from (Chunk(chain, all_rows(engine, chain, fill.table, where), size) for where, size in runs)
 
 
-def _runs(engine: Engine, table: Name, limits: BackfillPosition, where: str, *, one_by_one: bool) -> Iterator[tuple[str, int]]:
+def _runs(
+    engine: Engine, table: Name, limits: BackfillPosition, where: str, *, one_by_one: bool
+) -> Iterator[tuple[str, int]]:
     """Yield a condition and its number of rows for each run of whole parts, or range of a large one, oldest first."""
     parts = engine.rows(
         "SELECT name, rows, data_uncompressed_bytes FROM system.parts WHERE active AND rows > 0 AND "

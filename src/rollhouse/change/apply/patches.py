@@ -1,12 +1,11 @@
-"""Fill the shadow tables of a change with patches: link the old parts, remove some rows, and compute only those again."""
+"""Fill shadow tables by patches: link the old parts, remove some rows, and compute only those again."""
 
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
 from rollhouse.change.apply import backfill
-from rollhouse.change.apply.shadow_tables import snapshot_name
-from rollhouse.change.plan.change import Change, shadow_name
+from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.fills import Fill
 from rollhouse.change.plan.patch import Patch
 from rollhouse.errors import ChangeRefusedError
@@ -51,6 +50,7 @@ class Patcher:
 
     def __init__(self, target: Target, change: Change, progress: Progress) -> None:
         self._target, self._engine, self._change, self._progress = target, target.engine, change, progress
+        self._places = target.places
         self._changed: dict[Name, str] = {}
         """For each patched table, a table expression for the rows that it has lost and gained."""
         self.recomputed: dict[Name, str] = {}
@@ -80,18 +80,18 @@ class Patcher:
         is_edit = any(fill.is_copy for fill in self._change.fills.values())
         for name in self._change.patches if is_edit else ():
             if (recorded := surplus.get(name)) is not None:
-                before, after = (snapshot_name(name, is_shadow=each).sql for each in (False, True))
+                before, after = (self._places.snapshot(name, is_shadow=each).sql for each in (False, True))
                 gained = self._engine.value(f"SELECT (SELECT count() FROM {after}) - (SELECT count() FROM {before})")
                 yield surplus.set(name, recorded + gained)
 
     def _edit(self, fill: Fill, patch: Patch) -> None:
-        table, old = fill.table, snapshot_name(fill.table.name)
+        table, old = fill.table, self._places.snapshot(fill.table.name)
         removed = with_all_versions(self._engine, table, old, patch.removed)
-        link_without(self._engine, table, old, removed, shadow_name(table.name))
+        link_without(self._engine, table, old, removed, self._places.shadow(table.name))
         columns = quote_all(column.name for column in table.stored)
         if patch.added:
             with closing(self._target.new_stage()) as stage:
-                stage.insert(shadow_name(table.name), columns, f"{patch.added} SETTINGS max_threads = 1")
+                stage.insert(self._places.shadow(table.name), columns, f"{patch.added} SETTINGS max_threads = 1")
                 self._target.commit([], stage=stage)
         backfill.backfill(self._target, self._change, replace(fill, carried=None), self._progress)
         self._note_changed(table, removed, patch.added)
@@ -108,7 +108,7 @@ class Patcher:
         return slices
 
     def _recompute(self, fill: Fill, patch: Patch, slicing: Slicing, slices: Slices) -> None:
-        engine, table, old = self._engine, fill.table, snapshot_name(fill.table.name)
+        engine, table, old = self._engine, fill.table, self._places.snapshot(fill.table.name)
         chains = [replace(chain, where=slices.where(n)) for chain, n in zip(fill.chains, slicing.inputs, strict=True)]
         chosen, whole = slices.where(slicing.number), f"({fill.where})"
         if patch.replaced and fill.carried:
@@ -117,17 +117,17 @@ class Patcher:
             self._refuse_expired(replace(fill, chains=chains, where=f"{chosen} AND NOT {whole}"))
         where = self.recomputed[table.name] = f"{chosen} AND {whole}"
         removed = f"{where} OR (NOT {whole} AND ({patch.removed}))" if fill.carried and patch.removed != "0" else where
-        link_without(engine, table, old, removed, shadow_name(table.name))
+        link_without(engine, table, old, removed, self._places.shadow(table.name))
         backfill.backfill(
             self._target, self._change, replace(fill, chains=chains, where=where, carried=None), self._progress
         )
         columns = quote_all(column.name for column in table.stored)
-        filled = snapshot_name(table.name, is_shadow=True)
+        filled = self._places.snapshot(table.name, is_shadow=True)
         self._note_changed(table, removed, f"SELECT {columns} FROM {filled.sql} WHERE {where}")
 
     def _refuse_expired(self, fill: Fill) -> None:
         """Refuse if the old table, or the new rows above it, have anything that meets the fill's condition."""
-        queries = [f"SELECT 1 FROM {snapshot_name(fill.table.name).sql} WHERE {fill.where}"]
+        queries = [f"SELECT 1 FROM {self._places.snapshot(fill.table.name).sql} WHERE {fill.where}"]
         for chain in fill.chains:
             rows = backfill.all_rows(self._engine, chain, fill.table)
             queries.append(backfill.fill_query(self._change, fill, chain, rows))
@@ -135,7 +135,7 @@ class Patcher:
             raise _expired(fill)
 
     def _note_changed(self, table: Table, removed: str, added: str) -> None:
-        old, columns = snapshot_name(table.name).sql, quote_all(column.name for column in table.stored)
+        old, columns = self._places.snapshot(table.name).sql, quote_all(column.name for column in table.stored)
         rows = " UNION ALL ".join(filter(None, [f"SELECT {columns} FROM {old} WHERE {removed}", added]))
         if not (table.keeps_every_row or table.is_rollup):  # Another version of a row may have become the current one.
             key = _key_text(table)
@@ -149,6 +149,6 @@ def _key_text(table: Table) -> str:
 
 def _expired(fill: Fill) -> ChangeRefusedError:
     return ChangeRefusedError(
-        f"nothing was changed: a bucket of {fill.table.name} has events from outside the range whose rows have expired, "
-        "so it cannot be computed again. Replace a range of whole buckets"
+        f"nothing was changed: a bucket of {fill.table.name} has events from outside the range whose rows have "
+        "expired, so it cannot be computed again. Replace a range of whole buckets"
     )

@@ -44,7 +44,7 @@ def plan_edit(
     """Plan to edit the tables in `arriving`, each of which takes the rows that meet its condition meanwhile."""
     journal, pipeline = target.journal, editable(target)
     diff = Differences.between(target, settings, pipeline)
-    change = Change(diff, uuid.uuid4().hex, {}, keeps_replaced=keeps_replaced)
+    change = Change(target.places, diff, uuid.uuid4().hex, {}, keeps_replaced=keeps_replaced)
     history = History(target, settings, diff, change.answers, is_repair=False, is_edit=True)
     origins = row_origins(journal, diff, stale_tables(journal, pipeline), is_repair=False)
     forced = dict.fromkeys([*arriving, *(each for name in arriving for each in computed_from(pipeline, name))], reason)

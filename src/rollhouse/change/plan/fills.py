@@ -79,6 +79,8 @@ class Fill:
     """The latest cutoff of its inputs, as a second. They have every row from then on."""
     recomputed_from: int = 0
     """The second at which the last bucket that is carried over ends."""
+    carried_rows: int = 0
+    """How many old rows a recomputation carries over."""
     outlives_deleted_rows: bool = False
     """It carries over buckets whose raw rows were removed by something other than a TTL."""
     lacks_earlier_events: bool = False

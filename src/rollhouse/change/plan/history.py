@@ -46,7 +46,14 @@ class History:
     """
 
     def __init__(
-        self, target: Target, settings: Settings, diff: Differences, answers: dict[str, Any], *, is_repair: bool, is_edit: bool = False
+        self,
+        target: Target,
+        settings: Settings,
+        diff: Differences,
+        answers: dict[str, Any],
+        *,
+        is_repair: bool,
+        is_edit: bool = False,
     ) -> None:
         self._target, self._settings, self._diff = target, settings, diff
         self._answers, self._is_repair = answers, is_repair
@@ -151,6 +158,7 @@ class History:
         fill.where, fill.carried_until, fill.recomputed_from = " AND ".join(starts), latest.second, max(starts.values())
         fill.carried = carried = replace(old_rows, where=f"NOT ({fill.where})")
         if rows := self._count(table, carried):
+            fill.carried_rows = rows
             fill.notes.append(f"{rows:,} rows, up to the bucket of {latest.text}, are carried over as they are")
             self._add_losses_of_retyping(fill, carried)
             used = {name for expr in carried.columns.values() for name in columns_of(expr)}

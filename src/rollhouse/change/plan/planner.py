@@ -56,7 +56,9 @@ def plan_change(
             f"{foreign[0]} exists, and was not made by Rollhouse; rename or drop it, or declare it as it is"
         )
     fingerprint, begun = _fingerprint(diff, forced), journal.begun_change.get()
-    change = Change(diff, fingerprint, begun["facts"] if begun and begun["fingerprint"] == fingerprint else {})
+    change = Change(
+        target.places, diff, fingerprint, begun["facts"] if begun and begun["fingerprint"] == fingerprint else {}
+    )
     stale = stale_tables(journal, diff.old)
     history = History(target, settings, diff, change.answers, is_repair=is_repair)
     origins = row_origins(journal, diff, stale, is_repair=is_repair)
@@ -67,6 +69,7 @@ def plan_change(
     StepWriter(target.engine, journal, settings.database, history, change).write()
     change.views_to_resume = _views_to_resume(change)
     change.marks += CoverageStarts(journal, diff, history).marks(change.fills)
+    change.marks += _erased_column_marks(journal, diff)
     change.marks += [*_staleness_marks(journal, change, stale), *_row_count_marks(journal, diff.old, wanted)]
     return change
 
@@ -77,9 +80,7 @@ def _fingerprint(diff: Differences, forced: Mapping[Name, str]) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
-def row_origins(
-    journal: Journal, diff: Differences, stale: Mapping[Name, Staleness], *, is_repair: bool
-) -> RowOrigins:
+def row_origins(journal: Journal, diff: Differences, stale: Mapping[Name, Staleness], *, is_repair: bool) -> RowOrigins:
     return RowOrigins(
         written_directly=journal.written_directly.all()
         | {view.destination for view in diff.old.views.values() if diff.is_foreign(view)}
@@ -150,6 +151,13 @@ def _staleness_marks(journal: Journal, change: Change, stale: Mapping[Name, Stal
     cleared = dict.fromkeys(name for name in resolved if name in recomputed or name not in new.tables)
     changed = {name: spans for name, spans in gaps.items() if any(spans) or name in before}
     return [*(stale_marks(journal, old, cleared) if cleared else []), *gap_marks(journal, changed)]
+
+
+def _erased_column_marks(journal: Journal, diff: Differences) -> Iterator[Mark]:
+    """Keep erased values out of a column under its new name too."""
+    for key, column in journal.erased_columns.all().items():
+        if added := {new for names in diff.renamed.values() for new, old in names.items() if old in column.names}:
+            yield journal.erased_columns.set(key, column._replace(names=sorted({*column.names, *added})))
 
 
 def _row_count_marks(journal: Journal, old: Pipeline, new: Pipeline) -> Iterator[Mark]:

@@ -34,6 +34,8 @@ class Rows:
     """Rows that are dead letters, or are meant for another table."""
     repeated: set[int] = field(default_factory=set)
     """Good rows that `unique` drops."""
+    erased: set[int] = field(default_factory=set)
+    """Those of `bad` that are left out for an erased value."""
     ignored: Counter[str] = field(default_factory=Counter)
     defaulted: Counter[str] = field(default_factory=Counter)
     lacking: set[str] = field(default_factory=set)

@@ -13,7 +13,6 @@ from rollhouse.ingest.writer import Writer
 from rollhouse.reports import LoadReport, total
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name
-from rollhouse.state.dead_letters import LOG
 from rollhouse.targets.target import Target
 
 
@@ -21,12 +20,12 @@ def retry(writer: Writer, target: Target, chosen: Filter) -> LoadReport:
     """Write the chosen events again. Each commit retires its dead letters; an event that fails again gets a new one."""
     with target.dead_letter_lock:
         with target.between_batches():
-            newest = target.engine.value(f"SELECT max(id) FROM {LOG.sql}")
-        batches = _batches(target.engine, chosen, newest)
+            newest = target.engine.value(f"SELECT max(id) FROM {target.places.dead_letter_log.sql}")
+        batches = batches_of(target.engine, chosen, newest)
         return total(report_of(batch, writer.write(batch)) for batch in batches)
 
 
-def _batches(engine: Engine, chosen: Filter, newest: int) -> Iterator[Batch]:
+def batches_of(engine: Engine, chosen: Filter, newest: int) -> Iterator[Batch]:
     """Yield the dead letters up to the id `newest` that have a payload, in a batch for each source and layout."""
     columns = "id, source, origin, payload, layout, virtual"
     while rows := read_page(engine, columns, f"{chosen.sql} AND id <= {newest} AND layout != ''"):

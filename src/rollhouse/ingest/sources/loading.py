@@ -7,8 +7,8 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, cast
@@ -48,6 +48,27 @@ def load_each(send: Send, file: Loadable, how: Load) -> Iterator[tuple[str, Load
                     yield name, _attempt(lambda: send(own).report)  # noqa: B023
             except UnreachableError as error:
                 yield name, UnreadableError(f"{name}: {error}")
+
+
+@contextmanager
+def gathered(files: Sequence[Loadable], how: Load) -> Iterator[list[Load]]:
+    """Yield every file that `files` name, all on this machine at once."""
+    with ExitStack() as stack:
+        found = []
+        for file in files:
+            label = os.fspath(file) if isinstance(file, str | os.PathLike) else STDIN
+            in_bucket, path = is_in_a_bucket(label), Path(label).resolve()
+            if has_many(file):
+                store = stack.enter_context(closing(open_store(label if in_bucket else "*", path)))
+                found += [(stack.enter_context(store.fetched(place)), place) for place in sorted(store.list())]
+            elif isinstance(file, str | os.PathLike) and not path.is_fifo():
+                found.append((path, label))
+            else:
+                copy = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
+                stream = stack.enter_context(Path(file).open("rb")) if isinstance(file, str | os.PathLike) else file
+                shutil.copyfileobj(stream, copy)
+                found.append((Path(copy.name), label))
+        yield [replace(how, path=path, label=label) for path, label in found]
 
 
 def _attempt(load: Callable[[], LoadReport]) -> LoadReport | UnreadableError:

@@ -1,0 +1,1 @@
+"""Changes of stored rows that keep every table exact: `erase`, and `load --replace`."""
