@@ -12,18 +12,20 @@ from rollhouse.model.pipeline import FEEDER_PREFIX, View
 from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.settings import Settings
 from rollhouse.sql.faults import is_transient
+from rollhouse.sql.places import Places
 from rollhouse.sql.quoting import Name, literal, quote, quote_all
 from rollhouse.sql.statement import Statement
 from rollhouse.targets.ddl import Ddl
 from rollhouse.targets.target import Target
 from rollhouse.verify.view_chains import ViewChain, chain_query, stored_chains
 
-_DATABASE = "rollhouse_paused"
 
-
-def drop_buffer(view: Name) -> list[Ddl]:
+def drop_buffer(places: Places, view: Name) -> list[Ddl]:
     """Return the DDL that drops a paused view's buffer, and the view that fills it."""
-    return [Ddl(name, f"DROP TABLE IF EXISTS {name.sql} SYNC") for name in (_buffering_view(view), _buffer(view))]
+    return [
+        Ddl(name, f"DROP TABLE IF EXISTS {name.sql} SYNC")
+        for name in (_buffering_view(places, view), _buffer(places, view))
+    ]
 
 
 def deployed_name(target: Target, name: Name) -> Name:
@@ -62,13 +64,17 @@ def switch(target: Target, settings: Settings, name: Name, *, on: bool) -> None:
 
 def _pause_view(target: Target, view: View) -> None:
     target.refuse_hidden_secrets([Ddl(view.name, view.definition.sql)])
-    source, buffer, feeder = target.pipeline.table(view.source), _buffer(view.name), _buffering_view(view.name)
+    source, buffer, feeder = (
+        target.pipeline.table(view.source),
+        _buffer(target.places, view.name),
+        _buffering_view(target.places, view.name),
+    )
     read = source.inputs(view.select.columns)
     columns = [column for column in source.stored if column.name in read] or source.stored[:1]
     structure = ", ".join(f"{quote(column.name)} {column.type.sql}" for column in columns)
     names = quote_all(column.name for column in columns)
     ddl = [
-        Ddl(Name(_DATABASE, ""), f"CREATE DATABASE IF NOT EXISTS {_DATABASE}"),
+        Ddl(Name(buffer.database, ""), f"CREATE DATABASE IF NOT EXISTS {buffer.database}"),
         Ddl(buffer, f"CREATE TABLE {buffer.sql} ({structure}) ENGINE = MergeTree ORDER BY tuple()"),
         Ddl(feeder, f"CREATE MATERIALIZED VIEW {feeder.sql} TO {buffer.sql} AS SELECT {names} FROM {source.name.sql}"),
         Ddl(view.name, f"DROP TABLE {view.name.sql} SYNC"),
@@ -78,7 +84,7 @@ def _pause_view(target: Target, view: View) -> None:
 
 def _resume_view(target: Target, definition: Statement) -> None:
     """Run a view over its buffer while intake goes on, and at the fence over only the parts that arrived meanwhile."""
-    engine, pipeline, buffer = target.engine, target.pipeline, _buffer(definition.name)
+    engine, pipeline, buffer = target.engine, target.pipeline, _buffer(target.places, definition.name)
     view = build_pipeline({**pipeline.definitions, definition.name: definition}, pipeline.destinations).views[
         definition.name
     ]
@@ -87,7 +93,7 @@ def _resume_view(target: Target, definition: Statement) -> None:
     columns, staged = quote_all(view.select.outputs), set[str]()
 
     def stage_new_parts() -> None:
-        where = f"active AND database = '{_DATABASE}' AND table = {literal(buffer.table)}"
+        where = f"active AND database = '{buffer.database}' AND table = {literal(buffer.table)}"
         for (part,) in engine.rows(f"SELECT name FROM system.parts WHERE {where} ORDER BY min_block_number"):
             if part not in staged:
                 rows = f"(SELECT * FROM {buffer.sql} WHERE _part = {literal(part)})"
@@ -104,7 +110,7 @@ def _resume_view(target: Target, definition: Statement) -> None:
             stage_new_parts()
             with target.between_batches(changes_schema=True):
                 stage_new_parts()
-                ddl = [*drop_buffer(view.name), Ddl(view.name, definition.sql)]
+                ddl = [*drop_buffer(target.places, view.name), Ddl(view.name, definition.sql)]
                 target.commit([target.journal.paused_views.remove(view.name)], ddl, stage)
     except EngineError as error:
         if is_transient(error):
@@ -117,9 +123,9 @@ def _resume_view(target: Target, definition: Statement) -> None:
             engine.execute(f"SYSTEM START MERGES {buffer.sql}")
 
 
-def _buffer(view: Name) -> Name:
-    return Name(_DATABASE, f"rows for {view}")
+def _buffer(places: Places, view: Name) -> Name:
+    return Name(places.paused, f"rows for {view}")
 
 
-def _buffering_view(view: Name) -> Name:
-    return Name(_DATABASE, f"view for {view}")
+def _buffering_view(places: Places, view: Name) -> Name:
+    return Name(places.paused, f"view for {view}")

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterable
 
 from rollhouse.change.apply import applier
-from rollhouse.change.plan.change import Change, shadow_name
+from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.planner import plan_change
 from rollhouse.errors import ChangeRefusedError, InputError
 from rollhouse.ingest.plugin import IngestPlugin
@@ -14,9 +14,8 @@ from rollhouse.project.schema import Schema
 from rollhouse.project.settings import Settings
 from rollhouse.reports import Plan, Progress
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.state.dead_letters import LOG
 from rollhouse.targets import database_engines
-from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl
+from rollhouse.targets.ddl import Ddl
 from rollhouse.targets.target import Target
 from rollhouse.verify.stale import stale_tables
 
@@ -80,18 +79,23 @@ def replay(
 def _rebuild(
     writer: Writer, target: Target, change: Change, source: Name, below: list[Name], log: Log, progress: Progress
 ) -> None:
-    copy, label = shadow_name(source), literal(str(source))
+    copy, label = target.places.shadow(source), literal(str(source))
 
     def begin() -> None:
         log.mark_end()
         target.journal.commit([target.journal.replaying.set(source, log.rebuilds_table or None)])
         # The replay makes the dead letters of the log's events anew, so they take the place of the old ones.
-        newest = target.engine.value(f"SELECT max(id) FROM {LOG.sql}")
+        newest = target.engine.value(f"SELECT max(id) FROM {target.places.dead_letter_log.sql}")
         for command in (
             f"DELETE WHERE source = {label} AND id <= {newest} AND ({log.dead_letters})",
             f"UPDATE source = {label} WHERE source = {literal(str(copy))}",
         ):
-            change.swap.append(Ddl(LOG, f"ALTER TABLE {LOG.sql} {command} SETTINGS mutations_sync = 1"))
+            change.swap.append(
+                Ddl(
+                    target.places.dead_letter_log,
+                    f"ALTER TABLE {target.places.dead_letter_log.sql} {command} SETTINGS mutations_sync = 1",
+                )
+            )
 
     def fill_all() -> None:
         _connect_shadow_tables(target, change, source, below)
@@ -124,7 +128,12 @@ def _connect_shadow_tables(target: Target, change: Change, source: Name, below: 
     with target.between_batches(changes_schema=True):
         for name in below:
             if pipeline.tables[name].is_null:
-                target.engine.execute(pipeline.tables[name].definition.named(shadow_name(name)).sql)
+                target.engine.execute(pipeline.tables[name].definition.named(target.places.shadow(name)).sql)
         for view in (view for name in below for view in pipeline.views_from(name)):
-            name, stand_ins = Name(CHANGE_DATABASE, f"replay {view.name}"), {view.source: shadow_name(view.source)}
-            target.engine.execute(view.definition.view_copy(name, shadow_name(view.destination), stand_ins).sql)
+            name, stand_ins = (
+                Name(target.places.change, f"replay {view.name}"),
+                {view.source: target.places.shadow(view.source)},
+            )
+            target.engine.execute(
+                view.definition.view_copy(name, target.places.shadow(view.destination), stand_ins).sql
+            )

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from rollhouse.change.plan.change import shadow_name
 from rollhouse.errors import ChangeRefusedError, InputError
 from rollhouse.event_sourcing import notifications
 from rollhouse.event_sourcing.tables import Aggregate
@@ -51,7 +50,8 @@ class CommitLog(Log):
     def _refuse_lost_commits(self, table: Name) -> None:
         """Refuse if the table has taken commits that the logs lack, such as those that came over HTTP."""
         seen = Name(table.database, SEEN_PREFIX + table.table)
-        query = f"SELECT count() FROM {seen.sql} WHERE __key NOT IN (SELECT __key FROM {shadow_name(seen).sql})"
+        replayed = self._engine.places.shadow(seen)
+        query = f"SELECT count() FROM {seen.sql} WHERE __key NOT IN (SELECT __key FROM {replayed.sql})"
         if lost := self._engine.value(query):
             raise ChangeRefusedError(
                 f"{lost:,} commits of {table} are not in its log; --allow-drop accepts losing them"

@@ -13,7 +13,6 @@ from rollhouse.ingest.convert.row_sql import VIRTUAL
 from rollhouse.reports import DeadLetter, DeadLetterGroup
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name, literal
-from rollhouse.state.dead_letters import LOG, VIEW
 from rollhouse.targets.stage import Stage
 from rollhouse.targets.target import Target
 
@@ -46,7 +45,7 @@ def add_to_stage(engine: Engine, stage: Stage, batch: Batch, rejections: Sequenc
         _insert(engine, stage, "id UInt64, retried UInt8", [(id, 1) for id in batch.retries])
     if not rejections:
         return
-    first = max(engine.value(f"SELECT max(id) FROM {LOG.sql}") + 1, time.time_ns() // 1000)
+    first = max(engine.value(f"SELECT max(id) FROM {engine.places.dead_letter_log.sql}") + 1, time.time_ns() // 1000)
     layout = batch.layout.text
     rows = [
         (
@@ -67,7 +66,8 @@ def groups(engine: Engine, chosen: Filter) -> list[DeadLetterGroup]:
     """Count the dead letters by source and cause, the most frequent first."""
     query = (
         "SELECT source, cause, count() AS count, max(time) AS latest, argMin(origin || ': ' || reason, id) AS example "
-        f"FROM {VIEW.sql} WHERE {chosen.sql} GROUP BY source, cause ORDER BY count DESC, source, cause"
+        f"FROM {engine.places.dead_letters.sql} WHERE {chosen.sql} "
+        "GROUP BY source, cause ORDER BY count DESC, source, cause"
     )
     return [DeadLetterGroup(**row) for row in _read(engine, query)]
 
@@ -81,12 +81,14 @@ def page(engine: Engine, chosen: Filter) -> list[DeadLetter]:
 
 def purge(target: Target, chosen: Filter) -> int:
     """Delete the chosen dead letters, and return their number."""
-    engine = target.engine
+    engine, log = target.engine, target.places.dead_letter_log
     with target.dead_letter_lock:
-        count, newest = engine.rows(f"SELECT count(), max(id) FROM {VIEW.sql} WHERE {chosen.sql}")[0]
+        count, newest = engine.rows(
+            f"SELECT count(), max(id) FROM {engine.places.dead_letters.sql} WHERE {chosen.sql}"
+        )[0]
         # The merge removes the payloads of dead letters that were retried.
         engine.execute(
-            f"OPTIMIZE TABLE {LOG.sql} FINAL; ALTER TABLE {LOG.sql} DELETE "
+            f"OPTIMIZE TABLE {log.sql} FINAL; ALTER TABLE {log.sql} DELETE "
             f"WHERE NOT retried AND id <= {newest} AND {chosen.sql} SETTINGS mutations_sync = 1"
         )
     return int(count)
@@ -94,12 +96,13 @@ def purge(target: Target, chosen: Filter) -> int:
 
 def read_page(engine: Engine, columns: str, where: str) -> list[dict[str, Any]]:
     """Return `columns` of the oldest dead letters that meet `where`, as many as fit in a batch."""
+    view = engine.places.dead_letters
     last = engine.value(
         "SELECT max(id) FROM (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM "
-        f"(SELECT id, length(payload) AS size FROM {VIEW.sql} WHERE {where} ORDER BY id LIMIT {_PAGE})) "
+        f"(SELECT id, length(payload) AS size FROM {view.sql} WHERE {where} ORDER BY id LIMIT {_PAGE})) "
         f"WHERE before < {BATCH_BYTES}"
     )
-    return _read(engine, f"SELECT {columns} FROM {VIEW.sql} WHERE {where} AND id <= {last} ORDER BY id")
+    return _read(engine, f"SELECT {columns} FROM {view.sql} WHERE {where} AND id <= {last} ORDER BY id")
 
 
 def _read(engine: Engine, query: str) -> list[dict[str, Any]]:
@@ -119,7 +122,10 @@ def _insert(engine: Engine, stage: Stage, structure: str, rows: Sequence[tuple[o
     with engine.local.file(data) as path:
         columns = ", ".join(column.split()[0] for column in structure.split(", "))
         stage.insert(
-            LOG, columns, f"SELECT * FROM file({path}, JSONCompactEachRow, {literal(structure)})", is_local=True
+            engine.places.dead_letter_log,
+            columns,
+            f"SELECT * FROM file({path}, JSONCompactEachRow, {literal(structure)})",
+            is_local=True,
         )
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rollhouse.errors import EngineError
 from rollhouse.sql.logins import Login
 from rollhouse.sql.parser import Parser
+from rollhouse.sql.places import Places
 from rollhouse.sql.secrets import hide_secrets
 from rollhouse.sql.stream import Reading, Stream
 
@@ -74,6 +75,8 @@ class Engine(ABC):
     parser: Parser
     local: "LocalEngine"
     """The engine in this process, which parses SQL and reads events."""
+    places = Places()
+    """Where the project that this connection is for keeps its state."""
     frugal_settings: Mapping[str, int] = {}
     """Settings for a large query that must leave memory for the intake."""
     login: Login | None = None

@@ -13,7 +13,7 @@ from rollhouse.sql.parser import ParseError
 from rollhouse.sql.quoting import Name
 from rollhouse.sql.secrets import hide_secrets
 from rollhouse.sql.statement import Statement
-from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl
+from rollhouse.targets.ddl import Ddl
 
 log = logging.getLogger("rollhouse")
 
@@ -62,7 +62,7 @@ def substitutes(engine: Engine, ddl: Ddl, error: EngineError) -> list[Ddl] | Non
             return _leave_out(ddl) if is_forgetful and first not in tables else None
         if not statement.is_exchange:
             return _move(tables[first], first, second)
-        aside = Name(CHANGE_DATABASE, f"old {first}")
+        aside = Name(engine.places.change, f"old {first}")
         return [
             *_move(tables[first], first, aside),
             *_move(tables[second], second, first),

@@ -6,9 +6,6 @@ from typing import NamedTuple
 from rollhouse.model.pipeline import Pipeline
 from rollhouse.sql.quoting import Name
 
-CHANGE_DATABASE = "rollhouse_change"
-"""The database in which a change builds tables beside the live ones."""
-
 
 class Ddl(NamedTuple):
     subject: Name

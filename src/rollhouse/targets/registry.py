@@ -46,5 +46,5 @@ def open_target(project: Path, settings: Settings, chosen: TargetSettings | None
 def offline_dialect(scratch: Target, chosen: TargetSettings | None) -> DialectFor:
     """Return how the `chosen` target would spell a change that is planned on `scratch`, without connecting to it."""
     if chosen and chosen.cluster:
-        return partial(ClusterDialect, scratch.engine.parser, chosen.cluster)
+        return partial(ClusterDialect, scratch.engine, chosen.cluster)
     return scratch.dialect

@@ -87,7 +87,7 @@ class Target(ABC):
     """Held by whoever retries or removes dead letters."""
 
     def __init__(self, engine: Engine, journal: Journal, committer: Committer, fence: Fence) -> None:
-        self.engine, self.journal = engine, journal
+        self.engine, self.journal, self.places = engine, journal, engine.places
         self._committer, self._fence = committer, fence
         self._pipeline: Pipeline | None = None
         self._batch_stage: Stage | None = None

@@ -4,12 +4,11 @@ from rollhouse.model.pipeline import Pipeline, creation_order
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name
-from rollhouse.state.dead_letters import LOG
 
 
 def empty(engine: Engine, tables: list[Name]) -> None:
     """Truncate the tables and the dead letters, and stop their merges until `merge` is called."""
-    for name in [*tables, LOG]:
+    for name in [*tables, engine.places.dead_letter_log]:
         engine.execute(f"SYSTEM START MERGES {name.sql}; TRUNCATE TABLE {name.sql}; SYSTEM STOP MERGES {name.sql}")
 
 

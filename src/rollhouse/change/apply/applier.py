@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from rollhouse.change import pause, replaced_tables
 from rollhouse.change.apply import backfill, by_shard, other_writers, shadow_tables
-from rollhouse.change.plan.change import Change, shadow_name
+from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.planner import plan_change
 from rollhouse.errors import ChangeRefusedError, EngineError
 from rollhouse.model.pipeline import Pipeline
@@ -21,7 +21,7 @@ from rollhouse.sql.faults import is_transient
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.state.records import Mark
 from rollhouse.targets import database_engines, dictionaries
-from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl, DialectFor
+from rollhouse.targets.ddl import Ddl, DialectFor
 from rollhouse.targets.target import Target
 from rollhouse.verify.parts import wait_for_mutations
 from rollhouse.verify.stale import stale_tables
@@ -37,8 +37,8 @@ def show(target: Target, settings: Settings, change: Change, dialect: DialectFor
         Step(action="finish", name=table.short(settings.database), reason="it was interrupted", sql=(sql,))
         for sql, table in target.journal.pending_mutations.all().items()
     ]
-    if not change.fills and target.engine.value(f"EXISTS DATABASE {CHANGE_DATABASE}"):
-        left.append(Step(action="drop", name=CHANGE_DATABASE, reason="left by a change that was interrupted"))
+    if not change.fills and target.engine.value(f"EXISTS DATABASE {target.places.change}"):
+        left.append(Step(action="drop", name=target.places.change, reason="left by a change that was interrupted"))
     spelt, unswapped = (
         change.in_dialect(dialect or target.dialect),
         other_writers.filled_in_place(target, settings, change),
@@ -156,7 +156,7 @@ def fill_and_swap(
     engine, journal = target.engine, target.journal
     begun = journal.begun_change.get()
     is_resumed = bool(change.fills and begun and begun["fingerprint"] == change.fingerprint)
-    if not is_resumed and (begun or engine.value(f"EXISTS DATABASE {CHANGE_DATABASE}")):
+    if not is_resumed and (begun or engine.value(f"EXISTS DATABASE {target.places.change}")):
         abandon(target)
     try:
         if change.fills and not is_resumed:
@@ -196,7 +196,7 @@ def _swap(target: Target, change: Change, allow_drop: bool) -> None:
     ddl = [*(Ddl(view, f"DROP TABLE IF EXISTS {view.sql} SYNC") for view in views), *change.swap]
     with closing(target.new_stage()) as stage:
         for name in stored:
-            stage.prepare(shadow_name(name))
+            stage.prepare(target.places.shadow(name))
         with target.between_batches(changes_schema=True):
             if change.fills and not journal.begun_change.get():
                 raise ChangeRefusedError("a statement changed the tables while they were being rebuilt; try again")
@@ -211,7 +211,7 @@ def _swap(target: Target, change: Change, allow_drop: bool) -> None:
             shadow_tables.stage_arrivals(stage, change)
             target.commit([*change.marks_at_swap(journal), *journal.without_change()], ddl, stage)
             dictionaries.reload_loaded(target, change.differences.new.definitions.keys())
-    engine.execute(f"DROP DATABASE IF EXISTS {CHANGE_DATABASE} SYNC")
+    engine.execute(f"DROP DATABASE IF EXISTS {target.places.change} SYNC")
     target.stop_watching_inserts()
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import NamedTuple
 
-from rollhouse.change.apply.shadow_tables import allow_merges, snapshot_name
-from rollhouse.change.plan.change import Change, shadow_name
+from rollhouse.change.apply.shadow_tables import allow_merges
+from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.fills import Fill
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.model.aggregates import traits
@@ -53,15 +53,15 @@ def backfill(target: Target, change: Change, fill: Fill, progress: Progress) -> 
         for position, chunk in enumerate(chunks[start.chunks :], start.chunks):
             progress(f"filling {name}", sum(c.size for c in chunks[:position]), sum(c.size for c in chunks))
             query = fill_query(change, fill, chunk.chain, chunk.rows)
-            stage.insert(shadow_name(name), columns, f"SELECT {columns} FROM ({query}){in_order}")
+            stage.insert(engine.places.shadow(name), columns, f"SELECT {columns} FROM ({query}){in_order}")
             share = sum(c.size for c in chunks[: position + 1]), sum(c.size for c in chunks)
             reached = journal.backfills.set(name, start._replace(chunks=position + 1))
             target.commit([reached, journal.backfill_rows.set(name, share)], stage=stage)
             engine.local.execute("SYSTEM JEMALLOC PURGE")  # The next chunk would not reuse what this one has freed.
     if not journal.finished_backfills.has(name):
-        engine.execute(f"DROP TABLE IF EXISTS {snapshot_name(name, is_shadow=True).sql} SYNC")
-        shadow = target.pipeline.tables[shadow_name(name)]
-        snapshot(engine, shadow, snapshot_name(name, is_shadow=True), shadow.name)
+        engine.execute(f"DROP TABLE IF EXISTS {engine.places.snapshot(name, is_shadow=True).sql} SYNC")
+        shadow = target.pipeline.tables[engine.places.shadow(name)]
+        snapshot(engine, shadow, engine.places.snapshot(name, is_shadow=True), shadow.name)
         journal.commit([journal.finished_backfills.set(name, True)])
     allow_merges(target, change, fill.table)
 
@@ -82,10 +82,10 @@ def check_result(engine: Engine, change: Change, fill: Fill, now: int) -> None:
         return
     unexpired = " AND ".join(["1", *(f"NOT {ttl_is_due(each.at, now).sql}" for each in table.ttl_rules)])
     inputs = [(chain, _all_rows(engine, chain, table)) for chain in fill.chains]
-    carried = [(None, snapshot_name(table.name).sql)] if fill.carried else []
+    carried = [(None, engine.places.snapshot(table.name).sql)] if fill.carried else []
     queries = [fill_query(change, fill, chain, rows, comparison.types) for chain, rows in [*inputs, *carried]]
     expected = f"SELECT * FROM ({' UNION ALL '.join(f'({query})' for query in queries)}) WHERE {unexpired}"
-    stored = stored_rows(table, snapshot_name(table.name, is_shadow=True), comparison.types)
+    stored = stored_rows(table, engine.places.snapshot(table.name, is_shadow=True), comparison.types)
     outcome = compare(engine, comparison, expected, f"SELECT * FROM ({stored}) WHERE {unexpired}")
     if outcome.differing > outcome.by_chance:
         sample = outcome.samples[0]
@@ -105,12 +105,8 @@ def fill_query(change: Change, fill: Fill, chain: ViewChain | None, rows: str, t
     return f"SELECT * FROM ({as_stored(fill.table, list(chain.lineage), query, types)}) WHERE {fill.where}"
 
 
-def _snapshot_of(chain: ViewChain) -> Name:
-    return snapshot_name(chain.table.name, is_shadow=chain.is_shadow)
-
-
 def _all_rows(engine: Engine, chain: ViewChain, destination: Table) -> str:
-    source = _snapshot_of(chain)
+    source = engine.places.snapshot(chain.table.name, is_shadow=chain.is_shadow)
     return final_rows(engine, chain.table, source) if needs_final(chain, destination) else source.sql
 
 
@@ -129,11 +125,18 @@ def _chunks(engine: Engine, change: Change, fill: Fill, limits: BackfillPosition
     one_by_one = _is_order_sensitive(fill.table)
     if fill.carried:
         old = change.differences.old.tables[fill.table.name]
-        for where, size in _slices(engine, snapshot_name(old.name), limits, one_by_one=one_by_one):
-            yield Chunk(None, _where(old, snapshot_name(old.name).sql, where), size)
+        for where, size in _slices(engine, engine.places.snapshot(old.name), limits, one_by_one=one_by_one):
+            yield Chunk(None, _where(old, engine.places.snapshot(old.name).sql, where), size)
     for chain in fill.chains:
         rows = _all_rows(engine, chain, fill.table)
-        slices = list(_slices(engine, _snapshot_of(chain), limits, one_by_one=one_by_one))
+        slices = list(
+            _slices(
+                engine,
+                engine.places.snapshot(chain.table.name, is_shadow=chain.is_shadow),
+                limits,
+                one_by_one=one_by_one,
+            )
+        )
         if chain.views[0].is_final and fill.table.is_replacing:  # A group is computed from all of its rows at once.
             slices = [("1", sum(size for _, size in slices))]
         elif needs_final(

@@ -4,12 +4,11 @@ from functools import partial
 
 from rollhouse.change.apply.backfill import fill_query, needs_final
 from rollhouse.change.apply.shadow_tables import allow_merges, shadow_definition
-from rollhouse.change.plan.change import Change, shadow_name
+from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.fills import Fill
 from rollhouse.reports import Progress
 from rollhouse.sql.quoting import Name, quote_all
 from rollhouse.targets import dictionaries
-from rollhouse.targets.ddl import CHANGE_DATABASE
 from rollhouse.targets.target import Shards, Target
 from rollhouse.verify.view_chains import ViewChain
 
@@ -17,7 +16,7 @@ from rollhouse.verify.view_chains import ViewChain
 def fill_and_swap(target: Target, shards: Shards, change: Change, progress: Progress, *, allow_drop: bool) -> None:
     """Fill the shadow tables and swap them in, all between two batches. An interrupted fill starts over."""
     engine, for_cluster = target.engine, change.in_dialect(target.dialect)
-    database = f"{CHANGE_DATABASE} {target.on_all_nodes()}"
+    database = f"{change.places.change} {target.on_all_nodes()}"
     fills = [each for each in change.fills.values() if each.table.has_parts and not change.differences.new.as_written]
     with target.between_batches(changes_schema=True):
         if not allow_drop:
@@ -32,7 +31,7 @@ def fill_and_swap(target: Target, shards: Shards, change: Change, progress: Prog
         target.commit(for_cluster.marks_at_swap(target.journal), for_cluster.swap)
         if change.swap:
             dictionaries.reload_loaded(target, change.differences.new.definitions.keys())
-    if engine.value(f"EXISTS DATABASE {CHANGE_DATABASE}"):
+    if engine.value(f"EXISTS DATABASE {change.places.change}"):
         engine.execute(f"DROP DATABASE IF EXISTS {database} SYNC")
 
 
@@ -43,10 +42,13 @@ def _fill(shards: Shards, change: Change, fill: Fill) -> None:
         return fill_query(change, fill, chain, rows + " FINAL" * bool(chain and needs_final(chain, table)))
 
     inputs: list[tuple[Name, ViewChain | None]] = [(table.name, None)] if fill.carried else []
-    inputs += [(shadow_name(chain.table.name) if chain.is_shadow else chain.table.name, chain) for chain in fill.chains]
+    inputs += [
+        (change.places.shadow(chain.table.name) if chain.is_shadow else chain.table.name, chain)
+        for chain in fill.chains
+    ]
     columns = quote_all(column.name for column in table.stored)
     shards.fill(
-        shadow_name(table.name),
+        change.places.shadow(table.name),
         shadow_definition(change, table),
         columns,
         [(n, partial(select, chain)) for n, chain in inputs],

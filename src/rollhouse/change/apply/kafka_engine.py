@@ -23,7 +23,6 @@ from rollhouse.reports import Plan, Step
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.secrets import HIDDEN, hide_secrets
 from rollhouse.sql.statement import Statement
-from rollhouse.state.dead_letters import LOG
 from rollhouse.state.journal import Journal
 from rollhouse.state.records import Mark
 from rollhouse.targets.ddl import Ddl
@@ -32,7 +31,9 @@ from rollhouse.targets.target import Target
 
 def with_steps(target: Target, settings: Settings, schema: Schema, plan: Plan) -> Plan:
     """Return `plan` with the steps that stop and start Kafka tables."""
-    return replace(plan, steps=(*plan.steps, *_steps(settings.database, _wanted(schema), _running(target, schema))))
+    return replace(
+        plan, steps=(*plan.steps, *_steps(target, settings.database, _wanted(schema), _running(target, schema)))
+    )
 
 
 @contextmanager
@@ -42,13 +43,13 @@ def stopped(target: Target, settings: Settings, schema: Schema, renames: Renames
     If the change is refused, the tables that were running go on as they were.
     """
     wanted, running = _wanted(schema), _running(target, schema)
-    steps = _steps(settings.database, wanted, running)
+    steps = _steps(target, settings.database, wanted, running)
     if not (steps or (running and plan_change(target, renames.settings, renames.interim).steps)):
         yield []
         return
     if target.spans_nodes():
         raise ChangeRefusedError("the engine's own reader needs a target without `cluster`")
-    starting = [ddl for each in wanted.values() for ddl in _start(each)]
+    starting = [ddl for each in wanted.values() for ddl in _start(target, each)]
     target.refuse_hidden_secrets(starting)
     target.commit([], [ddl for each in running.values() for ddl in _stop(each)])
     try:
@@ -56,7 +57,7 @@ def stopped(target: Target, settings: Settings, schema: Schema, renames: Renames
     except ChangeRefusedError:
         with suppress(RollhouseError):
             before = (wanted.get(name, each) if HIDDEN in each.sql else each for name, each in running.items())
-            target.commit([], [ddl for each in before if HIDDEN not in each.sql for ddl in _start(each)])
+            target.commit([], [ddl for each in before if HIDDEN not in each.sql for ddl in _start(target, each)])
         raise
     target.commit([mark for name in wanted for mark in _hand_over_marks(target.journal, name)], starting)
 
@@ -85,7 +86,7 @@ def _running(target: Target, schema: Schema) -> dict[Name, Statement]:
     return {name: each for name, each in found.items() if each.engine == "Kafka" and name in ours}
 
 
-def _steps(database: str, wanted: dict[Name, Statement], running: dict[Name, Statement]) -> list[Step]:
+def _steps(target: Target, database: str, wanted: dict[Name, Statement], running: dict[Name, Statement]) -> list[Step]:
     def step(action: str, name: Name, reason: str, statements: list[Ddl]) -> Step:
         sql = tuple(hide_secrets(ddl.sql) for ddl in statements)
         return Step(action=action, name=name.short(database), reason=reason, sql=sql)
@@ -94,7 +95,10 @@ def _steps(database: str, wanted: dict[Name, Statement], running: dict[Name, Sta
     starting = [n for n in wanted if n not in running or _reader_settings(running[n]) != _reader_settings(wanted[n])]
     return [
         *(step("stop", name, "the engine no longer reads it", _stop(running[name])) for name in stopping),
-        *(step("start", n, "the engine reads it from Kafka, at least once", _start(wanted[n])) for n in starting),
+        *(
+            step("start", n, "the engine reads it from Kafka, at least once", _start(target, wanted[n]))
+            for n in starting
+        ),
     ]
 
 
@@ -116,14 +120,14 @@ def _stop(table: Statement) -> list[Ddl]:
     ]
 
 
-def _start(table: Statement) -> list[Ddl]:
+def _start(target: Target, table: Statement) -> list[Ddl]:
     """Return the DDL that creates a Kafka table, after a view that keeps unparsable messages as dead letters."""
     name, statements = table.name, []
     if table.settings.get("kafka_handle_error_mode") == "stream":
         is_json = str(table.settings.get("kafka_format", "")).lower() == "jsoneachrow"
         layout = literal(json.dumps(asdict(Layout())) if is_json else "")
         sql = (
-            f"CREATE MATERIALIZED VIEW {_dead_letter_view(name).sql} TO {LOG.sql} AS SELECT "
+            f"CREATE MATERIALIZED VIEW {_dead_letter_view(name).sql} TO {target.places.dead_letter_log.sql} AS SELECT "
             "toUInt64(toUnixTimestamp64Micro(now64(6))) + rowNumberInAllBlocks() AS id, "
             f"{literal(str(name))} AS source, "
             "concat(_topic, '[', toString(_partition), ']@', toString(_offset)) AS origin, "

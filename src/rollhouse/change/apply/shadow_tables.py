@@ -13,16 +13,15 @@ A view with FINAL needs the earlier rows of its source. If that is rebuilt too, 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rollhouse.change.plan.change import Change, shadow_name
+from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.fills import CarriedRows, Fill
 from rollhouse.model.pipeline import Table, View
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Ref
+from rollhouse.sql.places import Places
 from rollhouse.sql.quoting import Name, literal, quote
 from rollhouse.sql.statement import Statement
-from rollhouse.state.dead_letters import LOG
 from rollhouse.state.journal import Journal
-from rollhouse.targets.ddl import CHANGE_DATABASE
 from rollhouse.targets.stage import Stage
 from rollhouse.targets.target import Target
 from rollhouse.verify.parts import snapshot
@@ -31,36 +30,30 @@ from rollhouse.verify.view_chains import chain_query
 _MERGES_OFF = {"max_bytes_to_merge_at_max_space_in_pool": 0, "max_number_of_merges_with_ttl_in_pool": 0}
 
 
-def snapshot_name(table: Name, *, is_shadow: bool = False) -> Name:
-    """Return the name of the snapshot of a live table, or of its shadow table once that is filled."""
-    return Name(CHANGE_DATABASE, f"{'filled' if is_shadow else 'frozen'} {table}")
-
-
-def arrivals_name(table: Name) -> Name:
-    """Return the name of the table that collects the rows which arrive for `table` between the two fences."""
-    return Name(CHANGE_DATABASE, f"late {table}")
-
-
 def tear_down(engine: Engine, journal: Journal) -> None:
     """Drop all that a change has built, and the dead letters that a replay has made. The caller holds the fence."""
     journal.commit(journal.without_change())
     for view in view_names(engine):  # First, so that a kill cannot leave one without its table.
         engine.execute(f"DROP TABLE IF EXISTS {view.sql} SYNC")
-    replayed = f"startsWith(source, '{CHANGE_DATABASE}.')"
-    if engine.value(f"SELECT count() FROM {LOG.sql} WHERE {replayed}"):
-        engine.execute(f"ALTER TABLE {LOG.sql} DELETE WHERE {replayed} SETTINGS mutations_sync = 1")
-    engine.execute(f"DROP DATABASE IF EXISTS {CHANGE_DATABASE} SYNC")
+    replayed = f"startsWith(source, '{engine.places.change}.')"
+    if engine.value(f"SELECT count() FROM {engine.places.dead_letter_log.sql} WHERE {replayed}"):
+        engine.execute(
+            f"ALTER TABLE {engine.places.dead_letter_log.sql} DELETE WHERE {replayed} SETTINGS mutations_sync = 1"
+        )
+    engine.execute(f"DROP DATABASE IF EXISTS {engine.places.change} SYNC")
 
 
 def create_tables(engine: Engine, change: Change) -> None:
     """Create the shadow and arrivals tables. No event reaches them yet, so this needs no fence."""
-    engine.execute(f"CREATE DATABASE {CHANGE_DATABASE}")
+    engine.execute(f"CREATE DATABASE {change.places.change}")
     for name, fill in change.fills.items():
-        engine.execute(fill.table.definition.named(arrivals_name(name)).sql)
+        engine.execute(fill.table.definition.named(change.places.arrivals(name)).sql)
         if fill.table.has_parts:
-            engine.execute(shadow_definition(change, fill.table).named(shadow_name(name)).sql)
+            engine.execute(shadow_definition(change, fill.table).named(change.places.shadow(name)).sql)
     for name in _altered_sources(change):
-        engine.execute(change.differences.new.tables[name].definition.as_null_table().named(arrivals_name(name)).sql)
+        engine.execute(
+            change.differences.new.tables[name].definition.as_null_table().named(change.places.arrivals(name)).sql
+        )
 
 
 def shadow_definition(change: Change, table: Table) -> Statement:
@@ -74,7 +67,7 @@ def shadow_definition(change: Change, table: Table) -> Statement:
 def allow_merges(target: Target, change: Change, table: Table) -> None:
     """Give a new table the merge settings that were declared for it. Doing so twice does no harm."""
     if _must_not_expire(change, table):
-        alter = f"ALTER TABLE {shadow_name(table.name).sql} {target.on_all_nodes()}"
+        alter = f"ALTER TABLE {change.places.shadow(table.name).sql} {target.on_all_nodes()}"
         declared = table.definition.settings
         for name in _MERGES_OFF:
             if name in declared:
@@ -93,7 +86,7 @@ def start_capturing(engine: Engine, change: Change) -> None:
     old = change.differences.old
     read = {chain.table.name for fill in change.fills.values() for chain in fill.chains if not chain.is_shadow}
     for name in read | {name for name, fill in change.fills.items() if fill.carried}:
-        snapshot(engine, old.tables[name], snapshot_name(name), old.storage_table(name))
+        snapshot(engine, old.tables[name], change.places.snapshot(name), old.storage_table(name))
     for sql in _views(engine, change):
         engine.execute(sql)
 
@@ -102,15 +95,17 @@ def stage_arrivals(stage: Stage, change: Change) -> None:
     """Stage the arrivals for their shadow tables, from the sources down. The caller holds the fence."""
     views = [view for fill in change.fills.values() for view in fill.views if view.is_final]
     for name in (name for name, fill in change.fills.items() if fill.table.has_parts):
-        stage.take_parts(shadow_name(name), arrivals_name(name))
-        stage.take_staged_parts(shadow_name(name), arrivals_name(name))
-        waiting = [replace(view, destination=arrivals_name(view.destination)) for view in views if view.source == name]
-        stage.follow(shadow_name(name), waiting)
+        stage.take_parts(change.places.shadow(name), change.places.arrivals(name))
+        stage.take_staged_parts(change.places.shadow(name), change.places.arrivals(name))
+        waiting = [
+            replace(view, destination=change.places.arrivals(view.destination)) for view in views if view.source == name
+        ]
+        stage.follow(change.places.shadow(name), waiting)
 
 
 def view_names(engine: Engine) -> list[Name]:
-    query = f"SELECT name FROM system.tables WHERE database = '{CHANGE_DATABASE}' AND engine = 'MaterializedView'"
-    return [Name(CHANGE_DATABASE, name) for (name,) in engine.rows(query)]
+    query = f"SELECT name FROM system.tables WHERE database = '{engine.places.change}' AND engine = 'MaterializedView'"
+    return [Name(engine.places.change, name) for (name,) in engine.rows(query)]
 
 
 def copies_materialized(change: Change) -> bool:
@@ -134,15 +129,18 @@ def _views(engine: Engine, change: Change) -> Iterator[str]:
         carried = CarriedRows(
             diff.old.tables[name], {a: Ref(b) for a, b in old_names if new[a].stored and old[b].stored}
         )
-        yield _copying_view(name, carried.values(diff.new.tables[name]), "1")
+        yield _copying_view(change.places, name, carried.values(diff.new.tables[name]), "1")
     for name, fill in change.fills.items():
         if fill.is_copy and fill.carried:
-            yield _copying_view(name, fill.carried.values(fill.table), _where_with_type_checks(fill))
+            yield _copying_view(change.places, name, fill.carried.values(fill.table), _where_with_type_checks(fill))
         for view in fill.views:
-            copy, is_changing = Name(CHANGE_DATABASE, f"view {view.name}"), view.source in {*altered, *change.fills}
+            copy, is_changing = (
+                Name(change.places.change, f"view {view.name}"),
+                view.source in {*altered, *change.fills},
+            )
             if not (view.is_final and is_changing):
-                stand_ins = {view.source: arrivals_name(view.source)} if is_changing else {}
-                yield view.definition.view_copy(copy, arrivals_name(name), stand_ins).sql
+                stand_ins = {view.source: change.places.arrivals(view.source)} if is_changing else {}
+                yield view.definition.view_copy(copy, change.places.arrivals(name), stand_ins).sql
             elif view.source in altered:
                 yield _over_old_columns(engine, change, fill, view, copy).sql
 
@@ -151,7 +149,7 @@ def _over_old_columns(engine: Engine, change: Change, fill: Fill, view: View, na
     """Return a copy of a view with FINAL that reads the live source, and gives its rows the shape that it will have."""
     chain = next(each for each in fill.chains if each.views == (view,))
     query = chain_query(change.differences.new, chain, f"{view.source.sql} FINAL")
-    text = f"CREATE MATERIALIZED VIEW {name.sql} TO {arrivals_name(fill.table.name).sql} AS {query}"
+    text = f"CREATE MATERIALIZED VIEW {name.sql} TO {change.places.arrivals(fill.table.name).sql} AS {query}"
     return Statement.parse(engine.parser, text, view.name.database).as_deployed()
 
 
@@ -165,11 +163,11 @@ def _where_with_type_checks(fill: Fill) -> str:
     return " AND ".join([fill.carried.old_where, *guards])
 
 
-def _copying_view(table: Name, columns: dict[str, str], where: str) -> str:
+def _copying_view(places: Places, table: Name, columns: dict[str, str], where: str) -> str:
     """Return a view that copies each row which is inserted into `table` to its arrivals table, in the new shape."""
     values = ", ".join(f"{sql} AS __{n}" for n, sql in enumerate(columns.values()))
     named = ", ".join(f"__{n} AS {quote(name)}" for n, name in enumerate(columns))
     return (
-        f"CREATE MATERIALIZED VIEW {Name(CHANGE_DATABASE, f'mirror {table}').sql} TO {arrivals_name(table).sql} "
+        f"CREATE MATERIALIZED VIEW {Name(places.change, f'mirror {table}').sql} TO {places.arrivals(table).sql} "
         f"AS SELECT {named} FROM (SELECT {values} FROM {table.sql} WHERE {where})"
     )

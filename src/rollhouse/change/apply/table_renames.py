@@ -15,7 +15,6 @@ from rollhouse.project.settings import Settings
 from rollhouse.reports import Step
 from rollhouse.sql.quoting import Name, literal, quote
 from rollhouse.sql.secrets import hide_secrets
-from rollhouse.state.dead_letters import LOG
 from rollhouse.state.records import Mark
 from rollhouse.state.values import Staleness
 from rollhouse.targets import database_engines, dictionaries
@@ -87,7 +86,7 @@ class TableRenames:
             *(drop(interim.definitions[former.get(name, name)]) for name in reversed(again)),
             *_moves(tables),
             *(Ddl(name, self.wanted.definitions[name].sql) for name in again),
-            *_dead_letter_updates(tables),
+            *_dead_letter_updates(self.target.places.dead_letter_log, tables),
         ]
 
     def _refuse_inexact(self) -> None:
@@ -129,10 +128,10 @@ def _moves(new_names: Mapping[Name, Name]) -> Iterator[Ddl]:
             left[old] = left.pop(new)
 
 
-def _dead_letter_updates(new_names: Mapping[Name, Name]) -> Iterator[Ddl]:
+def _dead_letter_updates(log: Name, new_names: Mapping[Name, Name]) -> Iterator[Ddl]:
     """In two steps, each of which may run twice, even if two tables trade names."""
     olds, news = [str(name) for name in new_names], [str(name) for name in new_names.values()]
     moving = [f"{name} (moving)" for name in olds]
     for before, after in (map(literal, each) for each in ((olds, moving), (moving, news))):
         change = f"source = transform(toString(source), {before}, {after}) WHERE has({before}, source)"
-        yield Ddl(LOG, f"ALTER TABLE {LOG.sql} UPDATE {change} SETTINGS mutations_sync = 1")
+        yield Ddl(log, f"ALTER TABLE {log.sql} UPDATE {change} SETTINGS mutations_sync = 1")

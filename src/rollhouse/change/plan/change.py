@@ -9,22 +9,19 @@ from rollhouse.change.plan.fills import Fill
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.reports import Plan, Step
 from rollhouse.sql.engine import Engine
+from rollhouse.sql.places import Places
 from rollhouse.sql.quoting import Name
 from rollhouse.sql.secrets import hide_secrets
 from rollhouse.state.journal import Journal
 from rollhouse.state.records import Mark
-from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl, DialectFor
-
-
-def shadow_name(table: Name) -> Name:
-    """Return the name under which the next version of `table` is built, beside the live one."""
-    return Name(CHANGE_DATABASE, f"new {table}")
+from rollhouse.targets.ddl import Ddl, DialectFor
 
 
 @dataclass
 class Change:
     """The work, in order: run `prerequisites`, build `fills`, commit `swap` with `marks`, and run `mutations`."""
 
+    places: Places
     differences: Differences
     fingerprint: str
     """A hash of what the change was planned from. An interrupted change resumes only if it is the same."""

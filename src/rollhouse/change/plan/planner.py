@@ -56,7 +56,9 @@ def plan_change(
             f"{foreign[0]} exists, and was not made by Rollhouse; rename or drop it, or declare it as it is"
         )
     fingerprint, begun = _fingerprint(diff, forced), journal.begun_change.get()
-    change = Change(diff, fingerprint, begun["facts"] if begun and begun["fingerprint"] == fingerprint else {})
+    change = Change(
+        target.places, diff, fingerprint, begun["facts"] if begun and begun["fingerprint"] == fingerprint else {}
+    )
     stale = stale_tables(journal, diff.old)
     history = History(target, settings, diff, change.answers, is_repair=is_repair)
     origins = _row_origins(journal, diff, stale, is_repair=is_repair)

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Sequence
 
 from rollhouse.change import pause, replaced_tables
-from rollhouse.change.plan.change import Change, shadow_name
+from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.coverage_starts import starts_at
 from rollhouse.change.plan.differences import materializations_after
 from rollhouse.change.plan.fills import Fill
@@ -20,6 +20,7 @@ from rollhouse.project.unique import seen_view
 from rollhouse.reports import Step
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.parsed import Kind
+from rollhouse.sql.places import Places
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.sql.statement import Statement
 from rollhouse.state.journal import Journal
@@ -27,7 +28,6 @@ from rollhouse.targets.ddl import Ddl
 from rollhouse.verify.cutoffs import ttls_so_far
 
 UNCHECKED = "SETTINGS check_table_dependencies = 0"
-_CREATE_REPLACED = Ddl(Name(replaced_tables.DATABASE, ""), f"CREATE DATABASE IF NOT EXISTS {replaced_tables.DATABASE}")
 
 
 class StepWriter:
@@ -35,7 +35,7 @@ class StepWriter:
 
     def __init__(self, engine: Engine, journal: Journal, database: str, history: History, change: Change) -> None:
         self._engine, self._journal, self._database, self._history = engine, journal, database, history
-        self._change, self._diff = change, change.differences
+        self._change, self._diff, self._places = change, change.differences, change.places
         self._old, self._new = self._diff.old, self._diff.new
 
     def write(self) -> None:
@@ -82,7 +82,9 @@ class StepWriter:
             if not diff.is_foreign(view) and (name in gone or {view.source, view.destination} & touched)
         ]
         for name in dropped:
-            change.swap += pause.drop_buffer(name) if name in diff.paused else [drop(old.definitions[name])]
+            change.swap += (
+                pause.drop_buffer(self._places, name) if name in diff.paused else [drop(old.definitions[name])]
+            )
             change.marks.append(journal.paused_views.remove(name))
         return dropped
 
@@ -132,14 +134,17 @@ class StepWriter:
 
     def _swap_in(self, fill: Fill) -> None:
         """Add the step that puts a shadow table in its place."""
-        name, shadow, tables = fill.table.name, shadow_name(fill.table.name), self._old.tables
+        name, shadow, tables = fill.table.name, self._places.shadow(fill.table.name), self._old.tables
         old = tables.get(name)
         if fill.is_copy:
             self._history.add_losses_of_copy(fill)
         else:
             self._forget_old_rows(name)
         if old:
-            ddl = [Ddl(name, f"EXCHANGE TABLES {name.sql} AND {shadow.sql} {UNCHECKED}"), *_set_aside(shadow, name)]
+            ddl = [
+                Ddl(name, f"EXCHANGE TABLES {name.sql} AND {shadow.sql} {UNCHECKED}"),
+                *_set_aside(self._places, shadow, name),
+            ]
         else:
             ddl = self._remove(name) if name in self._old.definitions else []
             ddl.append(Ddl(name, f"RENAME TABLE {shadow.sql} TO {name.sql}"))
@@ -170,8 +175,8 @@ class StepWriter:
             if all(old_names.get(column) == column for rule in table.ttl_rules for column in rule.columns):
                 reason += f"; {self._history.rows(name, expired):,} rows expire now"
         if dropped or "MATERIALIZE TTL" in materializations:
-            clone = replaced_tables.name_for(name)
-            ddl[:0] = [_CREATE_REPLACED, Ddl(clone, f"CREATE TABLE {clone.sql} CLONE AS {name.sql}")]
+            clone = replaced_tables.name_for(self._places, name)
+            ddl[:0] = [_create_replaced(self._places), Ddl(clone, f"CREATE TABLE {clone.sql} CLONE AS {name.sql}")]
         mutations = [Ddl(name, f"ALTER TABLE {name.sql} {command}") for command in materializations]
         self._change.mutations += mutations
         losses = [diff.describe_dropped(name)] if dropped else []
@@ -197,7 +202,7 @@ class StepWriter:
         self._forget_old_rows(name)
         self._change.marks += journal.without_files(name)
         self._change.marks += [journal.coverage_starts.remove(name), journal.former_ttls.remove(name)]
-        return _set_aside(name, name)
+        return _set_aside(self._places, name, name)
 
     def _forget_old_rows(self, table: Name) -> None:
         journal = self._journal
@@ -239,10 +244,14 @@ def _ttls(table: Table) -> tuple[object, object]:
     return table.ttl_rules, [(column.name, column.ttl) for column in table.stored if column.ttl]
 
 
-def _set_aside(table: Name, former_name: Name) -> list[Ddl]:
+def _set_aside(places: Places, table: Name, former_name: Name) -> list[Ddl]:
     """Return the DDL that moves `table` to the replaced tables."""
-    place = replaced_tables.name_for(former_name)
-    return [_CREATE_REPLACED, Ddl(table, f"RENAME TABLE {table.sql} TO {place.sql} {UNCHECKED}")]
+    place = replaced_tables.name_for(places, former_name)
+    return [_create_replaced(places), Ddl(table, f"RENAME TABLE {table.sql} TO {place.sql} {UNCHECKED}")]
+
+
+def _create_replaced(places: Places) -> Ddl:
+    return Ddl(Name(places.replaced, ""), f"CREATE DATABASE IF NOT EXISTS {places.replaced}")
 
 
 def drop(definition: Statement) -> Ddl:

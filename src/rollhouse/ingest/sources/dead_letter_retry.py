@@ -13,7 +13,6 @@ from rollhouse.ingest.writer import Writer
 from rollhouse.reports import LoadReport, total
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name
-from rollhouse.state.dead_letters import LOG
 from rollhouse.targets.target import Target
 
 
@@ -21,7 +20,7 @@ def retry(writer: Writer, target: Target, chosen: Filter) -> LoadReport:
     """Write the chosen events again. Each commit retires its dead letters; an event that fails again gets a new one."""
     with target.dead_letter_lock:
         with target.between_batches():
-            newest = target.engine.value(f"SELECT max(id) FROM {LOG.sql}")
+            newest = target.engine.value(f"SELECT max(id) FROM {target.places.dead_letter_log.sql}")
         batches = _batches(target.engine, chosen, newest)
         return total(report_of(batch, writer.write(batch)) for batch in batches)
 

@@ -21,7 +21,7 @@ class EmbeddedTarget(Target):
         self.change_lock, self.dead_letter_lock = threading.Lock(), threading.Lock()
         self._disk = engine.disk
         self._committer.settle()
-        if not engine.value(f"EXISTS {dead_letters.VIEW.sql}"):
+        if not engine.value(f"EXISTS {self.places.dead_letters.sql}"):
             dead_letters.create_tables(engine)
 
     def warm_up(self, table: Name) -> None:

@@ -7,7 +7,7 @@ from rollhouse.model.pipeline import Pipeline
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.secrets import hide_secrets
 from rollhouse.sql.statement import Statement
-from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl, Dialect
+from rollhouse.targets.ddl import Ddl, Dialect
 from rollhouse.targets.server.cluster_ddl import ClusterDialect
 from rollhouse.targets.server.engine import Server
 from rollhouse.targets.server.journal import ServerJournal
@@ -30,7 +30,7 @@ class ClusterTarget(ServerTarget):
             raise SettingsError(f"{engine.name} knows no cluster {cluster!r}; see system.clusters")
 
     def dialect(self, old: Pipeline, new: Pipeline, empty: Set[Name]) -> Dialect:
-        return ClusterDialect(self.engine.parser, self._cluster, old, new, empty)
+        return ClusterDialect(self.engine, self._cluster, old, new, empty)
 
     def spans_nodes(self, tables: Iterable[Name] = ()) -> bool:
         return True
@@ -125,8 +125,8 @@ class _Shards:
         engine, on = self._engine, f"ON CLUSTER {literal(self._cluster)}"
         engine.execute(definition.named(new).on_cluster(self._cluster, replicated=True).sql)
         for n, (table, select) in enumerate(inputs):
-            source = table if table.database == CHANGE_DATABASE else local_name(table)
-            view = Name(CHANGE_DATABASE, f"rows {n} of {definition.name}")
+            source = table if table.database == engine.places.change else local_name(table)
+            view = Name(engine.places.change, f"rows {n} of {definition.name}")
             into, rows = (f"cluster({', '.join(map(literal, (self._cluster, *name)))})" for name in (new, view))
             engine.execute(f"SYSTEM SYNC REPLICA {on} {source.sql}")
             engine.execute(f"CREATE VIEW {view.sql} {on} AS SELECT {columns} FROM ({select(source.sql)})")

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Set
 
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.model.pipeline import Pipeline
+from rollhouse.sql.engine import Engine
 from rollhouse.sql.parsed import Kind
-from rollhouse.sql.parser import Parser
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.statement import Statement
-from rollhouse.targets.ddl import CHANGE_DATABASE, Ddl, Dialect
+from rollhouse.targets.ddl import Ddl, Dialect
 from rollhouse.targets.server.sharding import Sharding, local_name
 
 
@@ -18,8 +18,8 @@ class ClusterDialect(Dialect):
     Raises ChangeRefusedError, when it is made, if the change cannot be made on a cluster.
     """
 
-    def __init__(self, parser: Parser, cluster: str, old: Pipeline, new: Pipeline, empty: Set[Name]) -> None:
-        self._parser, self._cluster = parser, cluster
+    def __init__(self, engine: Engine, cluster: str, old: Pipeline, new: Pipeline, empty: Set[Name]) -> None:
+        self._parser, self._shadows, self._cluster = engine.parser, engine.places.change, cluster
         self._old, self._new, self._empty = old, new, empty
         self._sharding = Sharding(cluster, new, old.sharded)
         self._sharded = set() if new.as_written else {*old.sharded, *new.tables}
@@ -66,7 +66,7 @@ class ClusterDialect(Dialect):
         if self._new.as_written:
             return self._as_written(planned, subject)
         if planned.is_create:
-            return self._sharding.local(planned, planned.name if planned.name.database == CHANGE_DATABASE else None).sql
+            return self._sharding.local(planned, planned.name if planned.name.database == self._shadows else None).sql
         return planned.retargeted(self._stored_in).on_cluster(self._cluster).waiting_for_all_replicas().sql
 
     def _as_written(self, planned: Statement, subject: Name | None) -> str:
@@ -74,7 +74,7 @@ class ClusterDialect(Dialect):
         written = self._new.as_written.get(subject) if subject else None
         if planned.is_drop:
             return planned.on_cluster(self._cluster).sql
-        if planned.kind is Kind.TABLE and planned.name.database == CHANGE_DATABASE:
+        if planned.kind is Kind.TABLE and planned.name.database == self._shadows:
             return ""
         if written and planned.is_create:
             return (written.or_replace() if planned.is_replace else written).sql

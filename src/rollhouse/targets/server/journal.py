@@ -21,9 +21,8 @@ from rollhouse.sql.faults import is_transient
 from rollhouse.state.journal import FORMAT_VERSION, Journal, refuse_newer
 from rollhouse.state.records import Mark
 from rollhouse.targets.server.engine import Server
-from rollhouse.targets.server.lease import DATABASE, Lease, LeaseLock, LeaseLostError
+from rollhouse.targets.server.lease import Lease, LeaseLock, LeaseLostError
 
-_LOG = f"{DATABASE}.journal"
 _LOCKS = ("change", "letters")
 _START = "0_0_0"
 """The lease's value: the last commit's number and id, and a count of the changes to the schema."""
@@ -36,6 +35,8 @@ class ServerJournal(Journal):
     def __init__(self, engine: Server, lease_seconds: float) -> None:
         super().__init__()
         self._engine = engine
+        self._database = engine.places.state
+        self._log = f"{self._database}.journal"
         self._fence = Lease(engine, "fence", lease_seconds)
         self.change_lock, self.dead_letter_lock = (
             LeaseLock(Lease(engine, name, lease_seconds), self._create) for name in _LOCKS
@@ -80,7 +81,7 @@ class ServerJournal(Journal):
                     self._take_in(*row)
             if is_snapshot:
                 with suppress(EngineError):
-                    self._engine.execute(f"ALTER TABLE {_LOG} DELETE WHERE number < {number - SNAPSHOT_EVERY}")
+                    self._engine.execute(f"ALTER TABLE {self._log} DELETE WHERE number < {number - SNAPSHOT_EVERY}")
         return None
 
     def forget(self, kind: str, *, older_than: float) -> None:
@@ -109,9 +110,9 @@ class ServerJournal(Journal):
 
     def refresh(self) -> object:
         if not self.exists:
-            query = f"SELECT comment FROM system.tables WHERE database = '{DATABASE}' AND name = 'journal'"
+            query = f"SELECT comment FROM system.tables WHERE database = '{self._database}' AND name = 'journal'"
             for (comment,) in self._engine.rows(query):
-                refuse_newer(f"{DATABASE} on {self._engine.name}", int(comment.rpartition(":")[2]))
+                refuse_newer(f"{self._database} on {self._engine.name}", int(comment.rpartition(":")[2]))
                 self.exists = True
         if self.exists and not self._fence.is_held:
             self._read_up_to(self._fence.look()[0].split("-")[1])
@@ -141,7 +142,7 @@ class ServerJournal(Journal):
                     f"CREATE TABLE {draft}.`{Lease.first_table(name, _START)}` (x UInt8) ENGINE = Null"
                 )
             try:
-                self._engine.execute(f"RENAME DATABASE {draft} TO {DATABASE}")
+                self._engine.execute(f"RENAME DATABASE {draft} TO {self._database}")
             except EngineError:
                 if not (self.refresh() and self.exists):
                     raise
@@ -150,7 +151,7 @@ class ServerJournal(Journal):
     def _append(self, row: tuple[int, str, str, str]) -> None:
         """Insert a commit's row. One that is there twice, or that the lease never names, does no harm."""
         data, columns = json.dumps(row).encode(), "number, id, parent, marks"
-        send = partial(self._engine.send_rows, _LOG, columns, data, "JSONCompactEachRow", _ONE_LONG_ROW)
+        send = partial(self._engine.send_rows, self._log, columns, data, "JSONCompactEachRow", _ONE_LONG_ROW)
         retry(send, self._engine.retry_seconds, is_transient)
 
     def _read_up_to(self, value: str) -> None:
@@ -159,12 +160,14 @@ class ServerJournal(Journal):
             self._epoch = max(self._epoch, int(epoch))
             if int(number) <= self._number:
                 return
-            snapshot = f"SELECT max(number) FROM {_LOG} WHERE parent = '' AND number < {int(number) - 1}"
-            found = self._engine.rows(f"SELECT * FROM {_LOG} WHERE number > {self._number} AND number >= ({snapshot})")
+            snapshot = f"SELECT max(number) FROM {self._log} WHERE parent = '' AND number < {int(number) - 1}"
+            found = self._engine.rows(
+                f"SELECT * FROM {self._log} WHERE number > {self._number} AND number >= ({snapshot})"
+            )
             rows, chain = {row[1]: row for row in found}, []
             while id not in (self._id, ""):
                 if id not in rows:
-                    raise WarehouseError(f"{_LOG} lacks a commit; restore {DATABASE} from a backup")
+                    raise WarehouseError(f"{self._log} lacks a commit; restore {self._database} from a backup")
                 chain.append(rows[id])
                 id = rows[id][2]
             for row in reversed(chain):

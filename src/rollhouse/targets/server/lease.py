@@ -17,7 +17,6 @@ from rollhouse.sql.faults import is_transient
 from rollhouse.sql.quoting import Name
 from rollhouse.targets.server.engine import Server
 
-DATABASE = "rollhouse_state"
 _FREE = "free"
 _POLL = 0.02
 
@@ -37,7 +36,8 @@ class Lease:
         self._renaming = threading.Lock()
         self._renewed = self._clock = 0.0
         self._closed = threading.Event()
-        self._wanted = Name(DATABASE, f"wanted_{name}")
+        self._database = engine.places.state
+        self._wanted = Name(self._database, f"wanted_{name}")
         self.value = ""
         self.was_taken = False
         """Whether the last `acquire` replaced a holder."""
@@ -54,13 +54,13 @@ class Lease:
         """Return the lease's table name, and whether another process waits for it."""
         for _ in attempts(self._engine.retry_seconds):  # A table may be missed while it is being renamed.
             rows = self._engine.rows(
-                f"SELECT name, toFloat64(now64()) FROM system.tables WHERE database = '{DATABASE}'"
+                f"SELECT name, toFloat64(now64()) FROM system.tables WHERE database = '{self._database}'"
             )
             names = [name for name, _ in rows]
             if len(found := [name for name in names if name.startswith(f"{self._name}-")]) == 1:
                 self._clock = rows[0][1] - time.monotonic()
                 return found[0], self._wanted.table in names
-        raise WarehouseError(f"{DATABASE} has no table {self._name}-..., or several; restore it from a backup")
+        raise WarehouseError(f"{self._database} has no table {self._name}-..., or several; restore it from a backup")
 
     def acquire(self, blocking: bool = True) -> bool:
         has_waited = has_yielded = False
@@ -115,7 +115,7 @@ class Lease:
         def rename() -> None:
             nonlocal tries
             tries += 1
-            self._engine.execute(f"RENAME TABLE {Name(DATABASE, old).sql} TO {Name(DATABASE, new).sql}")
+            self._engine.execute(f"RENAME TABLE {Name(self._database, old).sql} TO {Name(self._database, new).sql}")
 
         try:
             retry(rename, self._engine.retry_seconds, is_transient)

@@ -11,7 +11,6 @@ from rollhouse.project.catalog import build_pipeline, read_catalog, read_definit
 from rollhouse.project.kafka_tables import as_null_table
 from rollhouse.project.settings import Settings
 from rollhouse.retry import retry
-from rollhouse.sql.engine import SCRATCH_PREFIX
 from rollhouse.sql.faults import is_transient
 from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal
@@ -33,8 +32,6 @@ _T = TypeVar("_T")
 _ATTEMPT_SECONDS = 900
 _REPLICATED = ("Replicated", "Shared")
 _FOR_DICTIONARIES = ("CREATE DICTIONARY", "DROP DICTIONARY", "dictGet", "SYSTEM RELOAD DICTIONARY")
-_WATCH_DATABASE = f"{SCRATCH_PREFIX}tripwire"
-"""An interrupted change looks for this name when it resumes, so it is part of the stored format."""
 
 
 class ServerTarget(Target):
@@ -93,21 +90,24 @@ class ServerTarget(Target):
     def watch_inserts(self, tables: Iterable[Name]) -> None:
         """Put a view on each table. Rollhouse's own batches go through a stage, so only other writers fire it."""
         self.stop_watching_inserts()
-        seen = f"{_WATCH_DATABASE}.seen"
+        database = self.places.tripwire
+        seen = f"{database}.seen"
         self.engine.execute(
-            f"CREATE DATABASE {_WATCH_DATABASE}; CREATE TABLE {seen} (name String) ENGINE = MergeTree ORDER BY name"
+            f"CREATE DATABASE {database}; CREATE TABLE {seen} (name String) ENGINE = MergeTree ORDER BY name"
         )
         for name in sorted(tables):
             self.engine.execute(
-                f"CREATE MATERIALIZED VIEW {Name(_WATCH_DATABASE, str(name)).sql} TO {seen} "
+                f"CREATE MATERIALIZED VIEW {Name(database, str(name)).sql} TO {seen} "
                 f"AS SELECT {literal(str(name))} AS name FROM {self.pipeline.storage_table(name).sql} LIMIT 1"
             )
 
     def foreign_insert(self) -> str | None:
-        return next((name for (name,) in self.engine.rows(f"SELECT name FROM {_WATCH_DATABASE}.seen LIMIT 1")), None)
+        return next(
+            (name for (name,) in self.engine.rows(f"SELECT name FROM {self.places.tripwire}.seen LIMIT 1")), None
+        )
 
     def stop_watching_inserts(self) -> None:
-        self.engine.drop_scratch(_WATCH_DATABASE)
+        self.engine.drop_scratch(self.places.tripwire)
 
     def own_dictionaries(self) -> Set[Name]:
         return self.journal.managed.all()
@@ -179,7 +179,7 @@ class ServerTarget(Target):
             self.forget_schema()
 
     def _create_own_tables(self) -> None:
-        if dead_letters.VIEW not in self.pipeline.definitions:
+        if self.places.dead_letters not in self.pipeline.definitions:
             dead_letters.create_tables(self.engine)
             self.forget_schema()
 
