@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -30,6 +30,14 @@ _EVENT_BREAK = re.compile(rb"\n(?![\s}\]])")
 _LAST_EVENT_BREAK = re.compile(rb".*\n(?=[^\s}\]])", re.DOTALL)
 
 
+@dataclass(frozen=True)
+class Unwrapped(Chunk):
+    """Records of the lone wrapper that a text turned out to be."""
+
+    path: str = ""
+    """That of their array. Whatever is appended to the text has its records there too."""
+
+
 class JsonEachRow(TextFormat):
     name = "JSONEachRow"
     file_names = ("json", "jsonl", "ndjson", "jsoneachrow", "jsonlines")
@@ -41,9 +49,9 @@ class JsonEachRow(TextFormat):
         return bool(re.match(rb"\s*(\{|\[\s*[{\]])", head))
 
     def split_text(self, head: bytes, blocks: Iterator[bytes], input: Input) -> Iterator[Chunk]:
-        if records := input.matcher.records:
+        if records := input.matcher.records or (input.layout and input.layout.records):
             return _wrappers(head, blocks, Layout(records=records))
-        return _chunks(*_unwrapped(head, blocks, input.matcher))
+        return _events(head, blocks, input.matcher, may_be_wrapped=not input.layout)
 
     def whole_length(self, text: bytes, layout: Layout, matcher: Matcher) -> int:
         return whole_length(text)
@@ -127,21 +135,19 @@ class _Start(NamedTuple):
         return chain([b"".join(self.read)] if is_broken_up else self.read, others), is_broken_up
 
 
-def _unwrapped(head: bytes, blocks: Iterator[bytes], matcher: Matcher) -> tuple[Iterator[bytes], bool]:
-    """Return the blocks of just the records if the whole text is one object around them, and else all blocks.
-
-    The second result is whether the text has to be scanned.
-    """
+def _events(head: bytes, blocks: Iterator[bytes], matcher: Matcher, *, may_be_wrapped: bool) -> Iterator[Chunk]:
+    """Cut a text into events. If it `may_be_wrapped`, and is one object around records, those are the events."""
     advice = f"if it wraps the events, name their array with records under {matcher.section} in rollhouse.toml"
     read, text, start, end = first = _Start.of(head, blocks, 4 * MAX_EVENT_BYTES, advice)
-    is_alone = bool(end) and not _VISIBLE.search(text, end)
+    is_alone = may_be_wrapped and bool(end) and not _VISIBLE.search(text, end)
     while is_alone and (more := next(blocks, b"")):
         read.append(more)
         is_alone = more.isspace()
     if is_alone and (array := json_wrapped.records_in(text, start, matcher)):
         records = "\n" * text.count("\n", 0, array.start) + text[array.start : array.end]  # They keep their lines.
-        return read_blocks(io.BytesIO(_encoded(records)), "utf-8"), True
-    return first.all_blocks(blocks)
+        chunks = _chunks(read_blocks(io.BytesIO(_encoded(records)), "utf-8"), True)
+        return (Unwrapped(c.layout, c.messages, c.first_line, c.starts, path=".".join(array.path)) for c in chunks)
+    return _chunks(*first.all_blocks(blocks))
 
 
 def _wrappers(head: bytes, blocks: Iterator[bytes], layout: Layout) -> Iterator[Chunk]:
