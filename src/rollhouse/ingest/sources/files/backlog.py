@@ -36,7 +36,9 @@ class Backlog:
         """Files that need no look until they change, or until a time."""
         self._faults: dict[str, str] = {}
         self._gone: set[str] = set()
-        self._next_listing, self._since, self._has_ledger = 0.0, 0.0, False
+        self._since: dict[Store, float] = {}
+        """When each pattern was first followed."""
+        self._next_listing, self._has_ledger = 0.0, False
         self._lock = threading.Lock()
 
     def close(self) -> None:
@@ -45,9 +47,11 @@ class Backlog:
 
     def begin(self) -> None:
         starts = self._journal.positions("files")
-        if (start := starts.get(self._table)) is None or start[0] != self._patterns:
-            self._journal.commit([starts.set(self._table, start := [self._patterns, time.time() - _CLOCK_TICK])])
-        self._since = start[1]
+        known = dict(starts.get(self._table) or {})
+        since = {pattern: known.get(pattern, time.time() - _CLOCK_TICK) for pattern in self._patterns}
+        if since != known:
+            self._journal.commit([starts.set(self._table, since)])
+        self._since = {store: since[pattern] for store, pattern in zip(self._stores, self._patterns, strict=True)}
         self.list_all()
 
     def due(self) -> list[tuple[str, Listed]]:
@@ -84,8 +88,10 @@ class Backlog:
     def place_of(self, inode: int) -> str | None:
         return self._places.get(inode)
 
-    def was_rotated_before_following(self, listed: Listed) -> bool:
-        return listed.is_rotated and listed.modified < self._since
+    def was_rotated_before_following(self, place: str, listed: Listed) -> bool:
+        """Tell whether no pattern has a reason to take the file."""
+        found = ((store.listed(place), since) for store, since in self._since.items())
+        return listed.is_rotated and all(each.is_rotated and each.modified < since for each, since in found if each)
 
     def looked_at(self, place: str, listed: Listed, bytes_left: int) -> Mark:
         self._faults.pop(place, None)

@@ -38,7 +38,7 @@ class Folder(Store):
                     with os.scandir(folder) as entries:
                         for entry in entries:
                             if not entry.is_dir():
-                                found[entry.path] = self._listed(entry.path)
+                                found[entry.path] = self.listed(entry.path)
                             elif self._pattern.may_be_in(entry.path.removeprefix(self._base)):
                                 queue.append(entry.path)
             except FileNotFoundError:
@@ -71,7 +71,7 @@ class Folder(Store):
         names = {place: place.removeprefix(self._base) for place in places}
         if is_new or any(self._pattern.may_be_in(name) and Path(place).is_dir() for place, name in names.items()):
             return None
-        return {place: self._listed(place) for place in places}
+        return {place: self.listed(place) for place in places}
 
     def fetched(self, place: str) -> AbstractContextManager[Path]:
         return nullcontext(Path(place))
@@ -81,10 +81,10 @@ class Folder(Store):
             self._watcher.close()
         self._watcher = None
 
-    def _listed(self, place: str) -> Listed | None:
+    def listed(self, place: str) -> Listed | None:
         name = place.removeprefix(self._base)
         is_rotated = not self._pattern.matches(name)
-        if is_rotated and not self._pattern.matches(before_rotation(name)):
+        if not place.startswith(self._base) or (is_rotated and not self._pattern.matches(before_rotation(name))):
             return None
         try:
             found = os.stat(place)  # noqa: PTH116

@@ -135,7 +135,7 @@ class FollowedFiles(Source):
                 path = cleanup.enter_context(store.fetched(place))
                 file = File(place, label, path, listed.inode, store.may_grow, age >= _STILL_SECONDS, is_finished)
                 taking = Taking(self.target, ledger, file, options, cleanup, backlog.place_of)
-                if not taking.record and backlog.was_rotated_before_following(listed):
+                if not taking.record and backlog.was_rotated_before_following(place, listed):
                     yield backlog.looked_at(place, listed, 0)
                     return
                 yield from taking.pieces(matcher)

@@ -41,6 +41,10 @@ class Store(ABC):
     @abstractmethod
     def fetched(self, place: str) -> AbstractContextManager[Path]: ...
 
+    def listed(self, place: str) -> Listed | None:
+        """Return a file of a store whose files are rotated, if the pattern stands for it."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Stop looking for changes."""
 
