@@ -5,7 +5,7 @@ import uuid
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
@@ -39,6 +39,8 @@ class Piece:
     rejections: Sequence[Rejection] = ()
     share: float = 1
     """How much of the file has been read."""
+    open_end: bytes = b""
+    """The last bytes of the prefix, if the piece ends there and they are not yet a whole record."""
 
     @property
     def messages(self) -> Sequence[bytes]:
@@ -48,6 +50,16 @@ class Piece:
     def is_claim(self) -> bool:
         """Whether it changes the prefix, and not only how much of it is committed."""
         return self.before is None or replace(self.before, rest=self.after.rest) != self.after
+
+    def length_at_the_end(self, event: bytes) -> int:
+        """Return how many bytes of `open_end` an event and the space after it take, or 0 if it is not last there."""
+        text, end = event.strip().decode(errors="surrogateescape"), self.open_end.rstrip()
+        for line_end in ("\n", "\r\n", "\r"):
+            with suppress(UnicodeError):
+                sent = text.replace("\n", line_end).encode(self.after.encoding, "surrogateescape")
+                if sent and end.endswith(sent):
+                    return len(self.open_end) - len(end[: -len(sent)].rstrip(b" \t"))
+        return 0
 
     def origin(self, event: Event) -> str:
         if not event.data:
@@ -96,6 +108,9 @@ class Ledger:
         longer = self._index.get(("first head", heads[0]), ()) if len(heads) == 1 else ()
         return found | {id: self.records[id] for id in [next(iter(longer))]} if longer else found
 
+    def has_first_line(self, heads: Sequence[str]) -> bool:
+        return bool(self._index.get(("first head", heads[0])))
+
     def note(self, piece: Piece) -> Piece:
         self._put(piece.id, piece.after)
         return piece
@@ -122,9 +137,9 @@ class Ledger:
             table,
             parts[0] if len(parts) == 1 else _joined(parts),
             origin,
-            (full[0].chunk if full else NO_MESSAGES).layout,
+            max(full, key=lambda each: bool(each.messages)).chunk.layout if full else NO_MESSAGES.layout,
             marks,
-            partial(self._open_lines, dict(zip(starts[1:], full, strict=True))),
+            partial(self._open_lines, {end: each for end, each in zip(starts[1:], full, strict=True) if each.messages}),
             rejections=[
                 rejection._replace(event=rejection.event._replace(message=start))
                 for start, each in zip(starts, full, strict=False)
@@ -135,13 +150,13 @@ class Ledger:
         )
 
     def _open_lines(self, ends: dict[int, Piece], receipt: Receipt) -> Iterator[Mark]:
-        """Record each last line without a line end that became a dead letter, so that it is read again once whole."""
+        """Record where each unfinished last record begins that became a dead letter, to read it again once whole."""
         for end, piece in ends.items():
-            if piece.after.open_line and not piece.after.rest and piece.messages:
-                last = piece.messages[-1].rpartition(b"\n")[2].strip()
-                if any(e.message == end - 1 and e.data.strip().endswith(last) for e, *_ in receipt.rejections):
-                    self.records[piece.id] = record = replace(piece.after, is_open_line_stored=False)
-                    yield self._journal.taken_files.set((self.table, piece.id), record)
+            rejected = (e.data for e, *_ in receipt.rejections if e.message == end - 1) if piece.open_end else ()
+            if length := max(map(piece.length_at_the_end, rejected), default=0):
+                open_line = piece.after.prefix.length - length + 1
+                self.records[piece.id] = record = replace(piece.after, open_line=open_line, is_open_line_stored=False)
+                yield self._journal.taken_files.set((self.table, piece.id), record)
 
     def _put(self, id: str, record: TakenFile) -> None:
         if (old := self.records.get(id)) is None or _keys(old) != _keys(record):

@@ -40,6 +40,8 @@ class Lineage(NamedTuple):
     is_certain: bool = True
     twin: TakenFile | None = None
     """The record of another file, all of which this new one begins with."""
+    longer: TakenFile | None = None
+    """The record of a file that may begin with all of this new one."""
 
 
 def trace(
@@ -58,16 +60,23 @@ def trace(
     begun.sort(key=lambda pair: (pair[1].inode == file.inode != 0, pair[1].prefix.length), reverse=True)
     if begun and (begun[0][1].inode == file.inode != 0):
         return Lineage(begun[0][0])
-    for id, record in records.items() if file.may_grow else ():
+    longer = None
+    # One line may be a header, which says nothing about the unfinished line after it.
+    for id, record in records.items() if survey.all.lines > survey.ends_inside_a_line else ():
         if may_be_start(survey.all, record.prefix):
-            is_certain, other = survey.all.lines <= EXACT_LINES, other_file(record)
+            is_certain, other = survey.all.lines <= EXACT_LINES and not survey.ends_inside_a_line, other_file(record)
             if not is_certain and other and not is_in_a_bucket(other):
                 is_certain = begins_with(Path(other), survey.path)
                 if not is_certain and other_file(record):
                     continue
-            # A log that starts again with a long banner looks like the same file being copied, but stays as it is.
-            if is_certain or not (record.place == file.place and file.is_still):
+            if file.may_grow:
+                # A log that starts again with a long banner looks like the same file being copied, but stays as it is.
+                is_copy = is_certain or not (record.place == file.place and file.is_still)
+            else:
+                is_copy = is_certain and record.place != file.place and not record.rest
+            if is_copy:
                 return Lineage(id, is_copy=True, is_short_copy=True, is_certain=is_certain)
+            longer = record
     twin = None
     for id, record in begun:
         if not (other := other_file(record)):
@@ -78,4 +87,4 @@ def trace(
         if other.startswith(file.place) or not other_file(record):
             return Lineage(id)
         twin = twin or record
-    return Lineage(twin=twin)
+    return Lineage(twin=twin, longer=longer)

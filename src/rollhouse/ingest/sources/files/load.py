@@ -81,8 +81,9 @@ def _load(
                         holding.close()
         except InputError as error:
             raise UnreadableError(f"{load.label}: {error}") from None
-    if taking.digest and not load.may_grow:
-        seen = [journal.file_hashes.set((table, place), taking.digest)] if load.label != STDIN else []
+    if taking.digest and not (load.may_grow or taking.lineage.is_short_copy):
+        has_a_past = load.label != STDIN and (taking.record or taking.was_loaded)
+        seen = [journal.file_hashes.set((table, place), taking.digest)] if has_a_past else []
         journal.commit([journal.files.set((table, taking.digest), {"done": True}), *seen])
     return taking
 

@@ -21,6 +21,7 @@ from rollhouse.state.values import Prefix
 from rollhouse.text_encoding import encoding_of, encoding_sample
 
 _BLOCK = 1 << 20
+_BEYOND_ASCII = bytes(range(128, 256))
 
 
 class ChangedError(InputError):
@@ -49,7 +50,13 @@ class Survey:
     """What one pass over a file, after decompression, has found."""
 
     def __init__(
-        self, path: Path, stream: IO[bytes], lengths: Callable[[list[str]], Iterable[int]], after: Growing | None = None
+        self,
+        path: Path,
+        stream: IO[bytes],
+        lengths: Callable[[list[str]], Iterable[int]],
+        after: Growing | None = None,
+        *,
+        is_finished: bool = True,
     ) -> None:
         """`lengths` gets the file's `heads`, and says where to take `prefixes`. The pass may start `after` one."""
         self.path, self.is_plain = path, is_plain(stream)
@@ -60,13 +67,23 @@ class Survey:
         self._growing, self._digest, self._lengths = after or Growing(), hashlib.sha256(), lengths
         self._checks = [(self._growing.length, self._growing.crc)]
         self._last = deque[tuple[Growing, bytes]](maxlen=2)
-        self.encoding = encoding_of(encoding_sample(unread := self._blocks(stream)))
+        self.is_ascii = True
+        """Whether nothing in the pass has shown the encoding."""
+        self.encoding = encoding_of(encoding_sample(self._evidence(unread := self._blocks(stream), is_finished)))
         for _ in unread:
             pass
         self.all, self.digest = self._growing.prefix, "" if after else self._digest.hexdigest()
         self.window = b"".join(block for _, block in self._last)
         """Its last megabyte or more, from the start of a line."""
         self.window_start = self.all.length - len(self.window)
+
+    @property
+    def ends_inside_a_line(self) -> bool:
+        return not self.window.endswith(b"\n")
+
+    def read(self, start: int, end: int) -> bytes:
+        with self.between(start, min(end, self.all.length)) as stream:
+            return stream.read()
 
     def prefix_at(self, length: int) -> Prefix:
         """`length` is in the window."""
@@ -103,6 +120,13 @@ class Survey:
             yield block
             if is_last and self.is_plain:
                 break  # A log may never end.
+
+    def _evidence(self, blocks: Iterator[bytes], is_finished: bool) -> Iterator[bytes]:
+        """Yield what shows the encoding. The first bytes of a character that is still being written do not."""
+        for block in blocks:
+            text = block if is_finished else block.rstrip(_BEYOND_ASCII)
+            self.is_ascii = self.is_ascii and text.isascii()
+            yield text
 
     def _again(self, stream: IO[bytes], start: int, end: int) -> Iterator[memoryview]:
         first = max(n for n, (length, _) in enumerate(self._checks) if length <= start)
