@@ -7,6 +7,7 @@ from benchmarks import (
     check,
     clickhouse,
     cold,
+    corrections,
     datasets,
     drain,
     follow,
@@ -45,6 +46,7 @@ MODULES = (
     datasets,
     scale,
     backfill,
+    corrections,
 )
 BENCHMARKS = {each.__name__.partition(".")[2]: each.run for each in MODULES}
 

@@ -1,4 +1,4 @@
-"""Kafka and HTTP traffic with bad events, queries, schema changes, kills, broker outages and a full disk.
+"""Kafka and HTTP traffic with bad events, queries, changes, corrections, kills, broker outages and a full disk.
 
 It ends by comparing every table with its own count. `make soak` gives it the right to mount its small disk.
 """
@@ -15,6 +15,7 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
@@ -36,6 +37,7 @@ _SCHEMAS = [
     _BASE.replace("ORDER BY day", "PARTITION BY toYYYYMM(day) ORDER BY day") + _BY_SPORT,
 ]
 _BROKEN = [b'{"id": 1, "at": "2026-02-30 00:00:00"}', b'{"id": 1, "at": 1772359200, "sport": 300}', b'{"id": 1, "at']
+_TRAFFIC = {"measures": ["bets"], "from": "2026-01-25"}
 _BOUNDS = {
     "MiB of memory": 2000,
     "file descriptors": 1000,  # The engine keeps three for each thread that has run a query.
@@ -56,10 +58,13 @@ class Books:
         with self._lock:
             bets, broken = make_bets(size, self.events), [each for each in _BROKEN if self._chance.random() < 0.03]
             self.events, self.broken = self.events + size, self.broken + len(broken)
-            for bet in bets:
-                self.counts[key := (bet["at"][:13], bet["sport"])] += 1
-                self.totals[key] += Decimal(str(bet["amount"]))
+            self.add(bets)
             return bets[0]["id"], lines(bets) + broken
+
+    def add(self, bets):
+        for bet in bets:
+            self.counts[key := (bet["at"][:13], bet["sport"])] += 1
+            self.totals[key] += Decimal(str(bet["amount"]))
 
     def by(self, part):
         found = defaultdict(lambda: (0, 0))
@@ -74,6 +79,8 @@ class Soak:
         self.books, self.done, self.producing = Books(), threading.Event(), threading.Lock()
         self.faults, self.answers, self.peaks, self.chance = Counter(), Counter(), defaultdict(dict), random.Random(2)
         self.schemas, self.started = itertools.cycle(_SCHEMAS), time.monotonic()
+        self.corrected, self.exports = [], itertools.count(1 << 40, 50)
+        """The bets of the day that is replaced, before all of the traffic's; and the first id of each export."""
         self.change()
         self.run = self.start()
 
@@ -106,7 +113,7 @@ class Soak:
     def ask(self):
         seen = 0
         while not self.done.wait(0.2):
-            if reply := self.request("POST", "/v1/datasets/bets/query", json={"measures": ["bets"]}, timeout=60):
+            if reply := self.request("POST", "/v1/datasets/bets/query", json=_TRAFFIC, timeout=60):
                 assert seen <= (seen := reply["rows"][0]["bets"]) <= self.books.events, "a reader saw a gap or a double"
 
     def watch(self):
@@ -120,10 +127,33 @@ class Soak:
                 for name, value in zip(_BOUNDS, (memory(pid, "VmRSS"), files, threads, parts, journal), strict=True):
                     self.peaks[name][minute] = max(value, self.peaks[name].get(minute, 0))
 
-    def apply(self):
-        done = subprocess.run([*COMMAND, "apply", "--yes", "--allow-drop"], cwd=self.project, capture_output=True)
+    def command(self, *arguments):
+        done = subprocess.run([*COMMAND, *arguments], cwd=self.project, capture_output=True)
         assert b"Traceback" not in done.stderr, done.stderr
         return done
+
+    def apply(self):
+        return self.command("apply", "--yes", "--allow-drop")
+
+    def replace_and_erase(self, fault=lambda: None):
+        export, file = (
+            make_bets(50, next(self.exports), datetime(2026, 1, 20, tzinfo=UTC), 1),
+            self.project / "export.jsonl",
+        )
+        file.write_bytes(b"\n".join(lines(export)))
+        for arguments in (
+            ["load", "bets", file, "--replace", "--from", "2026-01-20", "--to", "2026-01-21", "--yes"],
+            ["erase", f"id={export[0]['id']}", "--yes"],
+        ):
+            with ThreadPoolExecutor(1) as pool:
+                first = pool.submit(self.command, *arguments)
+                time.sleep(self.chance.uniform(0.5, 3))
+                fault()
+            assert first.result().returncode == 0 or (done := self.command(*arguments)).returncode == 0, done.stderr
+        self.corrected = export[1:]
+
+    def kill_during_a_correction(self):
+        self.replace_and_erase(self.kill)
 
     def change(self):
         write_project(self.project, next(self.schemas), 'keep_replaced_days = 0\nverify_every = "2m"')
@@ -169,14 +199,14 @@ class Soak:
     def go(self, seconds):
         """The last third has no kills, so that a leak would show."""
         faults = [self.change, self.take_the_broker_down, self.fill_the_disk, self.fill_the_disk_during_a_change]
+        faults += [self.replace_and_erase]
+        kills = [self.kill, self.kill_during_a_change, self.kill_during_a_correction]
         with ThreadPoolExecutor(8) as pool:
             workers = [pool.submit(each) for each in (self.produce, self.ask, self.watch, *[self.post] * 4)]
             try:
                 while (elapsed := time.monotonic() - self.started) < seconds and not any(w.done() for w in workers):
                     time.sleep(self.chance.uniform(2, 12))
-                    fault = self.chance.choice(
-                        faults + [self.kill, self.kill_during_a_change] * (elapsed < seconds * 2 / 3)
-                    )
+                    fault = self.chance.choice(faults + kills * (elapsed < seconds * 2 / 3))
                     print(f"{elapsed:5.0f} s, {self.books.events:,} events: {fault.__name__}", flush=True)
                     fault()
                     self.faults[fault.__name__] += 1
@@ -186,7 +216,7 @@ class Soak:
             worker.result()
 
     def judge(self):
-        books = self.books
+        (books := self.books).add(self.corrected)
         with rollhouse.open(self.project) as house:
             wait_until(lambda: house.status().sources[0].lag == 0, every=1, seconds=120)
             hour = "left(toString({}), 13) || toString(sport)"
@@ -200,7 +230,8 @@ class Soak:
                     assert sorted(house.sql(f"SELECT {key} AS k, {measures} FROM {table} GROUP BY k")) == books.by(
                         part
                     ), table
-            assert house.sql("SELECT uniqExact(id), max(id) + 1 FROM archive").rows == [(books.events, books.events)]
+            ids = house.sql("SELECT uniqExact(id), max(id) + 1 FROM archive WHERE at >= '2026-01-25'")
+            assert ids.rows == [(books.events, books.events)]
             assert sum(group.count for group in house.dead_letter_groups()) == books.broken
             assert house.verify().ok
             assert house.sql("SELECT name FROM system.detached_parts").rows == []

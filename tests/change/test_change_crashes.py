@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
-from support import COMMAND, add_up, make_bets, write_project
+from support import COMMAND, add_up, lines, make_bets, write_project
 from targets.test_crashes import STRIDE, survives
 
 import rollhouse
@@ -54,7 +55,7 @@ def schema(factor, grain, key, floor, extra):
 
 
 def assert_exact(house, bets, *, factor, grain, key, floor, extra):
-    assert [id for (id,) in house.sql("SELECT id FROM archive ORDER BY id")] == [bet["id"] for bet in bets]
+    assert [id for (id,) in house.sql("SELECT id FROM archive ORDER BY id")] == sorted(bet["id"] for bet in bets)
     kept = [bet | {"amount": Decimal(str(bet["amount"])) * factor} for bet in bets if bet["sport"] >= floor]
     for table, column, width in [("middle", "bucket", 13 if grain == "Hour" else 10), ("daily", "day", 10)]:
         found = house.sql(f"SELECT left(toString({column}), {width}) AS k, sum(n), sum(total) FROM {table} GROUP BY k")
@@ -77,8 +78,33 @@ class Project:
         write_project(self.folder, schema(**self.options), "keep_replaced_days = 0")
 
     def send(self, *_):
-        self.bets += (more := make_bets(30, len(self.bets)))
+        self.bets += (more := make_bets(30, self._next_id()))
         assert self.house.insert("bets", more).stored == 30
+
+    def erase(self, moment):
+        """Returns whether the command was killed, and had to be given again."""
+        id = self.bets[0]["id"]
+        return self._correct(moment, self.bets[1:], ["erase", f"id={id}"], lambda: self.house.erase("id", id))
+
+    def replace(self, moment):
+        export, file = make_bets(5, self._next_id(), datetime(2026, 1, 27, tzinfo=UTC), 2), self.folder / "export.jsonl"
+        file.write_bytes(b"\n".join(lines(export)))
+        after = [bet for bet in self.bets if not "2026-01-27" <= bet["at"] < "2026-01-29"] + export
+        command = ["load", "bets", file, "--replace", "--from", "2026-01-27", "--to", "2026-01-29"]
+        return self._correct(
+            moment, after, command, lambda: self.house.replace("bets", file, from_="2026-01-27", to="2026-01-29")
+        )
+
+    def _correct(self, moment, after, command, again):
+        if died := self.dies(moment, *command, "--yes"):
+            is_done = {id for (id,) in self.house.sql("SELECT id FROM archive")} == {bet["id"] for bet in after}
+            assert_exact(self.house, after if is_done else self.bets, **self.options)
+            again()
+        self.bets = after
+        return died
+
+    def _next_id(self):
+        return max((bet["id"] + 1 for bet in self.bets), default=0)
 
     def dies(self, moment, *command):
         self.house.close()
@@ -111,6 +137,17 @@ def test_apply_killed_all_along_its_way(project):
         if not died:
             break
     assert 3 < moment < 199
+
+
+@pytest.mark.parametrize("correct", [Project.erase, Project.replace])
+def test_a_correction_killed_all_along_its_way(project, correct):
+    for moment in range(1, 99):
+        died = correct(project, (2 * STRIDE + 1) * moment - 5)
+        project.send()
+        project.check()
+        if not died:
+            break
+    assert 2 < moment < 98
 
 
 def test_renames_killed_all_along_their_way(deploy, tmp_path):
@@ -161,6 +198,11 @@ class Changes(RuleBasedStateMachine):
             self.project.dies(moment, "apply", "--allow-drop")
             self.project.send()
         self.project.house.apply(allow_drop=True, progress=self.project.send)
+
+    @precondition(lambda self: not self.paused)
+    @rule(correct=st.sampled_from([Project.erase, Project.replace]), moment=st.integers(1, 30))
+    def correct(self, correct, moment):
+        correct(self.project, moment)
 
     @rule(view=st.sampled_from(["middle", "daily"]))
     def pause(self, view):

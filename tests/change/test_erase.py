@@ -2,12 +2,12 @@ import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import shop
 from orders import ORDERS, ROLLUPS, assert_orders_exact, change, current, make_changes
+from shop import USERS, assert_exact, assert_verified, meanwhile, purchases, write_events
 from support import cli, count, kafka_engine, lines, produce, wait_for, write_project
 
 import rollhouse
-import shop
-from shop import USERS, assert_exact, assert_verified, meanwhile, purchases, write_events
 
 PERSON = USERS[3]
 
@@ -17,7 +17,7 @@ def others(events):
 
 
 def files_with(folder, text):
-    found = (path for path in (folder / ".rollhouse").rglob("*") if path.is_file())
+    found = (path for path in folder.rglob("*") if path.is_file())
     return [path for path in found if text.encode() in path.read_bytes()]
 
 
@@ -56,7 +56,7 @@ def test_a_person_is_gone_from_every_table_and_does_not_come_back(deploy, tmp_pa
     assert (again.stored, again.erased) == (400 - theirs, theirs)
     again = house.load("events", bad, again=True)
     assert (again.rejected, again.erased) == (1, 2)
-    assert files_with(tmp_path, PERSON) == []
+    assert files_with(tmp_path / ".rollhouse", PERSON) == []
     assert house.allow_again("user_id", PERSON)
     assert house.insert("events", [{**events[0], "user_id": PERSON}]).stored == 1
 
@@ -75,16 +75,21 @@ def test_replay_leaves_them_out_under_a_new_column_name_and_the_command_asks_fir
     produce(broker, "events", lines({"user": 700 + n % 3, "page": f"page of {700 + n % 3}"} for n in range(9)))
     run, house = serve(sql, broker=broker)
     wait_for(lambda: count(house, "visits"), 9)
-    assert files_with(tmp_path, "page of 701")
+    assert run.http.post("/v1/tables/queue/rows?wait=false", json={"user": 701, "page": "page of 701"}).is_success
+    wait_for(lambda: (count(house, "visits"), house.status().sources[0].lag), (10, 0))
+    assert files_with(tmp_path / ".rollhouse" / "requests", "page of 701")
     refused = cli(tmp_path, "erase", "user_id=0701", expect=2).stderr
-    assert "kept: 3 rows would be removed" in refused
+    assert "kept: 4 rows would be removed" in refused
     assert "the Kafka topic events" in refused
-    assert json.loads(cli(tmp_path, "erase", "user_id=0701", "--yes", "--json").stdout)["rows"] == {"kept": 3, "visits": 3}
+    assert json.loads(cli(tmp_path, "erase", "user_id=0701", "--yes", "--json").stdout)["rows"] == {
+        "kept": 4,
+        "visits": 4,
+    }
     write_project(tmp_path, sql.replace("user_id", "uid"), '[renamed.visits]\nuid = "user_id"\n')
     house.apply()
-    house.replay("queue")
+    house.replay("queue", allow_drop=True)
     assert house.sql("SELECT uid, count() FROM visits GROUP BY uid ORDER BY uid").rows == [(700, 3), (702, 3)]
-    assert (count(house, "kept"), files_with(tmp_path, "page of 701")) == (6, [])
+    assert (count(house, "kept"), files_with(tmp_path / ".rollhouse", "page of 701")) == (6, [])
     for column, value, message in [("UID", 1, "did you mean uid"), ("uid", "x", "no value of"), ("uid", "", "give a")]:
         with pytest.raises(rollhouse.InputError, match=message):
             house.erase(column, value)
@@ -108,7 +113,10 @@ def test_buckets_whose_rows_have_expired_keep_their_values_and_are_reported(depl
 
 
 def test_no_earlier_version_of_their_rows_comes_back(deploy):
-    house, changes = deploy(ORDERS + ROLLUPS), [*make_changes(150), change(90, 1, "paid"), change(90, 2, "new", month=2)]
+    house, changes = (
+        deploy(ORDERS + ROLLUPS),
+        [*make_changes(150), change(90, 1, "paid"), change(90, 2, "new", month=2)],
+    )
     for start in range(0, len(changes), 50):
         house.insert("orders", changes[start : start + 50])
     house.insert("orders", [change(91, 1, "new", month=2), change(91, 2, "paid")])

@@ -2,11 +2,11 @@ import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import shop
+from shop import START, UNIQUE, assert_exact, assert_verified, meanwhile, purchases, write_events
 from support import assert_bets_exact, bets_schema, cli, make_bets
 
 import rollhouse
-import shop
-from shop import START, UNIQUE, assert_exact, assert_verified, meanwhile, purchases, write_events
 
 RANGE = {"from_": "2026-01-31", "to": "2026-02-02"}
 
@@ -54,7 +54,16 @@ def test_the_command_replaces_through_a_null_table_and_asks_first(deploy, tmp_pa
     house.insert("bets", bets)
     export = make_bets(40, 1000, datetime(2026, 1, 31, 6, 30, tzinfo=UTC), 1)
     write_events(tmp_path / "export.jsonl", export)
-    command = ["load", "bets", "export.jsonl", "--replace", "--from", "2026-01-31 06:30", "--to", "2026-02-01T08:00+01:00"]
+    command = [
+        "load",
+        "bets",
+        "export.jsonl",
+        "--replace",
+        "--from",
+        "2026-01-31 06:30",
+        "--to",
+        "2026-02-01T08:00+01:00",
+    ]
     assert "would be replaced with 40" in cli(tmp_path, *command, expect=2).stderr
     assert_bets_exact(house, bets)
     assert json.loads(cli(tmp_path, *command, "--yes", "--json").stdout)["recomputed"] == ["daily", "hourly"]
@@ -79,7 +88,10 @@ def test_whole_buckets_are_replaced_after_their_rows_have_expired(deploy, tmp_pa
 
 @pytest.mark.both
 def test_a_repair_rewrites_only_the_parts_with_a_differing_bucket(deploy):
-    house, events = deploy(shop.RAW + shop.ROLLUPS.replace("ORDER BY (day", "PARTITION BY day ORDER BY (day")), purchases(400)
+    house, events = (
+        deploy(shop.RAW + shop.ROLLUPS.replace("ORDER BY (day", "PARTITION BY day ORDER BY (day")),
+        purchases(400),
+    )
     house.insert("events", events)
     house.sql("ALTER TABLE events DELETE WHERE toDate(at) IN ('2026-01-29', '2026-02-03') AND id % 2")
     events = [each for each in events if not (each["at"][:10] in ("2026-01-29", "2026-02-03") and each["id"] % 2)]

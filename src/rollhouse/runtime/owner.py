@@ -177,9 +177,9 @@ class Owner:
             )
 
     def erase(self, column: str, value: str, dry_run: bool, *, progress: Progress) -> Erasure:
-        work = partial(erase.erase, self.target, self._settings, self._converters, column, value, progress)
+        work = partial(erase.erase, self.target, self._settings, self._converters, self.request_log)
         with self.target.change_lock:
-            return work(dry_run=dry_run)
+            return work(column, value, progress, dry_run=dry_run)
 
     def allow_again(self, column: str, value: str) -> bool:
         with self.target.change_lock:

@@ -2,7 +2,7 @@
 
 1. The value's hash is recorded. From then on, no event with that value is stored.
 2. One change takes the rows out of the live tables, and patches the tables that are computed from them.
-3. Replaced tables and dead letters are written anew without them.
+3. Replaced tables, dead letters and the request log are written anew without them.
 
 Each step may run twice, so an erasure that was interrupted is finished by running it again.
 """
@@ -11,6 +11,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from rollhouse.change.apply import applier
 from rollhouse.change.corrections import copies
@@ -19,6 +20,7 @@ from rollhouse.change.plan.edits import PlannedEdit, editable, plan_edit
 from rollhouse.change.plan.patch import Patch
 from rollhouse.errors import InputError
 from rollhouse.ingest.converters import Converters
+from rollhouse.ingest.sources import request_log
 from rollhouse.model.holders import Holders, holders_of, kept_apart
 from rollhouse.model.pipeline import Pipeline, stores_seen_keys
 from rollhouse.project.settings import Settings
@@ -35,13 +37,14 @@ def erase(
     target: Target,
     settings: Settings,
     converters: Converters,
+    requests: Path,
     name: str,
     value: str,
     progress: Progress,
     *,
     dry_run: bool,
 ) -> Erasure:
-    """The caller holds the change lock."""
+    """The caller holds the change lock. `requests` is the path of the request log."""
     journal, pipeline = target.journal, editable(target)
     key, column = _column(target, name)
     holders = holders_of(pipeline, column.names)
@@ -61,11 +64,16 @@ def erase(
     progress("searching replaced tables and dead letters", 0, 1)
     kept, dropped = copies.erase_from_replaced(target, pipeline, holders, person, dry_run=dry_run)
     letters = copies.erase_dead_letters(target, settings, converters, person.erased(holders), dry_run=dry_run)
+    waiting = [table for table, lag in request_log.lags(requests).items() if lag.events and table in holders]
     if not dry_run:
+        request_log.scrub(requests)
         target.commit([journal.unfinished_erasures.remove(min(person.records))])
     removed = {**{name: count - left.get(name, 0) for name, count in rows.items()}, **kept}
     recomputed = (name for name, fill in planned.change.fills.items() if fill.table.has_parts and not fill.is_copy)
-    inside = _tables_not_reached(target, pipeline, holders, planned, column, left)
+    inside = [*_tables_not_reached(target, pipeline, holders, planned, column, left)]
+    inside += [
+        (table, "requests with wait=false are still on disk; erase again once they are stored") for table in waiting
+    ]
     return Erasure(
         column=name,
         rows={name.short(settings.database): count for name, count in removed.items() if count},

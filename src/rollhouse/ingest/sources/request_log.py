@@ -62,6 +62,13 @@ def lags(path: Path) -> dict[Name, PartitionLag]:
         return log.lags()
 
 
+def scrub(path: Path) -> None:
+    """Leave no byte of the requests that have been removed in the files of the log at `path`."""
+    if path.exists():
+        with closing(RequestLog(path, fsync=True)) as log:
+            log.scrub()
+
+
 class RequestLog:
     """Safe to share between threads, and between the processes of one machine."""
 
@@ -147,6 +154,10 @@ class RequestLog:
             )
             for database, name, count, at in rows
         }
+
+    def scrub(self) -> None:
+        with self._use() as db:
+            db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
     @contextmanager
     def _use(self) -> Iterator[sqlite3.Connection]:
