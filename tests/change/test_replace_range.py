@@ -68,7 +68,7 @@ def test_the_command_replaces_through_a_null_table_and_asks_first(deploy, tmp_pa
     assert_bets_exact(house, bets)
     assert json.loads(cli(tmp_path, *command, "--yes", "--json").stdout)["recomputed"] == ["daily", "hourly"]
     assert_bets_exact(house, outside(bets, "2026-01-31 06:30", "2026-02-01 07:00") + export)
-    with pytest.raises(rollhouse.InputError, match="is computed from default.hourly"):
+    with pytest.raises(rollhouse.InputError, match=r"is computed from default.hourly"):
         house.replace("daily", tmp_path / "export.jsonl", **RANGE)
 
 
@@ -80,7 +80,7 @@ def test_whole_buckets_are_replaced_after_their_rows_have_expired(deploy, tmp_pa
     house.sql("OPTIMIZE TABLE events FINAL")
     first, end = start + timedelta(2), start + timedelta(5)
     file = write_events(tmp_path / "export.jsonl", export := purchases(10, 1000, first + timedelta(1), 1))
-    with pytest.raises(rollhouse.ChangeRefusedError, match="a bucket of default.daily has events from outside"):
+    with pytest.raises(rollhouse.ChangeRefusedError, match=r"a bucket of default.daily has events from outside"):
         house.replace("events", file, from_=first + timedelta(hours=1), to=end)
     house.replace("events", file, from_=first, to=end)
     shop.assert_daily(house, outside(events, f"{first:%F}", f"{end:%F}") + export)
