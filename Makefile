@@ -65,6 +65,10 @@ $(CLIENTS)/node/client.js: $(wildcard tests/clients/node/*) | .venv/installed
 $(CLIENTS)/seaweedfs/bin/weed: | .venv/installed
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(CLIENTS)/seaweedfs --channel conda-forge seaweedfs
 
+$(CLIENTS)/prometheus/bin/prometheus: | .venv/installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(CLIENTS)/prometheus --channel conda-forge prometheus
+
+clients: $(CLIENTS)/prometheus/bin/prometheus
 clients: $(CLIENTS)/seaweedfs/bin/weed $(CLIENTS)/go $(CLIENTS)/jdbc/Client.class $(CLIENTS)/node/client.js
 
 test-clients: clients

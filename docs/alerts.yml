@@ -20,6 +20,16 @@ groups:
         for: 5m
         labels: { severity: page }
         annotations: { summary: "{{ $labels.source }} is {{ $value | humanizeDuration }} behind" }
+      - alert: RollhouseSilent
+        expr: rollhouse_source_silent == 1
+        for: 1m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.source }} has had no event for longer than its `max_silence`" }
+      - alert: RollhouseLowDisk
+        expr: rollhouse_disk_low == 1
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "The disk {{ $labels.disk }} is nearly full" }
       - alert: RollhouseRejectsEvents
         expr: increase(rollhouse_events_total{outcome="rejected"}[15m]) > 0
         labels: { severity: ticket }
@@ -33,6 +43,15 @@ groups:
         for: 15m
         labels: { severity: ticket }
         annotations: { summary: "{{ $labels.table }} is stale; run `rollhouse verify --repair`" }
+      - alert: RollhouseNotBackedUp
+        expr: time() - rollhouse_last_backup_timestamp_seconds > 2 * 86400
+        labels: { severity: ticket }
+        annotations: { summary: "The last backup, in {{ $labels.place }}, is {{ $value | humanizeDuration }} old" }
+      - alert: RollhouseNeedsAttention
+        expr: rollhouse_problem{kind!~"lag|silence|dead_letters|differing|stale|low_disk|drift"} unless on (instance, subject) label_replace(rollhouse_source_up, "subject", "$1", "source", "(.*)")
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: "A problem of the kind {{ $labels.kind }} lasts; run `rollhouse status`" }
       - alert: RollhouseDrift
         expr: rollhouse_drift_objects > 0
         for: 1h

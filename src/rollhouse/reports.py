@@ -183,6 +183,11 @@ class SourceStatus:
     last_commit: datetime | None
     dead_letters: int
     partitions: tuple[PartitionLag, ...]
+    last_dead_letter: datetime | None = None
+    silence_seconds: float | None = None
+    """For how long no event has come. None if the source has no `max_silence`, or is paused."""
+    is_silent: bool = False
+    """Whether that is longer than `max_silence`."""
 
     @property
     def lag(self) -> int | None:
@@ -227,6 +232,31 @@ class BackfillStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DiskStatus:
+    name: str
+    free_bytes: int
+    total_bytes: int
+    is_low: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LastBackup:
+    time: datetime
+    """The moment that it holds."""
+    place: str
+
+
+@dataclass(frozen=True)
+class StatusProblem:
+    """One of `Status.problems`. Its kind and subject identify it while its text changes."""
+
+    kind: str
+    subject: str
+    """The source, view, table, disk or file that it is about. Empty if it is about the whole."""
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     problems: tuple[str, ...] = ()
     sources: tuple[SourceStatus, ...]
@@ -234,6 +264,9 @@ class Status:
     tables: tuple[TableStatus, ...]
     backfills: tuple[BackfillStatus, ...]
     drift: tuple[str, ...]
+    disks: tuple[DiskStatus, ...] = ()
+    last_backup: LastBackup | None = None
+    problem_details: tuple[StatusProblem, ...] = ()
 
     @property
     def ok(self) -> bool:

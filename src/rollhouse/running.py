@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from rollhouse.errors import RollhouseError, SettingsError
+from rollhouse.errors import RollhouseError, SchemaError, SettingsError
 from rollhouse.ingest.field_matching import Matcher
 from rollhouse.ingest.formats.base import Chunk, Format
 from rollhouse.ingest.sources import http, inserts
@@ -15,6 +15,8 @@ from rollhouse.ingest.sources.logged_requests import LoggedRequests
 from rollhouse.model.fronts import table_for_inserts
 from rollhouse.model.pipeline import is_internal
 from rollhouse.monitor import samples
+from rollhouse.monitor.alerts import webhook
+from rollhouse.monitor.alerts.alerter import Alerter
 from rollhouse.monitor.graph import Graph
 from rollhouse.monitor.scheduled_verify import verify_on_schedule
 from rollhouse.project.settings import FILE, Settings
@@ -48,6 +50,7 @@ class RunningWarehouse(Warehouse):
         self._requests: http.Requests | None = None
         self._logged: LoggedRequests | None = None
         self._settings_saved = self._keys_forgotten = 0.0
+        self._housekeeping_failure: str | None = None
 
     def take_over(self) -> bool:
         """Wait until this process owns the warehouse. Return False if it is told to stop first."""
@@ -58,8 +61,11 @@ class RunningWarehouse(Warehouse):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Read the sources, take requests and verify on schedule. At the end, all that was received is committed."""
+        """Read the sources, take requests, verify and alert. At the end, all that was received is committed."""
         owner = self._owner
+        alerter = Alerter(owner.target, owner.project, owner.status_reader.status, self._has_masks)
+        self.add_check("housekeeping", lambda: self._housekeeping_failure)
+        self.add_check("webhook", lambda: alerter.failure)
         with ExitStack() as stack:
             owner.project.plugin.maintain(self.settings)
             owner.sources.start()
@@ -73,12 +79,19 @@ class RunningWarehouse(Warehouse):
             verifier = threading.Thread(target=verify_on_schedule, args=arguments, name="rollhouse-verify")
             verifier.start()
             stack.callback(verifier.join)
+            alerts = threading.Thread(target=alerter.watch, args=[self._stop], name=webhook.THREAD)
+            alerts.start()
+            stack.callback(alerts.join)
             stack.callback(self._stop.set)
             yield
 
+    def add_check(self, kind: str, check: Callable[[], str | None]) -> None:
+        """Have the status show a problem of this kind whenever `check` returns its text."""
+        self._owner.status_reader.own_checks[kind] = check
+
     def keep_house(self, is_serving: Callable[[], bool]) -> None:
         """Do the housekeeping each second until stopped. A lasting failure is logged each minute, and in `status`."""
-        failures, status_reader = 0, self._owner.status_reader
+        failures = 0
         while is_serving() and not self._stop.wait(1):
             try:
                 self._reload_settings()
@@ -89,9 +102,9 @@ class RunningWarehouse(Warehouse):
                 if failures % 60 == _PASSING_FAILURES:
                     unexpected = None if isinstance(error, RollhouseError) else error
                     log.error("housekeeping keeps failing, and is tried again: %s", error, exc_info=unexpected)
-                    status_reader.housekeeping_failure = str(error)
+                    self._housekeeping_failure = f"housekeeping keeps failing: {error}"
             else:
-                failures, status_reader.housekeeping_failure = 0, None
+                failures, self._housekeeping_failure = 0, None
 
     def hurry(self) -> None:
         """Have slow work give up soon, because the process is about to end."""
@@ -175,6 +188,13 @@ class RunningWarehouse(Warehouse):
     def sample(self, table: Name, masked: samples.Columns) -> tuple[list[str], list[list[str | None]]]:
         """Return the columns of `table`, and a few rows as text."""
         return samples.sample(self._owner.target, table, masked)
+
+    def _has_masks(self) -> bool:
+        """Tell whether any value is masked, or may be, since a dataset's file cannot be read."""
+        try:
+            return bool(self.masked_columns(Caller()))
+        except SchemaError:
+            return True
 
     def _maintain_requests(self) -> None:
         assert self._logged

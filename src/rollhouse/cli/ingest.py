@@ -77,10 +77,16 @@ def load(
 
 
 def run(
-    host: Annotated[str, typer.Option(help="Any but loopback needs ROLLHOUSE_JWT_SECRET.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Any but loopback needs a secret or a provider for tokens.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8640,
     clickhouse_port: Annotated[
         int | None, typer.Option(min=0, max=65535, metavar="N", help="Also serve ClickHouse's HTTP interface.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve HTTPS on both ports, with this PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Its private key, if that is in a file of its own.")
     ] = None,
     project: Project = HERE,
     as_json: Annotated[bool, typer.Option("--json", help="Write the log as JSON lines.")] = False,
@@ -93,7 +99,10 @@ def run(
         rollhouse run
         rollhouse run --host 0.0.0.0 --port 8080 --json
         rollhouse run --clickhouse-port 8123
+        rollhouse run --host 0.0.0.0 --tls-cert fullchain.pem --tls-key privkey.pem
     """
+    if tls_key and not tls_cert:
+        raise InputError("--tls-key needs --tls-cert")
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         # A handler that took the event's lock itself could find the main thread holding it.
@@ -101,7 +110,7 @@ def run(
     start_logging(as_json=as_json)
     from rollhouse.web.service import serve
 
-    serve(project, host, port, clickhouse_port, stop)
+    serve(project, host, port, clickhouse_port, stop, (tls_cert, tls_key or tls_cert) if tls_cert else None)
 
 
 def token(
@@ -113,7 +122,7 @@ def token(
 ) -> None:
     """Print a bearer token for the HTTP API.
 
-    The token is signed with ROLLHOUSE_JWT_SECRET.
+    The token is signed with ROLLHOUSE_JWT_SECRET, or with the first secret in ROLLHOUSE_JWT_SECRET_FILE.
 
     Examples:
         rollhouse token --scope write

@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,12 +17,24 @@ from rollhouse.ingest.sources.readers import Sources
 from rollhouse.ingest.sources.reporting import Faults
 from rollhouse.model.coverage import expired_by
 from rollhouse.model.pipeline import Pipeline, Table, declared_name, stores_seen_keys
+from rollhouse.monitor.disks import read_disks
 from rollhouse.monitor.drift import SchemaFiles
 from rollhouse.monitor.graph import Graph
+from rollhouse.monitor.problems import problems_in
+from rollhouse.monitor.silence import silent_since
 from rollhouse.project.project import Project
 from rollhouse.project.schema import EMPTY_SCHEMA, Schema
 from rollhouse.query.datasets import Datasets
-from rollhouse.reports import BackfillStatus, DeadLetterGroup, SourceStatus, Status, TableStatus, ViewStatus
+from rollhouse.reports import (
+    BackfillStatus,
+    DeadLetterGroup,
+    LastBackup,
+    SourceStatus,
+    Status,
+    StatusProblem,
+    TableStatus,
+    ViewStatus,
+)
 from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, literal, quote
 from rollhouse.state.values import Activity
@@ -50,15 +62,17 @@ class StatusReader:
         self._files = SchemaFiles(project)
         self._graph: tuple[Pipeline, Schema | None, Graph] | None = None
         """The last graph, after the pipeline and the schema that it was made from."""
-        self.housekeeping_failure: str | None = None
-        """Why the periodic work of `run` fails, if it has done so several times in a row."""
+        self.own_checks: dict[str, Callable[[], str | None]] = {}
+        """For each kind of problem that only `run` can know of, what returns its text while it lasts."""
 
     def status(self, *, may_be_recent: bool = False) -> Status:
         """Return the status. With `may_be_recent`, many callers cost the warehouse no more than one."""
         with self._lock:
             if not (may_be_recent and self._last and time.monotonic() - self._last[0] < _FRESH_SECONDS):
                 status = self._read()
-                self._last = time.monotonic(), replace(status, problems=tuple(self._problems(status)))
+                found = tuple(self._problems(status))
+                status = replace(status, problems=tuple(each.text for each in found), problem_details=found)
+                self._last = time.monotonic(), status
             assert self._last
             return self._last[1]
 
@@ -90,7 +104,15 @@ class StatusReader:
             tables=tuple(self._tables([pipeline.tables[n] for n in sorted(names & pipeline.tables.keys())], pipeline)),
             backfills=tuple(self._backfills()),
             drift=tuple(drift),
+            disks=read_disks(target.engine, self._project.settings.alerts.min_free_disk_mb),
+            last_backup=self._last_backup(),
         )
+
+    def _last_backup(self) -> LastBackup | None:
+        if not (backup := self._target.journal.last_backup.get()):
+            return None
+        without_login = re.sub(r"(?<=://)[^/]*@", "", backup[1])
+        return LastBackup(time=datetime.fromtimestamp(backup[0], UTC), place=without_login)
 
     def _sources(
         self, pipeline: Pipeline, names: set[Name], schema: Schema | None, groups: list[DeadLetterGroup]
@@ -102,7 +124,9 @@ class StatusReader:
         idle = kafka_engine.idle(target, schema) if schema else []
         logged = request_log.lags(self._requests)
         waited_for = {name for name, lag in logged.items() if lag.events}
-        for name in sorted(names & pipeline.tables.keys() - (fed - activities.keys()) | waited_for):
+        settings = self._project.settings
+        limits = {settings.name(text): each.max_silence for text, each in settings.sources.items() if each.max_silence}
+        for name in sorted(names & pipeline.tables.keys() - (fed - activities.keys() - limits.keys()) | waited_for):
             source = next((each for each in declared if each.table == name), None)
             activity = activities.get(name, Activity())
             fault, since = self._faults.last(name), max(activity.last_commit, time.time() - _FAULT_SECONDS)
@@ -116,18 +140,25 @@ class StatusReader:
                 error = "requests wait for this table, which is not deployed"
             elif name in idle:
                 error = "the engine does not read its topic; `rollhouse apply` starts that"
+            is_paused, silence = target.journal.paused_sources.has(name), None
+            if name in limits and not is_paused and (last := silent_since(target, settings, name, is_fed=name in fed)):
+                silence = round(max(0, time.time() - last), 1)
+            letters = [group for group in groups if group.source == str(name)]
             yield SourceStatus(
                 name=self._short(name),
                 kind=source.kind if source else "direct",
-                state="paused" if target.journal.paused_sources.has(name) else "failing" if error else "on",
+                state="paused" if is_paused else "failing" if error else "on",
                 error=error,
                 rate=round(activity.rate, 2),
                 stored=activity.stored,
                 rejected=activity.rejected,
                 duplicates=activity.duplicates,
                 last_commit=_moment(activity.last_commit),
-                dead_letters=sum(group.count for group in groups if group.source == str(name)),
+                dead_letters=sum(group.count for group in letters),
                 partitions=tuple(partitions),
+                last_dead_letter=max((group.latest for group in letters), default=None),
+                silence_seconds=silence,
+                is_silent=silence is not None and silence > limits[name],
             )
 
     def _views(self, pipeline: Pipeline, names: set[Name], groups: list[DeadLetterGroup]) -> Iterator[ViewStatus]:
@@ -193,32 +224,15 @@ class StatusReader:
             done, total = journal.backfill_rows.get(name, (0, 0))
             yield BackfillStatus(table=self._short(name), done=done, total=total, is_running=not is_free)
 
-    def _problems(self, status: Status) -> Iterator[str]:
-        most = self._project.settings.max_lag_seconds
-        for source in status.sources:
-            if source.state != "on":
-                detail = f": {source.error}" if source.error else "; see `rollhouse resume`"
-                yield f"{source.name} is {source.state}{detail}"
-            elif (source.lag_seconds or 0) > most:
-                yield f"{source.name} is {source.lag_seconds:,.0f} s and {source.lag:,} events behind"
-            if source.dead_letters:
-                yield f"{source.name} has dead letters ({source.dead_letters:,}); see `rollhouse dead-letters`"
-        yield from (f"{view.name} is {view.state}" for view in status.views if view.state != "on")
-        for table in status.tables:
-            if table.verification == "differing":
-                yield f"{table.name} differed from its rows when it was last verified; see `rollhouse verify`"
-            elif table.stale:
-                yield f"{table.name} is stale: {table.stale}; datasets avoid it until `rollhouse verify --repair`"
-        if failure := self.housekeeping_failure:
-            yield f"housekeeping keeps failing: {failure}"
-        if any(not each.is_running for each in status.backfills):
-            yield "a change was interrupted; `rollhouse apply` goes on with it"
-        elif status.drift and not status.backfills:
-            yield f"the warehouse differs from the files: {status.drift[0]}; see `rollhouse plan`"
+    def _problems(self, status: Status) -> Iterator[StatusProblem]:
+        yield from problems_in(status, self._project.settings.max_lag_seconds)
+        for kind, check in list(self.own_checks.items()):
+            if text := check():
+                yield StatusProblem(kind, "", text)
         try:
             list(self._datasets.all())
         except SchemaError as error:
-            yield from () if status.drift else map(str, error.problems)
+            yield from () if status.drift else (StatusProblem("dataset", e.file, str(e)) for e in error.problems)
 
     def _short(self, name: Name) -> str:
         return name.short(self._project.settings.database)

@@ -15,10 +15,11 @@ from rollhouse.errors import ForbiddenError, InputError, RollhouseError, Unanswe
 from rollhouse.ingest.sources.http import KeyReusedError
 from rollhouse.ingest.sources.request_log import LogFullError
 from rollhouse.running import RunningWarehouse
-from rollhouse.web import datasets, ingest, monitoring, tokens
+from rollhouse.web import datasets, ingest, monitoring
 from rollhouse.web.guard import Guard, refuse_foreign
 from rollhouse.web.limits import Limits
 from rollhouse.web.shortcut import Shortcut
+from rollhouse.web.token_checker import TokenChecker
 
 _ERRORS = HTTPException, RequestValidationError, RollhouseError, ClientDisconnect
 _STATUSES = {
@@ -31,13 +32,13 @@ _STATUSES = {
 }
 
 
-def create_app(house: RunningWarehouse, limits: Limits) -> FastAPI:
+def create_app(house: RunningWarehouse, limits: Limits, checker: TokenChecker) -> FastAPI:
     app = FastAPI(title="Rollhouse", version=version("rollhouse"), openapi_url=None)
-    app.include_router(taking_events := ingest.router(house, limits))
+    app.include_router(taking_events := ingest.router(house, limits, checker))
     [rows] = [each for each in taking_events.routes if isinstance(each, Route) and each.path == ingest.ROWS]
     app.add_middleware(Shortcut, rows, _ERRORS, _answer)
-    app.include_router(datasets.router(house, limits))
-    app.include_router(monitoring.router(house))
+    app.include_router(datasets.router(house, limits, checker))
+    app.include_router(monitoring.router(house, checker))
     if origins := house.settings.http.cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -50,11 +51,11 @@ def create_app(house: RunningWarehouse, limits: Limits) -> FastAPI:
     @app.get("/healthz")
     async def healthz(request: Request) -> dict[str, str]:
         """Answers while the process is alive."""
-        if tokens.secret() is None:
+        if not checker.is_on:
             refuse_foreign(request, origins)
         return {"status": "ok"}
 
-    @app.get("/openapi.json", dependencies=[Depends(Guard(None, house.settings))], include_in_schema=False)
+    @app.get("/openapi.json", dependencies=[Depends(Guard(None, house.settings, checker))], include_in_schema=False)
     async def openapi() -> dict[str, Any]:
         return app.openapi()
 

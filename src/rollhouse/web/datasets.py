@@ -18,6 +18,7 @@ from rollhouse.running import RunningWarehouse
 from rollhouse.web import metrics
 from rollhouse.web.guard import Guard
 from rollhouse.web.limits import Limits
+from rollhouse.web.token_checker import TokenChecker
 
 log = logging.getLogger("rollhouse")
 
@@ -25,9 +26,9 @@ _LARGEST_BODY = 1 << 20
 _BODY = {"content": {"application/json": {"schema": {"type": "object", "required": ["measures"]}}}, "required": True}
 
 
-def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
+def router(house: RunningWarehouse, limits: Limits, checker: TokenChecker) -> APIRouter:
     routes = APIRouter()
-    reader = Depends(Guard("read", house.settings))
+    reader = Depends(Guard("read", house.settings, checker))
     threads = ThreadPoolExecutor(1024, "rollhouse-query")
 
     def answer(name: str, body: bytes, caller: Caller, format: str) -> Response:

@@ -20,6 +20,7 @@ from rollhouse.running import RunningWarehouse
 from rollhouse.sql.quoting import Name
 from rollhouse.web.guard import Guard
 from rollhouse.web.limits import Body, Limits, gunzip, unpack
+from rollhouse.web.token_checker import TokenChecker
 
 ROWS = "/v1/tables/{table}/rows"
 _LONGEST_KEY = 255
@@ -64,7 +65,7 @@ async def _read(request: Request, body: Body) -> bytes:
     return body.data
 
 
-def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
+def router(house: RunningWarehouse, limits: Limits, checker: TokenChecker) -> APIRouter:
     routes = APIRouter()
 
     def matcher_of(name: Name) -> Matcher:
@@ -104,7 +105,7 @@ def router(house: RunningWarehouse, limits: Limits) -> APIRouter:
         name = house.settings.name(text)
         return name if house.known_matcher(name) else await run_in_threadpool(house.table_for_inserts, name)
 
-    guard = Guard("write", house.settings)
+    guard = Guard("write", house.settings, checker)
     sender = Depends(guard)
 
     # It declares no parameters, so that `Shortcut` can call it.

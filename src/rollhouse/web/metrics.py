@@ -12,8 +12,11 @@ from rollhouse.reports import Status
 
 _GAUGES: list[tuple[str, str, str, Callable[[Any], float | datetime | None]]] = [
     ("problems", "", "What `status` finds wrong.", lambda status: len(status.problems)),
+    ("problem", "kind subject", "1 for each of the problems.", lambda _: 1),
     ("drift_objects", "", "Objects that differ from the files.", lambda status: len(status.drift)),
     ("source_up", "source", "0 if paused or failing.", lambda source: source.state == "on"),
+    ("source_silent", "source", "1 if no event came within max_silence.", lambda source: source.is_silent),
+    ("silence_seconds", "source", "The time without an event.", lambda source: source.silence_seconds),
     ("dead_letters", "source", "Dead letters that wait.", lambda source: source.dead_letters),
     ("last_commit_timestamp_seconds", "source", "The last commit.", lambda source: source.last_commit),
     ("lag_events", "source topic partition", "Messages not yet committed.", lambda lag: lag.events),
@@ -28,6 +31,10 @@ _GAUGES: list[tuple[str, str, str, Callable[[Any], float | datetime | None]]] = 
     ("table_differs", "table", "1 if it differed when verified.", lambda table: table.verification == "differing"),
     ("table_stale", "table", "1 if it waits for a repair.", lambda table: table.stale is not None),
     ("backfill_ratio", "destination", "The share that is done.", lambda fill: fill.done / max(1, fill.total)),
+    ("disk_free_bytes", "disk", "The room that is left.", lambda disk: disk.free_bytes),
+    ("disk_total_bytes", "disk", "The disk's size.", lambda disk: disk.total_bytes),
+    ("disk_low", "disk", "1 if too little room is left.", lambda disk: disk.is_low),
+    ("last_backup_timestamp_seconds", "place", "The moment that the last backup holds.", lambda backup: backup.time),
 ]
 
 QUERIES = Histogram("rollhouse_query_seconds", "Dataset queries over HTTP.", ["dataset", "outcome"], registry=None)
@@ -60,6 +67,9 @@ class _Status(Collector):
             "view": [([each.name], each) for each in status.views],
             "table": [([each.name], each) for each in status.tables],
             "destination": [([each.table], each) for each in status.backfills],
+            "kind subject": [([*each], None) for each in sorted({(p.kind, p.subject) for p in status.problem_details})],
+            "disk": [([each.name], each) for each in status.disks],
+            "place": [([backup.place], backup)] if (backup := status.last_backup) else [],
         }
         for name, labels, help, read in _GAUGES:
             gauge = GaugeMetricFamily(f"rollhouse_{name}", help, labels=labels.split())

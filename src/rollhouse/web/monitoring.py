@@ -14,8 +14,9 @@ from rollhouse.monitor.graph import Graph
 from rollhouse.query.scope import Caller
 from rollhouse.reports import DeadLetterGroup, Status
 from rollhouse.running import RunningWarehouse
-from rollhouse.web import metrics, tokens
+from rollhouse.web import metrics
 from rollhouse.web.guard import Guard, refuse_foreign
+from rollhouse.web.token_checker import TokenChecker
 
 _CONSOLE = Path(__file__).parent / "console"
 _HEADERS = {
@@ -28,13 +29,13 @@ _HEADERS = {
 _HIDDEN = "(hidden, for it may quote an event)"
 
 
-def router(house: RunningWarehouse) -> APIRouter:
+def router(house: RunningWarehouse, checker: TokenChecker) -> APIRouter:
     routes = APIRouter()
     files = {path.name: path for path in _CONSOLE.iterdir()}
     files["plotly.js"] = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
 
     def operator(scope: str) -> Any:
-        def check(caller: Annotated[Caller, Depends(Guard(scope, house.settings))]) -> Caller:
+        def check(caller: Annotated[Caller, Depends(Guard(scope, house.settings, checker))]) -> Caller:
             if caller.claims:
                 raise ForbiddenError(
                     "this is about all tenants, and the token is limited to some rows; it can ask datasets"
@@ -92,7 +93,7 @@ def router(house: RunningWarehouse) -> APIRouter:
     @routes.get("/", include_in_schema=False)
     @routes.get("/console/{name}", include_in_schema=False)
     def console(request: Request, name: str = "index.html") -> FileResponse:
-        if tokens.secret() is None:
+        if not checker.is_on:
             refuse_foreign(request, house.settings.http.cors_origins)
         if name not in files:
             raise HTTPException(404, "there is no such file")

@@ -31,6 +31,15 @@ class BoundedProtocol(HttpToolsProtocol):
             self.transport.abort()
         elif self.cycle and self.cycle.more_body:
             self.transport.close()
+        if self.scheme == "https":
+            self._drop_once_closed()
+
+    def _drop_once_closed(self) -> None:
+        """Closing TLS waits for the client to close too, which an idle connection in a pool never does."""
+        if self.transport.is_closing():
+            self.transport.abort()
+        else:
+            self.loop.call_later(_LAST_SECONDS, self._drop_once_closed)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0

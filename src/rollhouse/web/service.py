@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollhouse.errors import SettingsError, WarehouseError
+from rollhouse.project.settings import FILE, read_settings
 from rollhouse.running import RunningWarehouse
-from rollhouse.web import tokens
 from rollhouse.web.loopback import is_loopback
+from rollhouse.web.token_checker import TokenChecker
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
+
+    from rollhouse.web.tls import Certificate
 
 log = logging.getLogger("rollhouse")
 
@@ -25,13 +28,26 @@ _KEEP_ALIVE_SECONDS = 30
 """As long as ClickHouse keeps an idle connection, which its clients count on."""
 
 
-def serve(project: Path, host: str, port: int, clickhouse_port: int | None, stop: threading.Event) -> None:
-    """Serve HTTP. Return once `stop` is set and all that was received has been committed."""
-    secret = tokens.secret()
-    if secret is None and not is_loopback(host):
-        raise SettingsError(f"set ROLLHOUSE_JWT_SECRET to serve on {host}; without it only loopback is allowed")
-    if secret is not None and len(secret) < 32:
-        log.warning("ROLLHOUSE_JWT_SECRET is short enough to be guessed; use 32 random characters or more")
+def serve(
+    project: Path,
+    host: str,
+    port: int,
+    clickhouse_port: int | None,
+    stop: threading.Event,
+    tls_files: tuple[Path, Path] | None = None,
+) -> None:
+    """Serve HTTP, or HTTPS with a certificate and its key. Return once `stop` is set and all received is committed."""
+    checker = TokenChecker(project, read_settings(project).http.oidc)
+    if not checker.is_on and not is_loopback(host):
+        raise SettingsError(
+            f"set ROLLHOUSE_JWT_SECRET, or [http.oidc] in {FILE}, to serve on {host}; "
+            "without tokens only loopback is allowed"
+        )
+    certificate = None
+    if tls_files:
+        from rollhouse.web import tls
+
+        certificate = tls.Certificate(*tls_files)
     with RunningWarehouse(project, stop) as house:
         if not house.take_over():
             return
@@ -40,13 +56,41 @@ def serve(project: Path, host: str, port: int, clickhouse_port: int | None, stop
             ports = [port] if clickhouse_port is None else [port, clickhouse_port]
             listeners = [stack.enter_context(_listen(host, each)) for each in ports]
             with house.running():
-                _answer_requests(house, host, listeners, stop)
+                _follow_credentials(house, checker, certificate, stop)
+                _answer_requests(house, host, listeners, checker, certificate, stop)
 
 
-def _answer_requests(house: RunningWarehouse, host: str, listeners: list[socket.socket], stop: threading.Event) -> None:
+def _follow_credentials(
+    house: RunningWarehouse, checker: TokenChecker, certificate: "Certificate | None", stop: threading.Event
+) -> None:
+    """Keep the secrets, the certificate and the provider's keys current, also while the warehouse is stuck."""
+
+    def follow_files() -> None:
+        while not stop.wait(0.5):
+            checker.secrets.refresh()
+            if certificate:
+                certificate.refresh()
+
+    threading.Thread(target=follow_files, name="rollhouse-credentials", daemon=True).start()
+    house.add_check("secrets", lambda: checker.secrets.failure)
+    if certificate:
+        house.add_check("certificate", certificate.problem)
+    if provider := checker.provider:
+        threading.Thread(target=provider.follow, args=[stop], name="rollhouse-keys", daemon=True).start()
+        house.add_check("identity_provider", lambda: provider.failure)
+
+
+def _answer_requests(
+    house: RunningWarehouse,
+    host: str,
+    listeners: list[socket.socket],
+    checker: TokenChecker,
+    certificate: "Certificate | None",
+    stop: threading.Event,
+) -> None:
     """A second listener is for ClickHouse's clients. The web stack is imported here, while the sources are read."""
     port, *others = (each.getsockname()[1] for each in listeners)
-    address = f"http://[{host}]" if ":" in host else f"http://{host}"
+    address = ("https://" if certificate else "http://") + (f"[{host}]" if ":" in host else host)
     with _taking_short_turns():
         import uvicorn
 
@@ -54,11 +98,11 @@ def _answer_requests(house: RunningWarehouse, host: str, listeners: list[socket.
         from rollhouse.web.limits import Limits
         from rollhouse.web.protocol import BoundedProtocol
 
-        app: ASGIApp = create_app(house, limits := Limits(house))
+        app: ASGIApp = create_app(house, limits := Limits(house), checker)
         if others:
             from rollhouse.web.clickhouse.app import beside
 
-            app = beside(app, others[0], house, limits)
+            app = beside(app, others[0], house, limits, checker)
             log.info("ClickHouse's HTTP interface is at %s:%d", address, others[0])
     gc.freeze()
     config = uvicorn.Config(
@@ -68,6 +112,7 @@ def _answer_requests(house: RunningWarehouse, host: str, listeners: list[socket.
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
+        ssl_context_factory=(lambda *_: certificate.context) if certificate else None,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=[listeners], name="rollhouse-http")

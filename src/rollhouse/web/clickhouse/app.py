@@ -18,12 +18,12 @@ from rollhouse.query.client_sql.confinement import DISPLAY_NAME
 from rollhouse.query.client_sql.inserts import LONGEST_STATEMENT, SentText
 from rollhouse.query.client_sql.settings import is_on
 from rollhouse.running import RunningWarehouse
-from rollhouse.web import tokens
 from rollhouse.web.clickhouse import compression, errors
 from rollhouse.web.clickhouse.answer import Answer, summary
 from rollhouse.web.clickhouse.call import Call, Rights
 from rollhouse.web.guard import refuse_foreign
 from rollhouse.web.limits import Limits
+from rollhouse.web.token_checker import TokenChecker
 
 _TEXT = "text/plain; charset=UTF-8"
 _LONGEST_TOKEN = 1024
@@ -31,9 +31,9 @@ _SPARE_THREADS = 8
 """For the statements that are being parsed, and those that come before an insert."""
 
 
-def beside(api: ASGIApp, port: int, house: RunningWarehouse, limits: Limits) -> ASGIApp:
+def beside(api: ASGIApp, port: int, house: RunningWarehouse, limits: Limits, checker: TokenChecker) -> ASGIApp:
     """Return an application that is ClickHouse's interface on `port`, and `api` on any other."""
-    interface: ASGIApp = _Interface(house, limits)
+    interface: ASGIApp = _Interface(house, limits, checker)
     if origins := house.settings.http.cors_origins:
         interface = CORSMiddleware(interface, origins, ["GET", "POST"], ["*"], expose_headers=["*"])
 
@@ -44,9 +44,9 @@ def beside(api: ASGIApp, port: int, house: RunningWarehouse, limits: Limits) -> 
 
 
 class _Interface:
-    def __init__(self, house: RunningWarehouse, limits: Limits) -> None:
+    def __init__(self, house: RunningWarehouse, limits: Limits, checker: TokenChecker) -> None:
         self._house, self._limits = house, limits
-        self._secret, self._origins = tokens.secret(), house.settings.http.cors_origins
+        self._checker, self._origins = checker, house.settings.http.cors_origins
         self._threads = ThreadPoolExecutor(house.settings.queries.max_concurrent + _SPARE_THREADS, "rollhouse-sql")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,10 +73,10 @@ class _Interface:
         if path not in ("", "/ping", "/query") or not (is_reading or request.method == "POST"):
             return Response("Send queries to /, with GET or POST.\n", 404, media_type=_TEXT)
         if path == "/ping" or (is_reading and "query" not in call.arguments):
-            if self._secret is None:
+            if not self._checker.is_on:
                 refuse_foreign(request, self._origins)
             return Response("Ok.\n", media_type=_TEXT)
-        rights = call.rights(self._secret, self._origins)
+        rights = await call.rights(self._checker, self._origins)
         with self._limits.body() as body:
             body.free = LONGEST_STATEMENT
             if (text := await call.text(body)).is_insert:

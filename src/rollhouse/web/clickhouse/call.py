@@ -20,6 +20,7 @@ from rollhouse.web import tokens
 from rollhouse.web.clickhouse import compression
 from rollhouse.web.guard import caller_with, refuse_foreign, verified
 from rollhouse.web.limits import Body
+from rollhouse.web.token_checker import TokenChecker
 
 _NOT_SETTINGS = {
     *("query", "database", "default_format", "query_id", "user", "password", "quota_key", "stacktrace"),
@@ -46,9 +47,9 @@ class Call:
     def is_on(self, name: str, default: bool = False) -> bool:
         return is_on(self.arguments.get(name, default))
 
-    def rights(self, secret: str | None, origins: list[str]) -> Rights:
-        """With a secret, the password is a token, and the user's name does not matter."""
-        if secret is None:
+    async def rights(self, checker: TokenChecker, origins: list[str]) -> Rights:
+        """Where tokens are needed, the password is a token, and the user's name does not matter."""
+        if not checker.is_on:
             refuse_foreign(self.request, origins)
             # A page sends no Origin with a GET for a script or an image, and here a GET runs a query.
             if "origin" not in self.request.headers and self.request.headers.get("sec-fetch-site", "").endswith(
@@ -58,7 +59,7 @@ class Call:
             return Rights(Caller())
         if not (token := self._password()):
             raise EngineError("send a token from `rollhouse token` as the password", "REQUIRED_PASSWORD")
-        caller = caller_with(claims := verified(token, secret))
+        caller = caller_with(claims := await verified(token, checker))
         why_not_read = "" if tokens.allows(claims, "sql") else "the token lacks the scope sql"
         if caller.claims:
             why_not_read = f"SQL sees all rows, so a token with the claim {next(iter(caller.claims))} cannot read here"

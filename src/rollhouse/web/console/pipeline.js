@@ -3,13 +3,14 @@
 import { ago, api, card, count, empty, h, notice, prose, show, size, table, tableLink } from "./parts.js";
 
 const BOX = { width: 196, height: 76, across: 48, down: 18 };
-const TONES = { on: "good", paused: "warn", failing: "bad", exact: "good", differing: "bad", stale: "bad" };
+const TONES = { on: "good", paused: "warn", silent: "warn", failing: "bad", exact: "good", differing: "bad", stale: "bad" };
 
 const tone = (word, text = word) => h("span", { class: TONES[word] ?? "soft" }, text);
 const verdict = (each) => {
   if (each.stale && each.verification !== "differing") return tone("stale");
   return each.verification ? tone(each.verification, `${each.verification}, ${ago(each.verified)}`) : tone("not verified");
 };
+const stateOf = (source) => (source.is_silent && source.state === "on" ? "silent" : source.state);
 const rowsOf = (each) => `${count(each.rows)} ${each.rows === 1 ? "row" : "rows"}`;
 const lag = (source) => (source.lag == null ? "" : `${count(source.lag)} events, ${count(source.lag_seconds ?? 0)} s`);
 
@@ -19,7 +20,7 @@ export function pipelinePage() {
     const [status, graph] = await Promise.all([api("v1/status"), api("v1/pipeline")]);
     const problems = h("ul", null, status.problems.map((text) => h("li", null, prose(text))));
     const sources = status.sources.map((each) => [
-      tableLink(each.name), each.kind, tone(each.state), count(each.rate), lag(each), ago(each.last_commit),
+      tableLink(each.name), each.kind, tone(stateOf(each)), count(each.rate), lag(each), ago(each.last_commit),
       each.dead_letters ? h("a", { href: "#/dead-letters" }, count(each.dead_letters)) : "0",
     ]);
     const tables = status.tables.map((each) => [
@@ -94,7 +95,7 @@ function drawing(graph, status) {
       { class: "node", href: tableLink(node.name).href, style: `left:${x}px;top:${y}px;width:${BOX.width}px;height:${BOX.height}px` },
       h("strong", { title: node.name }, node.name),
       h("span", { class: "soft" }, stored ? `${node.kind} · ${rowsOf(stored)}` : node.kind),
-      source ? tone(source.state, source.state === "on" ? flow : source.state) : stored && verdict(stored),
+      source ? tone(stateOf(source), stateOf(source) === "on" ? flow : stateOf(source)) : stored && verdict(stored),
     );
   });
   const width = Math.max(...[...at.values()].map((each) => each.x)) + BOX.width;
