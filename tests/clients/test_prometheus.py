@@ -27,7 +27,7 @@ TOML = 'alerts.min_free_disk_mb = 1_000_000_000_000\nsources.quiet.max_silence =
 def test_each_shipped_rule_fires(deploy, start, broker, tmp_path, monkeypatch, request):
     monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
     broker.create_topic("events", 1)
-    sql = bets_schema(kafka_engine()) + "CREATE TABLE quiet (n UInt8) ENGINE = Null;"
+    sql = bets_schema(kafka_engine()) + "CREATE TABLE quiet (n UInt8) ENGINE = MergeTree ORDER BY n;"
     with deploy(sql, TOML) as house:
         house.insert("bets", make_bets(20))
         house.sql("DELETE FROM daily WHERE day > '2026-01-27'")

@@ -1,25 +1,30 @@
 """Silence, low disks, and the webhook that is told of problems."""
 
-import json
 import os
+import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 
 import pytest
 from mock_webhook import Webhook
-from support import wait_for, write_dataset
+from support import kafka_engine, produce, wait_for
 
 import rollhouse
+from rollhouse.monitor.alerts.alerter import Alerter
 from rollhouse.monitor.alerts.lifecycle import Alert, Sighting, advance
 from rollhouse.monitor.alerts.message import body_of, text_of
 from rollhouse.project.service_settings import AlertSettings
 from rollhouse.project.settings import read_settings
+from rollhouse.running import RunningWarehouse
 
 SQL = """CREATE TABLE pay (card String, n UInt8) ENGINE = MergeTree ORDER BY n;
 CREATE TABLE `<!here>` (n UInt8) ENGINE = Null;
 CREATE TABLE sums (card String, n UInt64) ENGINE = SummingMergeTree ORDER BY card;
 CREATE MATERIALIZED VIEW summing TO sums AS SELECT card, count() AS n FROM pay GROUP BY card"""
+TOPIC = f"""; CREATE TABLE topic (n UInt8) {kafka_engine()};
+CREATE TABLE kept (n UInt8) ENGINE = MergeTree ORDER BY n;
+CREATE MATERIALIZED VIEW keeping TO kept AS SELECT n FROM topic"""
 TOML = """sources."<!here>".max_silence = "{}"
 sources.pay.max_silence = "1h"
 sources.sums.max_silence = "1h"
@@ -52,10 +57,6 @@ def test_what_is_told_of_a_problem_over_time():
     assert story("11111111112233333333.") == (["started 0", "ended 6", "started 10", "ended 18"], 0)
     assert story("xx......" * 9, is_up=lambda minute: minute > 70) == (["started 71", "ended 71"], 1)
     assert story("xx......xxxxxx", is_up=lambda minute: minute > 9) == (["started 10", "ended 10", "started 12"], 1)
-    assert json.dumps(asdict(Alert("lag", "t", "text", 1.5))) == (
-        '{"kind": "lag", "subject": "t", "text": "text", "since": 1.5, "phase": "pending", "told": null, '
-        '"gone": null, "newest": null, "claimed_until": 0}'
-    ), "this is stored"
 
 
 def test_a_message_quotes_no_masked_value_and_an_error_no_address(tmp_path):
@@ -72,68 +73,86 @@ def test_a_message_quotes_no_masked_value_and_an_error_no_address(tmp_path):
         read_settings(tmp_path)
 
 
-def test_each_problem_is_told_once_across_restarts_workers_and_a_failing_webhook(deploy, start, tmp_path):
-    write_dataset(tmp_path, "pay", 'table = "pay"\nmeasures.n = "count()"\ndimensions.card = { sql = "card", mask = { keep_last = 2 } }')  # fmt: skip
-    deploy(SQL, TOML.format("1s", 1 << 40)).close()
-    with closing(Webhook()) as hook:
+@contextmanager
+def alerting(house):
+    """Alert without reading any source, so that a topic can fall behind. A server gets two workers."""
+    stop = threading.Event()
+    with ExitStack() as stack:
+        others = [stack.enter_context(rollhouse.open(house._access.owner.project.folder))] if on_a_server() else []
+        for each in (house, *others):
+            owner = each._access.owner
+            alerter = Alerter(owner.target, owner.project, owner.status_reader.status, lambda: False)
+            (thread := threading.Thread(target=alerter.watch, args=[stop])).start()
+            stack.callback(thread.join)
+        stack.callback(stop.set)
+        yield
 
-        def workers():
-            env = {"ROLLHOUSE_ALERTS_WEBHOOK": hook.url, "no_proxy": "127.0.0.1"}
-            return [start(env=env) for _ in range(2 if os.environ.get("ROLLHOUSE_URL") else 1)]
 
-        def problems(run):
-            return {(each["kind"], each["subject"]) for each in run.http.get("/v1/status").json()["problem_details"]}
+def on_a_server():
+    return "ROLLHOUSE_URL" in os.environ
 
-        hook.is_awake.clear()
-        first = workers()
-        wait_for(lambda: bool(hook.calls), True)
-        answer = first[0].post("pay", b'{"card": "4111", "n": 1}\n{"card": "4111", "n": 4111}')
-        assert (answer.json(), hook.bodies) == ({"accepted": 1, "rejected": 1}, []), "intake goes on while it hangs"
-        hook.status = 500
-        hook.is_awake.set()
-        wait_for(lambda: ("webhook", "") in problems(first[0]), True)
-        assert {("silence", "<!here>"), ("low_disk", "default")} < problems(first[0])
-        metrics = first[0].http.get("/metrics").text
-        assert 'source_silent{source="<!here>"} 1' in metrics and 'source_silent{source="sums"} 0' in metrics
-        for run in first:
-            run.stop()
 
-        hook.status = 200
-        second = workers()
-        told = [("dead_letters", "pay", "ended"), ("dead_letters", "pay", "started")]
-        told += [("low_disk", "default", "started"), ("silence", "<!here>", "started")]
-        wait_for(hook.told, told)
-        for run in second:
-            run.stop()
+def test_each_problem_is_told_once_across_restarts_workers_and_a_failing_webhook(
+    deploy, start, broker, tmp_path, monkeypatch, request
+):
+    request.addfinalizer((hook := Webhook()).close)
+    monkeypatch.setenv("ROLLHOUSE_ALERTS_WEBHOOK", hook.url)
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    broker.create_topic("events", 1)
+    deploy(SQL + TOPIC, TOML.format("1s", 1 << 40)).close()
 
-        (tmp_path / "rollhouse.toml").write_text(TOML.format("1s", 0))
-        third = workers()
-        with rollhouse.open(tmp_path) as house:
-            house.pause("<!here>")
-            house.sql("ALTER TABLE pay DELETE WHERE card = '4111'")
-            told += [("low_disk", "default", "ended"), ("silence", "<!here>", "ended")]
-            told += [("paused", "<!here>", "started"), ("stale", "sums", "started")]
+    hook.is_awake.clear()
+    run = start()
+    wait_for(lambda: bool(hook.calls), True)
+    answer = run.post("pay", b'{"card": "4111", "n": 1}\n{"card": "4111", "n": 4111}')
+    assert (answer.json(), hook.bodies) == ({"accepted": 1, "rejected": 1}, []), "intake goes on while it hangs"
+    hook.status = 500
+    hook.is_awake.set()
+    wait_for(lambda: time.sleep(0.5) or 'problem{kind="webhook",subject=""} 1' in run.http.get("/metrics").text, True)
+    metrics = run.http.get("/metrics").text
+    assert 'source_silent{source="<!here>"} 1' in metrics and 'source_silent{source="sums"} 0' in metrics
+    run.stop() if on_a_server() else run.kill()
+    assert "sword-fish" not in run.log and "status 500" in run.log
+
+    hook.status = 200
+    produce(broker, "events", [b'{"n": 1}'], timestamp=int(time.time() - 600) * 1000)
+    problems = [("differing", "sums"), ("lag", "topic"), ("low_disk", "default"), ("silence", "<!here>")]
+    told = [("dead_letters", "pay", "started"), ("dead_letters", "pay", "ended")]
+    told += [(*each, "started") for each in problems]
+    with rollhouse.open(tmp_path) as house:
+        house.sql("INSERT INTO sums VALUES ('4111', 5)")
+        house.verify()
+        with alerting(house):
             wait_for(hook.told, sorted(told))
-        for run in third:
-            run.stop()
+        house.verify(repair=True)
 
-        assert hook.told() == sorted(told)
-        started, ended = (each for each in hook.bodies if each["kind"] == "silence")
-        assert started["text"].startswith("Problem in shop: &lt;!here&gt; has had no event for ")
-        assert (started["id"], started["ended_at"], ended["event"]) == (ended["id"], None, "ended")
-        assert "4111" not in "".join(each["text"] + each["problem"] for each in hook.bodies)
-        assert set(hook.calls) == {("/hooks/sword-fish", "Basic Ym90OnNAZmU=")}
-        assert not [run.log for run in (*first, *second, *third) if "sword-fish" in run.log]
+    (tmp_path / "rollhouse.toml").write_text(TOML.format("1h", 0))
+    with RunningWarehouse(tmp_path, threading.Event()) as house:
+        house.take_over()
+        with house.running():
+            wait_for(hook.told, told := sorted(told + [(*each, "ended") for each in problems]))
+
+    assert hook.told() == told
+    started, ended = (each for each in hook.bodies if each["kind"] == "silence")
+    assert started["text"].startswith("Problem in shop: &lt;!here&gt; has had no event for ")
+    assert (started["id"], started["ended_at"], ended["event"]) == (ended["id"], None, "ended")
+    assert "4111" not in "".join(each["text"] + each["problem"] for each in hook.bodies)
+    assert set(hook.calls) == {("/hooks/sword-fish", "Basic Ym90OnNAZmU=")}
 
 
-def test_an_event_ends_silence_and_the_last_backup_is_shown(deploy):
-    house = deploy(SQL, 'sources.pay.max_silence = "1s"')
+def test_only_an_event_ends_silence_and_the_last_backup_is_shown(deploy, tmp_path):
+    front = "; CREATE TABLE front AS pay ENGINE = Buffer(default, pay, 1, 1, 1, 1, 1, 1, 1)"
+    house = deploy(SQL + front, 'sources.pay.max_silence = "1s"\nsources.front.max_silence = "1h"')
     wait_for(lambda: [(each.kind, each.subject) for each in house.status().problem_details], [("silence", "pay")])
+    (tmp_path / "empty.csv").write_text("card,n\n")
+    house.load("pay", tmp_path / "empty.csv")
+    assert [each.name for each in house.status().sources if each.is_silent] == ["pay"]
     before = time.time()
-    house.insert("pay", [{"n": 1}])
+    house.insert("front", [{"n": 1}])
     journal = house._access.owner.target.journal
     journal.commit([journal.last_backup.set((86400.0, "s3://key:secret@bucket/shop"))])
     found = house.status()
     silences = {each.name: each.silence_seconds for each in found.sources}
-    assert silences["<!here>"] is None and silences["pay"] <= time.time() - before + 0.1
+    assert silences["<!here>"] is None and max(silences["pay"], silences["front"]) <= time.time() - before + 0.1
     assert (f"{found.last_backup.time:%F}", found.last_backup.place) == ("1970-01-02", "s3://bucket/shop")

@@ -2,10 +2,12 @@
 
 import json
 from contextlib import closing
+from dataclasses import asdict
 
 import pytest
 
 from rollhouse.model.coverage import FormerTtl, Span
+from rollhouse.monitor.alerts.lifecycle import Alert
 from rollhouse.sql.quoting import Name
 from rollhouse.state import values
 from rollhouse.targets.embedded.journal import FileJournal
@@ -59,6 +61,7 @@ RECORDS = [
     ("stale", [T, STALE], "stale", "db.a table", STALE_TEXT),
     ("running_statements", ["id", {T: STALE}], "statement", "id", f'{{"db.a table": {STALE_TEXT}}}'),
     ("gaps", [T, [Span(1, 2)]], "gaps", "db.a table", "[[1, 2]]"),
+    ("alerts", ["lag t", asdict(Alert("lag", "t", "text", 1.5))], "alert", "lag t", '{"kind": "lag", "subject": "t", "text": "text", "since": 1.5, "phase": "pending", "told": null, "gone": null, "newest": null, "claimed_until": 0}'),
     ("verdicts", [T, values.Verdict("exact", 1.5)], "verification", "db.a table", '["exact", 1.5]'),
 ]  # fmt: skip
 NAME_SETS = {"managed": "object", "written_directly": "written directly", "leftover_rows": "leftover rows"}

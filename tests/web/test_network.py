@@ -107,7 +107,8 @@ def test_both_ports_follow_the_certificate_the_secrets_and_the_providers_keys(se
     def problems():
         return {each.kind for each in house.status().problem_details}
 
-    client = clickhouse_connect.get_client(dsn=run.clickhouse_url, password=token(scope="sql write"), ca_cert=authority)
+    login = {"password": token(scope="sql write"), "secure": True, "ca_cert": authority}
+    client = clickhouse_connect.get_client(dsn=run.clickhouse_url, **login)
     client.insert("t", [["a"], ["b"], ["b"]])
     assert client.query("SELECT count() FROM t").result_rows == [(3,)]
     headers = {"Authorization": "Bearer " + token(scope="read", tenant="b")}

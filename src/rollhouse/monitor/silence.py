@@ -1,5 +1,6 @@
 """Find out since when a source has had no event. All of it is stored, so a restart does not begin the wait again."""
 
+from rollhouse.model.fronts import table_for_inserts
 from rollhouse.project.settings import Settings
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.state.values import Activity
@@ -11,7 +12,7 @@ def silent_since(target: Target, settings: Settings, table: Name, *, is_fed: boo
 
     The rows that a view or another client inserts leave no commit. For those, the newest part has to do.
     """
-    last = target.journal.activity.get(table, Activity()).last_commit
+    last = target.journal.activity.get(table_for_inserts(target.pipeline, table), Activity()).last_commit
     if is_fed or table in target.written_by_others(settings):
         last = max(last, _newest_part(target, table))
     return last or _created(target, table)

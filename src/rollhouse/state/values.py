@@ -33,7 +33,9 @@ class Activity:
         return sum(count for _, count in recent) / max(_SAMPLE_SECONDS, now - recent[0][0]) if recent else 0
 
     def plus(self, stored: int, rejected: int, duplicates: int) -> "Activity":
-        """Return the activity after one more commit."""
+        """Return the activity after one more commit. One without events, as of an empty file, does not end silence."""
+        if not (stored or rejected or duplicates):
+            return self
         now = time.time()
         recent = [list(each) for each in self.recent if each[0] > now - _RATE_SECONDS]
         if not recent or recent[-1][0] < now - _SAMPLE_SECONDS:

@@ -5,7 +5,6 @@ import logging
 import ssl
 import threading
 import time
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +69,7 @@ class IdentityProvider:
             began = time.monotonic()
             try:
                 self._keys, self.failure = self._fetch(), None
-            except (jwt.PyJWTError, HTTPException, OSError, ValueError, TypeError, RecursionError) as error:
+            except Exception as error:  # Whatever the provider answers, this thread has to live and ask again.
                 reason = "its answer is not JSON" if hasattr(error, "doc") else error.__cause__ or error
                 failure = f"the identity provider's keys cannot be fetched: {reason}"
                 if not self.failure:
