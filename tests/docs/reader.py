@@ -29,7 +29,7 @@ from rollhouse.cli import run_command
 BLOCK = re.compile(r"^```(\w+) ?(.*)\n((?s:.*?))^```$", re.MULTILINE)
 STEP = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 BROKER, SERVER, RUN = "127.0.0.1:9092", re.compile(r"https://\w+@clickhouse.example.com:8443"), "127.0.0.1:8640"
-CLICKHOUSE = "http://127.0.0.1:8123"
+CLICKHOUSE = "127.0.0.1:8123"
 ONLY_READS = re.compile(r'rollhouse (query|status|sql "SELECT|dead-letters( list|$))')
 CLOCK_OR_PORT = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?=Z| INFO)|(?<=127\.0\.0\.1:)\d+|\d+ s ago|[\d.]+ K?i?B\b")
 
@@ -47,7 +47,7 @@ class Reader:
         self._request, self._fixture = request, request.getfixturevalue
         self._patch, self._broker = self._fixture("monkeypatch"), self._fixture("broker")
         self._broker.create_topic("orders", 1)
-        self._address, self._clickhouse, self._names, self._front = "127.0.0.1:1", "http://127.0.0.1:1", {}, None
+        self._address, self._clickhouse, self._names, self._front = "127.0.0.1:1", "127.0.0.1:1", {}, None
         self._patch.chdir(self._fixture("tmp_path"))
         self._patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         self._patch.setenv("ROLLHOUSE_KAFKA_BROKERS", self._broker.address)
@@ -84,10 +84,10 @@ class Reader:
     def run(self, command):
         """Return what `command` prints, on both streams."""
         command = self._localised(command.replace("\\\n", ""))
-        if command in ("rollhouse run", "rollhouse run --clickhouse-port 8123"):
+        if re.fullmatch(r"rollhouse run( --clickhouse-port 8123)?( --tls-\w+ \S+)*", command):
             run = self._fixture("start")(options=command.replace("8123", "0").split()[2:])
             self._address = run.http.base_url.netloc.decode()
-            self._clickhouse = run.clickhouse_url if "8123" in command else self._clickhouse
+            self._clickhouse = run.clickhouse_url.partition("://")[2] if "8123" in command else self._clickhouse
             return "\n".join(re.findall(".* (?:listening on|interface is at) .*", run.log))
         if command.endswith(" &"):
             process = subprocess.Popen(shlex.split(command[:-2]), stdout=subprocess.PIPE, text=True)

@@ -75,6 +75,11 @@ def test_each_page_shows_the_live_warehouse(serve, page, tmp_path):
         copied = subprocess.check_output(page.locator("pre").inner_text() + " --noproxy '*' -s", shell=True, text=True)
         assert f"{expected[0][2]:.2f}" in copied
 
+    (tmp_path / "rollhouse.toml").write_text('sources.bets.max_silence = "1s"')
+    page.get_by_role("link", name="Pipeline").click()
+    expect(page.get_by_text("bets has had no event for")).to_be_visible()
+    expect(page.locator(".node", has_text="bets")).to_contain_text("silent")
+
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.get_by_role("button", name="Light or dark").click()
     expect(page.locator("body")).not_to_have_css("background-color", light)

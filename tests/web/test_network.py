@@ -105,6 +105,7 @@ def test_both_ports_follow_the_certificate_the_secrets_and_the_providers_keys(se
         return http.post(run.clickhouse_url, content="SELECT 1", auth=("", token)).status_code
 
     def problems():
+        time.sleep(0.5)
         return {each.kind for each in house.status().problem_details}
 
     login = {"password": token(scope="sql write"), "secure": True, "ca_cert": authority}
@@ -142,7 +143,7 @@ def test_both_ports_follow_the_certificate_the_secrets_and_the_providers_keys(se
     secrets.write_text(NEW)
     provider.is_up = False
     assert (status(token("old", scope="read")), status(token("new", scope="read"))) == (503, 200)
-    wait_for(lambda: status(signed(OLD)), 401)
+    wait_for(lambda: time.sleep(0.2) or status(signed(OLD)), 401)
     secrets.write_text("")
     (tmp_path / "key.pem").write_text("")
     wait_for(problems, {"certificate", "identity_provider", "secrets"})

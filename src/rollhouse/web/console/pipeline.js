@@ -3,7 +3,9 @@
 import { ago, api, card, count, empty, h, notice, prose, show, size, table, tableLink } from "./parts.js";
 
 const BOX = { width: 196, height: 76, across: 48, down: 18 };
-const TONES = { on: "good", paused: "warn", silent: "warn", failing: "bad", exact: "good", differing: "bad", stale: "bad" };
+const TONES = {
+  on: "good", paused: "warn", silent: "warn", failing: "bad", exact: "good", differing: "bad", stale: "bad",
+};
 
 const tone = (word, text = word) => h("span", { class: TONES[word] ?? "soft" }, text);
 const verdict = (each) => {
