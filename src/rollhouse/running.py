@@ -15,7 +15,6 @@ from rollhouse.ingest.sources.logged_requests import LoggedRequests
 from rollhouse.model.fronts import table_for_inserts
 from rollhouse.model.pipeline import is_internal
 from rollhouse.monitor import samples
-from rollhouse.monitor.alerts import webhook
 from rollhouse.monitor.alerts.alerter import Alerter
 from rollhouse.monitor.graph import Graph
 from rollhouse.monitor.scheduled_verify import verify_on_schedule
@@ -79,7 +78,7 @@ class RunningWarehouse(Warehouse):
             verifier = threading.Thread(target=verify_on_schedule, args=arguments, name="rollhouse-verify")
             verifier.start()
             stack.callback(verifier.join)
-            alerts = threading.Thread(target=alerter.watch, args=[self._stop], name=webhook.THREAD)
+            alerts = threading.Thread(target=alerter.watch, args=[self._stop], name="rollhouse-alerts")
             alerts.start()
             stack.callback(alerts.join)
             stack.callback(self._stop.set)

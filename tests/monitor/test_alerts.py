@@ -80,11 +80,12 @@ def alerting(house):
     with ExitStack() as stack:
         others = [stack.enter_context(rollhouse.open(house._access.owner.project.folder))] if on_a_server() else []
         for each in (house, *others):
+            each.status()
             owner = each._access.owner
             alerter = Alerter(owner.target, owner.project, owner.status_reader.status, lambda: False)
             (thread := threading.Thread(target=alerter.watch, args=[stop])).start()
             stack.callback(thread.join)
-        stack.callback(stop.set)
+            stack.callback(stop.set)
         yield
 
 

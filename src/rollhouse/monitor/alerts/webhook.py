@@ -2,7 +2,7 @@
 
 import logging
 import os
-import threading
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,11 +10,12 @@ from rollhouse.errors import RollhouseError, SettingsError
 from rollhouse.project.service_settings import AlertSettings, web_address
 
 VARIABLE = "ROLLHOUSE_ALERTS_WEBHOOK"
-THREAD = "rollhouse-alerts"
 TIMEOUT_SECONDS = 10
 
-# It warns of an answer with odd headers, and quotes the address.
-logging.getLogger("urllib3.connection").addFilter(lambda _: threading.current_thread().name != THREAD)
+# urllib3 quotes the address in its log, as when it warns of an answer with odd headers.
+_is_posting = ContextVar("is_posting", default=False)
+for _logger in ("urllib3.connection", "urllib3.connectionpool"):
+    logging.getLogger(_logger).addFilter(lambda _: not _is_posting.get())
 
 
 class WebhookError(RollhouseError):
@@ -39,6 +40,7 @@ def post(address: str, body: dict[str, Any]) -> None:
     def login(url: urllib3.util.Url) -> str | None:
         return url.auth and unquote(url.auth)
 
+    _is_posting.set(True)
     try:
         url = urllib3.util.parse_url(address)
         pool = urllib3.PoolManager()
@@ -66,5 +68,7 @@ def post(address: str, body: dict[str, Any]) -> None:
         }
         found = (text for kind, text in reasons.items() if isinstance(error, kind))
         raise WebhookError(next(found, "the connection failed")) from None
+    finally:
+        _is_posting.set(False)
     if not 200 <= answer.status < 300:
         raise WebhookError(f"it answered with the status {answer.status}")
