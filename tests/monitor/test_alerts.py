@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import pytest
@@ -75,18 +75,15 @@ def test_a_message_quotes_no_masked_value_and_an_error_no_address(tmp_path):
 
 @contextmanager
 def alerting(house):
-    """Alert without reading any source, so that a topic can fall behind. A server gets two workers."""
-    stop = threading.Event()
-    with ExitStack() as stack:
-        others = [stack.enter_context(rollhouse.open(house._access.owner.project.folder))] if on_a_server() else []
-        for each in (house, *others):
-            each.status()
-            owner = each._access.owner
-            alerter = Alerter(owner.target, owner.project, owner.status_reader.status, lambda: False)
-            (thread := threading.Thread(target=alerter.watch, args=[stop])).start()
-            stack.callback(thread.join)
-            stack.callback(stop.set)
+    """Alert without reading any source, so that a topic can fall behind."""
+    stop, owner = threading.Event(), house._access.owner
+    alerter = Alerter(owner.target, owner.project, owner.status_reader.status, lambda: False)
+    (thread := threading.Thread(target=alerter.watch, args=[stop])).start()
+    try:
         yield
+    finally:
+        stop.set()
+        thread.join()
 
 
 def on_a_server():
@@ -131,8 +128,13 @@ def test_each_problem_is_told_once_across_restarts_workers_and_a_failing_webhook
     (tmp_path / "rollhouse.toml").write_text(TOML.format("1h", 0))
     with RunningWarehouse(tmp_path, threading.Event()) as house:
         house.take_over()
+        hook.status = 500  # Until every worker has started, so that they compete for the messages.
+        other = start() if on_a_server() else None
         with house.running():
+            hook.status = 200
             wait_for(hook.told, told := sorted(told + [(*each, "ended") for each in problems]))
+        if other:
+            other.stop()
 
     assert hook.told() == told
     started, ended = (each for each in hook.bodies if each["kind"] == "silence")
