@@ -46,7 +46,7 @@ groups:
       - alert: RollhouseNotBackedUp
         expr: time() - rollhouse_last_backup_timestamp_seconds > 2 * 86400
         labels: { severity: ticket }
-        annotations: { summary: "The last backup, in {{ $labels.place }}, is {{ $value | humanizeDuration }} old" }
+        annotations: { summary: "The last backup is {{ $value | humanizeDuration }} old" }
       - alert: RollhouseNeedsAttention
         expr: rollhouse_problem{kind!~"lag|silence|dead_letters|differing|stale|low_disk|drift"} unless on (instance, subject) label_replace(rollhouse_source_up, "subject", "$1", "source", "(.*)")
         for: 15m

@@ -239,13 +239,6 @@ class DiskStatus:
     is_low: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class LastBackup:
-    time: datetime
-    """The moment that it holds."""
-    place: str
-
-
 @dataclass(frozen=True)
 class StatusProblem:
     """One of `Status.problems`. Its kind and subject identify it while its text changes."""
@@ -264,8 +257,9 @@ class Status:
     tables: tuple[TableStatus, ...]
     backfills: tuple[BackfillStatus, ...]
     drift: tuple[str, ...]
+    last_backup: datetime | None = None
+    """The moment that the last backup holds."""
     disks: tuple[DiskStatus, ...] = ()
-    last_backup: LastBackup | None = None
     problem_details: tuple[StatusProblem, ...] = ()
 
     @property

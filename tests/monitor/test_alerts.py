@@ -144,7 +144,7 @@ def test_each_problem_is_told_once_across_restarts_workers_and_a_failing_webhook
     assert set(hook.calls) == {("/hooks/sword-fish", "Basic Ym90OnNAZmU=")}
 
 
-def test_only_an_event_ends_silence_and_the_last_backup_is_shown(deploy, tmp_path):
+def test_only_an_event_ends_silence(deploy, tmp_path):
     front = "; CREATE TABLE front AS pay ENGINE = Buffer(default, pay, 1, 1, 1, 1, 1, 1, 1)"
     house = deploy(SQL + front, 'sources.pay.max_silence = "1s"\nsources.front.max_silence = "1h"')
     wait_for(lambda: [(each.kind, each.subject) for each in house.status().problem_details], [("silence", "pay")])
@@ -153,9 +153,6 @@ def test_only_an_event_ends_silence_and_the_last_backup_is_shown(deploy, tmp_pat
     assert [each.name for each in house.status().sources if each.is_silent] == ["pay"]
     before = time.time()
     house.insert("front", [{"n": 1}])
-    journal = house._access.owner.target.journal
-    journal.commit([journal.last_backup.set((86400.0, "s3://key:secret@bucket/shop"))])
     found = house.status()
     silences = {each.name: each.silence_seconds for each in found.sources}
     assert silences["<!here>"] is None and max(silences["pay"], silences["front"]) <= time.time() - before + 0.1
-    assert (f"{found.last_backup.time:%F}", found.last_backup.place) == ("1970-01-02", "s3://bucket/shop")

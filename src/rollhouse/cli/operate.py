@@ -158,8 +158,6 @@ def _say_status(found: Status) -> None:
     _say_section("table, not known to be right", [(t.name, gap) for t in found.tables for gap in t.gaps])
     _say_section("backfill, rows done, of", [(each.table, each.done, each.total) for each in found.backfills])
     _say_section("drift", [(each,) for each in found.drift])
-    if backup := found.last_backup:
-        _say_section("last backup, age, place", [(backup.time, _ago(backup.time), backup.place)])
 
 
 def _say_section(header: str, rows: list[tuple[Any, ...]]) -> None:

@@ -28,7 +28,6 @@ from rollhouse.query.datasets import Datasets
 from rollhouse.reports import (
     BackfillStatus,
     DeadLetterGroup,
-    LastBackup,
     SourceStatus,
     Status,
     StatusProblem,
@@ -104,15 +103,9 @@ class StatusReader:
             tables=tuple(self._tables([pipeline.tables[n] for n in sorted(names & pipeline.tables.keys())], pipeline)),
             backfills=tuple(self._backfills()),
             drift=tuple(drift),
+            last_backup=_moment((target.journal.last_backup.get() or [0])[0]),
             disks=read_disks(target.engine, self._project.settings.alerts.min_free_disk_mb),
-            last_backup=self._last_backup(),
         )
-
-    def _last_backup(self) -> LastBackup | None:
-        if not (backup := self._target.journal.last_backup.get()):
-            return None
-        without_login = re.sub(r"(?<=://)[^/]*@", "", backup[1])
-        return LastBackup(time=datetime.fromtimestamp(backup[0], UTC), place=without_login)
 
     def _sources(
         self, pipeline: Pipeline, names: set[Name], schema: Schema | None, groups: list[DeadLetterGroup]

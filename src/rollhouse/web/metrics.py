@@ -34,7 +34,7 @@ _GAUGES: list[tuple[str, str, str, Callable[[Any], float | datetime | None]]] = 
     ("disk_free_bytes", "disk", "The room that is left.", lambda disk: disk.free_bytes),
     ("disk_total_bytes", "disk", "The disk's size.", lambda disk: disk.total_bytes),
     ("disk_low", "disk", "1 if too little room is left.", lambda disk: disk.is_low),
-    ("last_backup_timestamp_seconds", "place", "The moment that the last backup holds.", lambda backup: backup.time),
+    ("last_backup_timestamp_seconds", "", "The moment that the last backup holds.", lambda status: status.last_backup),
 ]
 
 QUERIES = Histogram("rollhouse_query_seconds", "Dataset queries over HTTP.", ["dataset", "outcome"], registry=None)
@@ -69,7 +69,6 @@ class _Status(Collector):
             "destination": [([each.table], each) for each in status.backfills],
             "kind subject": [([*each], None) for each in sorted({(p.kind, p.subject) for p in status.problem_details})],
             "disk": [([each.name], each) for each in status.disks],
-            "place": [([backup.place], backup)] if (backup := status.last_backup) else [],
         }
         for name, labels, help, read in _GAUGES:
             gauge = GaugeMetricFamily(f"rollhouse_{name}", help, labels=labels.split())
