@@ -97,6 +97,8 @@ class Answer(Result):
     truncated: bool = False
     """Whether `limit` left rows out."""
     explanation: Explanation | None = None
+    totals: dict[str, Any] | None = None
+    """Each measure over all groups and the whole range, if that was asked for."""
 
 
 def read_result(data: bytes) -> Result:

@@ -18,14 +18,14 @@ from rollhouse.monitor import samples
 from rollhouse.monitor.graph import Graph
 from rollhouse.monitor.scheduled_verify import verify_on_schedule
 from rollhouse.project.settings import FILE, Settings
-from rollhouse.query.client_sql.statements import ClientSql
+from rollhouse.query.client_sql.statements import ClientSql, Query
 from rollhouse.query.request import Request
 from rollhouse.query.scope import Caller, writable_rows
+from rollhouse.query.selects import Output
 from rollhouse.reports import DatasetInfo, Status
 from rollhouse.result import Answer
 from rollhouse.sql.insert import Insert
 from rollhouse.sql.quoting import Name
-from rollhouse.sql.stream import Reading, Stream
 from rollhouse.warehouse import Warehouse
 
 log = logging.getLogger("rollhouse")
@@ -132,9 +132,9 @@ class RunningWarehouse(Warehouse):
     def client_sql(self) -> ClientSql:
         return self._owner.client_sql
 
-    def stream(self, reading: Reading) -> Stream:
+    def stream(self, query: Query) -> Output:
         """Start a query that `client_sql` has allowed."""
-        return self._owner.target.engine.stream(reading)
+        return self._owner.selects.start(query.reading, use_rollups=query.use_rollups)
 
     def split_insert(self, insert: Insert) -> list[Chunk]:
         owner, most_bytes = self._owner, _UNPACKED * self.settings.http.max_body_mb << 20

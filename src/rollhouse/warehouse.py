@@ -226,21 +226,35 @@ class Warehouse:
             first_row += len(block)
         return total(reports)
 
-    def sql(self, query: str) -> result.Result:
-        """Run any ClickHouse statement."""
-        return result.read_result(self._owner.sql(query, result.FORMAT, result.SETTINGS))
+    def sql(self, query: str, *, use_rollups: bool = False) -> result.Result:
+        """Run any ClickHouse statement. With `use_rollups`, rollups answer a SELECT where they give the same result."""
+        return result.read_result(self._owner.sql(query, result.FORMAT, result.SETTINGS, use_rollups))
 
-    def export(self, query: str, *, format: str = "CSVWithNames") -> bytes:
+    def export(self, query: str, *, format: str = "CSVWithNames", use_rollups: bool = False) -> bytes:
         """Run a query, and return its result in any ClickHouse output format."""
-        return self._owner.sql(query, format)
+        return self._owner.sql(query, format, {}, use_rollups)
 
-    def export_to(self, file: IO[bytes], query: str, *, format: str = "CSVWithNames") -> None:
-        """Do what `export` does, but write the result to `file` as it is made, so that its size does not matter."""
+    def export_to(
+        self,
+        file: IO[bytes],
+        query: str,
+        *,
+        format: str = "CSVWithNames",
+        use_rollups: bool = False,
+        explain: bool = False,
+    ) -> str | None:
+        """Do what `export` does, but write the result to `file` as it is made, so that its size does not matter.
+
+        With `explain`, which needs `use_rollups`, return which tables answered and why others did not.
+        """
+        if explain and not use_rollups:
+            raise InputError("--explain tells which rollups answer, so it needs --use-rollups")
 
         def write(data: bytes) -> None:
             file.write(data)
 
-        self._owner.stream_sql(query, format, write=write)
+        explanation = self._owner.stream_sql(query, format, {}, use_rollups, explain, write=write)
+        return explanation if explain else None
 
     def status(self) -> Status:
         """Report whether the numbers are fresh and right. For a Kafka source, this asks the broker."""
@@ -282,25 +296,39 @@ class Warehouse:
         tenant: str | int | None = None,
         owner: str | int | None = None,
         space: str | int | None = None,
+        range: str | None = None,
+        compare: str | None = None,
+        top: int | None = None,
+        other: bool = False,
+        totals: bool = False,
+        offset: int = 0,
     ) -> result.Answer:
         """Ask a dataset, for all of its measures by default. `from_` is inclusive and `to` exclusive."""
         request = {"measures": measures, "dimensions": dimensions, "grain": grain, "from": from_, "to": to}
         options = {"timezone": timezone, "filters": filters, "order": order, "limit": limit}
         given = {"tenant": tenant, "owner": owner, "space": space}
         claims = {name: str(value) for name, value in given.items() if value is not None}
-        whole = {**request, **options, "fill": fill, "explain": explain}
+        more = {"range": range, "compare": compare, "top": top, "other": other, "totals": totals, "offset": offset}
+        whole = {**request, **options, **more, "fill": fill, "explain": explain}
         return self._owner.query(dataset, whole, claims, unmask)
 
     def suggest(
         self,
-        dataset: str,
+        dataset: str | None = None,
         measures: Sequence[str] = (),
         *,
         dimensions: Sequence[str] = (),
         grains: Sequence[str] = (),
         lookups: Sequence[str] = (),
     ) -> str:
-        """Write the DDL of rollups for `grains`, such as `"hour:90d"`, and of projections for `lookups`."""
+        """Write the DDL of rollups for `grains`, such as `"hour:90d"`, and of projections for `lookups`.
+
+        Without a dataset, write those that would save most on the slow queries so far, and name those that are unread.
+        """
+        if dataset is None:
+            if measures or dimensions or grains or lookups:
+                raise InputError("measures, dimensions, grains and lookups are those of a dataset; name one")
+            return self._owner.suggest_from_usage()
         with self._scratch() as scratch:
             return scratch.suggest(dataset, *map(_listed, (measures, dimensions, grains, lookups)))
 

@@ -48,6 +48,9 @@ RECORDS = [
     ("erased_columns", ["c", values.ErasedColumn("salt", ["c", "d"], 2)], "erased column", "c", '["salt", ["c", "d"], 2]'),
     ("erased_values", ["salt 17", 4], "erased value", "salt 17", "4"),
     ("unfinished_erasures", ["salt 17", 1.5], "erasing", "salt 17", "1.5"),
+    ("query_shapes", ["shape", values.QueryCost(2, 0.5, 1.5)], "query shape", "shape", "[2, 0.5, 1.5]"),
+    ("last_reads", [T, 1.5], "last read", "db.a table", "1.5"),
+    ("reads_noted_from", [1.5], "warehouse", "reads noted from", "1.5"),
     ("begun_change", [{"fingerprint": "f", "facts": {"now": 1}, "tables": ["db.t"]}], "change", "begun", '{"fingerprint": "f", "facts": {"now": 1}, "tables": ["db.t"]}'),
     ("backfills", [T, values.BackfillPosition(1, 2, 3)], "change", "chunks db.a table", "[1, 2, 3]"),
     ("backfill_rows", [T, (1, 2)], "change", "progress db.a table", "[1, 2]"),
@@ -64,7 +67,12 @@ RECORDS = [
     ("gaps", [T, [Span(1, 2)]], "gaps", "db.a table", "[[1, 2]]"),
     ("verdicts", [T, values.Verdict("exact", 1.5)], "verification", "db.a table", '["exact", 1.5]'),
 ]  # fmt: skip
-NAME_SETS = {"managed": "object", "written_directly": "written directly", "leftover_rows": "leftover rows"}
+NAME_SETS = {
+    "managed": "object",
+    "written_directly": "written directly",
+    "leftover_rows": "leftover rows",
+    "unverified": "unverified",
+}
 
 
 @pytest.fixture

@@ -32,18 +32,29 @@ def query(
     measures: Measures = None,
     dimensions: Dimensions = None,
     grain: Annotated[
-        str | None, typer.Option("--grain", "-g", help="minute, hour, day, week, month, quarter or year.")
+        str | None,
+        typer.Option("--grain", "-g", help="minute, hour, day, week, month, quarter, year, or such as 5m and 6h."),
     ] = None,
     start: Annotated[
-        str | None, typer.Option("--from", metavar="TIME", help="The start, in ISO 8601; inclusive.")
+        str | None, typer.Option("--from", metavar="TIME", help="The start, in ISO 8601 or such as now-6h; inclusive.")
     ] = None,
-    to: Annotated[str | None, typer.Option(metavar="TIME", help="The end, in ISO 8601; exclusive.")] = None,
+    to: Annotated[str | None, typer.Option(metavar="TIME", help="The end; exclusive.")] = None,
+    range: Annotated[str | None, typer.Option(help="Such as today, 'last 7 days' or 'last month'.")] = None,
+    compare: Annotated[
+        str | None, typer.Option(metavar="PERIOD", help="Add each measure for `previous` or `year`.")
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the N largest groups, by the first measure.")
+    ] = None,
+    other: Annotated[bool, typer.Option("--other", help="With --top, add a row for the rest.")] = False,
+    totals: Annotated[bool, typer.Option("--totals", help="Add the measures over all rows.")] = False,
     timezone: Annotated[str | None, typer.Option(metavar="ZONE", help="The project's by default.")] = None,
     filter: Annotated[list[str] | None, typer.Option(help="Such as country=DE, or 'country in DE,FR'.")] = None,
     order: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="Such as -revenue, for the largest first.")
     ] = None,
     limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="The most rows to show.")] = None,
+    offset: Annotated[int, typer.Option(min=0, metavar="N", help="The rows to skip.")] = 0,
     fill: Annotated[bool, typer.Option("--fill", help="Add the buckets that have no events.")] = False,
     explain: Annotated[
         bool, typer.Option("--explain", help="Show the SQL, and why each table is used or not.")
@@ -65,6 +76,7 @@ def query(
         rollhouse query
         rollhouse query sales -m orders,revenue --grain day
         rollhouse query sales -d country --from 2026-03-01 --order -revenue
+        rollhouse query sales -d country --top 5 --other --range 'last 7 days' --compare previous
     """
     format = "json" if as_json else format.lower()
     if format not in ("table", *output.MEDIA_TYPES):
@@ -89,9 +101,17 @@ def query(
             tenant=tenant,
             owner=owner,
             space=space,
+            range=range,
+            compare=compare,
+            top=top,
+            other=other,
+            totals=totals,
+            offset=offset,
         )
     if format == "table":
         say_table(answer.columns, answer.rows, output.text_of)
+        if answer.totals:
+            say(f"totals: {', '.join(f'{name} {output.text_of(value)}' for name, value in answer.totals.items())}")
     else:
         sys.stdout.buffer.write(output.render(answer, format) + b"\n" * (format == "json"))
         sys.stdout.flush()
@@ -101,6 +121,12 @@ def query(
 def sql(
     query: Annotated[str, typer.Argument(help="A ClickHouse statement; - for standard input.")],
     format: Annotated[str, typer.Option("--format", "-f", help="Any ClickHouse output format.")] = "PrettyCompact",
+    use_rollups: Annotated[
+        bool, typer.Option("--use-rollups", help="Read rollups wherever they give the same result.")
+    ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say which tables answered, and why others did not.")
+    ] = False,
     project: Project = HERE,
     as_json: Json = False,
 ) -> None:
@@ -111,15 +137,19 @@ def sql(
     Examples:
         rollhouse sql "SELECT count() FROM events"
         rollhouse sql - --format CSVWithNames < report.sql
+        rollhouse sql "SELECT country, sum(revenue) FROM events GROUP BY country" --use-rollups --explain
     """
     with Warehouse(project) as house:
         text = sys.stdin.read() if query == "-" else query
-        house.export_to(sys.stdout.buffer, text, format="JSON" if as_json else format)
+        format = "JSON" if as_json else format
+        explanation = house.export_to(sys.stdout.buffer, text, format=format, use_rollups=use_rollups, explain=explain)
     sys.stdout.flush()
+    if explanation:
+        warn(explanation)
 
 
 def suggest(
-    dataset: Annotated[str, typer.Argument(help="A file in datasets/, without .toml.")],
+    dataset: Annotated[str | None, typer.Argument(help="A file in datasets/, without .toml.")] = None,
     measures: Measures = None,
     dimensions: Dimensions = None,
     grains: Annotated[
@@ -131,11 +161,13 @@ def suggest(
     project: Project = HERE,
     as_json: Json = False,
 ) -> None:
-    """Print the SQL of rollups that would make a dataset fast.
+    """Print the SQL of rollups that would make a dataset, or the slow queries so far, fast.
 
-    With --lookup it prints a projection, for requests that filter on one value.
+    Without a dataset it also names the rollups that nothing reads. With --lookup it prints a projection,
+    for requests that filter on one value.
 
     Examples:
+        rollhouse suggest
         rollhouse suggest sales -d country -g hour:90d,day >> schema/sales.sql
         rollhouse suggest sales --lookup country
     """

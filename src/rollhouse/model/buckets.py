@@ -165,6 +165,18 @@ def bucket_of(expr: Expr, table: Table) -> Bucket:
     return found or Bucket(expr, Bucketing(Unit.NANOSECOND), zone=_zone_of_result(expr, table))
 
 
+def time_bucket_of(expr: Expr, table: Table) -> Bucket:
+    """Like `bucket_of`, but see through a time's seconds since 1970, as in `intDiv(toUInt32(at), 60)`."""
+    bucket = bucket_of(expr, table)
+    match bucket.of:
+        case Call("toUInt32" | "toUInt64" | "toInt64" | "toUnixTimestamp", (time,)):
+            inner, is_rounded = bucket_of(time, table), bucket.bucketing.unit is Unit.NUMBER
+            seconds = _seconds(bucket.bucketing.size if is_rounded else 1)
+            if inner.is_inside and inner.zone and inner.bucketing.lies_inside(_seconds(1)):
+                return Bucket(inner.of, seconds, is_inside=False) if is_rounded or bucket.of == expr else bucket
+    return bucket
+
+
 def zone_of(expr: Expr, table: Table) -> str | None:
     """Return the time zone of a time, or the one in which a date was taken from a time. None if it is unknown."""
     return bucket_of(expr, table).zone

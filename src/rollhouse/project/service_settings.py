@@ -44,6 +44,8 @@ class QuerySettings(Section):
     """A query that takes longer is refused."""
     max_rows: int = Field(default=100_000, gt=0)
     """A dataset's query whose answer has more rows is refused."""
+    use_rollups: bool = True
+    """Whether SQL on ClickHouse's port is answered from rollups. A query can override it with the same setting."""
     settings: dict[str, str | int | float | bool] = {}
     """ClickHouse settings for these queries, as in `{ max_memory_usage = 2000000000 }`."""
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from rollhouse.model.signed import count_column, state_of
 from rollhouse.model.totals import conjuncts, rewrite
 from rollhouse.model.unmerged import read_without_final
 from rollhouse.project.catalog import read_type
-from rollhouse.query.declaration import Declaration, Mask, mistake
+from rollhouse.query.declaration import Declaration, Mask, Window, mistake, read_window
 from rollhouse.query.plugin import Protection
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.expr import Call, Const, Expr, Opaque, Ref, aggregates_of, show, subexpressions, substitute
@@ -61,6 +61,8 @@ class Dataset:
     measures: Mapping[str, Field]
     needs_final: bool = False
     """Whether it reads a view or a Merge table whose rows depend on what has been merged so far."""
+    windows: Mapping[str, Window | None] = field(default_factory=dict)
+    """By the name of a measure."""
 
 
 def bind(
@@ -77,7 +79,7 @@ def bind(
 
     def field(key: str, sql: str, *, is_measure: bool = False, mask: Mask | None = None) -> Field:
         try:
-            expr = _parse(engine, table.name, table.columns, sql)
+            expr = parse_expression(engine, table.name, table.columns, sql)
             if is_measure and not (aggregates_of(expr) and rewrite(expr, _as_aggregate)):
                 raise InputError("a measure is made of aggregates and constants, as in sum(revenue) / count()")
             if not is_measure and aggregates_of(expr):
@@ -117,7 +119,8 @@ def bind(
         conjuncts(field("where", declared.where).expr if declared.where else None) | _has_rows(pipeline, table),
         scope,
         {name: field(f"dimensions.{name}", each.sql, mask=each.mask) for name, each in declared.dimensions.items()},
-        {name: field(f"measures.{name}", sql, is_measure=True) for name, sql in declared.measures.items()},
+        {name: field(f"measures.{name}", each.sql, is_measure=True) for name, each in declared.measures.items()},
+        windows={name: read_window(each.window) for name, each in declared.measures.items() if each.window},
     )
     if not table.has_parts and read_without_final(pipeline, table.definition, lambda _: False).depends_on_merges:
         return replace(dataset, needs_final=True)
@@ -129,7 +132,7 @@ def declared_scope(engine: Engine, pipeline: Pipeline, name: Name, declared: Dec
     found: dict[str, Expr] = {}
     for claim, sql in declared.scope if name in pipeline.definitions else ():
         with suppress(ParseError, InputError):
-            found |= {claim: _parse(engine, name, pipeline.starred(name), sql)} if sql else {}
+            found |= {claim: parse_expression(engine, name, pipeline.starred(name), sql)} if sql else {}
     return found
 
 
@@ -174,6 +177,7 @@ def through_view(pipeline: Pipeline, dataset: Dataset, *, has_rollup: bool = Fal
         {name: moved(each) for name, each in dataset.scope.items()},
         {name: moved(each) for name, each in dataset.dimensions.items()},
         {name: moved(each) for name, each in dataset.measures.items()},
+        windows=dataset.windows,
     )
 
 
@@ -184,7 +188,7 @@ def type_of(engine: Engine, table: Table, expr: Expr) -> Type:
     return read_type(engine, text)
 
 
-def _parse(engine: Engine, table: Name, columns: Iterable[str], sql: str) -> Expr:
+def parse_expression(engine: Engine, table: Name, columns: Iterable[str], sql: str) -> Expr:
     text = f"CREATE VIEW v AS SELECT {sql}\n FROM {table.sql}"
     view = Statement.parse(engine.parser, text, table.database).for_one_node()
     select = view.select(lambda _: dict.fromkeys(columns, True))

@@ -3,16 +3,26 @@
 import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
 from rollhouse.errors import Problem, SchemaError, SettingsError, UnknownNameError
 from rollhouse.project.toml import Section, read_toml
+from rollhouse.query.calendar import Period
+from rollhouse.query.relative_times import unit_to_date
 
 CLAIMS = ("tenant", "owner", "space")
 TIME = "time"
 """The name of the time bucket's column in an answer."""
+OTHER = "other"
+"""The name of the column that marks the row for all but the top groups."""
+
+
+class Window(NamedTuple):
+    period: Period
+    is_to_date: bool
+    """Whether it starts with the calendar's unit, and not so long before its end."""
 
 
 class Mask(Section):
@@ -28,6 +38,28 @@ class Dimension(Section):
     sql: str
     """An expression over the table's columns."""
     mask: Mask | None = None
+
+
+class Measure(Section):
+    """Something to compute. `NAME = "expression"` is short for one with only `sql`."""
+
+    sql: str
+    """An expression of aggregates, as in `sum(revenue) / count()`."""
+    window: str | None = None
+    """For each bucket, the time up to its end that counts: a length such as `7d`, or such as `month to date`."""
+
+    @field_validator("window")
+    @classmethod
+    def _readable(cls, text: str | None) -> str | None:
+        if text is not None and not read_window(text):
+            raise ValueError(f"{text!r:.60} is not a window; write a length such as 24h, 7d or 3mo, or month to date")
+        return text
+
+
+def read_window(text: str) -> Window | None:
+    """A unit without a number, as `month`, is to date too."""
+    period = unit_to_date(text) or Period.read(text)
+    return Window(period, not text.strip()[0].isdecimal()) if period else None
 
 
 class Scope(Section):
@@ -52,10 +84,10 @@ class Declaration(Section):
     """A condition that every row of the dataset meets."""
     scope: Scope = Scope()
     dimensions: dict[str, Dimension] = {}
-    measures: dict[str, str] = Field(min_length=1)
+    measures: dict[str, Measure] = Field(min_length=1)
     """Each measure's name and its aggregate expression, as in `orders = "count()"`."""
 
-    @field_validator("dimensions", mode="before")
+    @field_validator("dimensions", "measures", mode="before")
     @classmethod
     def _plain_sql(cls, values: Any) -> Any:
         if not isinstance(values, dict):
@@ -69,6 +101,8 @@ class Declaration(Section):
                 raise ValueError(f"{name!r} cannot be a name; start with a letter, use no spaces, and avoid {TIME}")
             if name in self.dimensions and name in self.measures:
                 raise ValueError(f"{name} is both a dimension and a measure")
+            if name in self.measures and self.measures[name].window and not self.time:
+                raise ValueError(f"{name} has a window, so the dataset needs a time")
         return self
 
 

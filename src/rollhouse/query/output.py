@@ -8,6 +8,7 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
+from rollhouse.errors import InputError
 from rollhouse.result import Answer
 
 MEDIA_TYPES = {
@@ -19,6 +20,8 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n", "\uff1d", "\uff0b", "\uff0d", 
 
 
 def render(answer: Answer, format: str) -> bytes:
+    if answer.totals is not None and format != "json":
+        raise InputError(f"{format} has no place for totals; ask for JSON, or for the measures alone")
     return {"json": _as_json, "csv": _as_csv, "arrow": _as_arrow}[format](answer)
 
 
@@ -49,6 +52,7 @@ def _as_json(answer: Answer) -> bytes:
         "truncated": answer.truncated,
     }
     explained = {"explain": vars(answer.explanation)} if answer.explanation else {}
+    document |= {} if answer.totals is None else {"totals": _plain(answer.totals)}
     return json.dumps(document | explained, ensure_ascii=False).encode(errors="replace")
 
 

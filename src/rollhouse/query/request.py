@@ -1,14 +1,16 @@
 """The request for a dataset, which is the same from HTTP, Python and the command line."""
 
 import re
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import Field, PlainValidator, TypeAdapter, ValidationError, field_validator, model_validator
 
 from rollhouse.errors import InputError
 from rollhouse.project.settings import known_zone
 from rollhouse.project.toml import Names, Section, complaints
+from rollhouse.query.calendar import Period
+from rollhouse.query.relative_times import relative_range, relative_time
 
 MOST_VALUES = 10_000
 
@@ -30,8 +32,18 @@ def read_time(value: Any) -> datetime:
         raise ValueError(f"{value!r:.60} is not a time; write 2026-03-01 or 2026-03-01T09:30:00+01:00") from None
 
 
+def _read_bound(value: Any) -> datetime | str:
+    """A relative time stays text until the zone is known."""
+    if isinstance(value, str) and relative_time(value, _SOME_TIME):
+        return value
+    if isinstance(value, str) and not value.isdecimal() and relative_range(value, _SOME_TIME):
+        raise ValueError(f"{value!r} has two ends; give it as the range")
+    return read_time(value)
+
+
 _TIME = TypeAdapter(datetime)
-_Time = Annotated[datetime, BeforeValidator(read_time)]
+_SOME_TIME = datetime(2000, 1, 1, tzinfo=UTC)
+_Time = Annotated[datetime | str, PlainValidator(_read_bound)]
 
 
 class Filter(Section):
@@ -66,14 +78,20 @@ class Order(Section):
 class Request(Section):
     measures: Names = Field(min_length=1, max_length=200)
     dimensions: Names = Field(default=[], max_length=200)
-    grain: Literal["minute", "hour", "day", "week", "month", "quarter", "year"] | None = None
+    grain: Annotated[Period, PlainValidator(lambda text: Period.read_grain(str(text)))] | None = None
+    range: str | None = None
     start: _Time | None = Field(default=None, alias="from")
     end: _Time | None = Field(default=None, alias="to")
     timezone: str | None = None
     filters: list[Filter] = Field(default=[], max_length=100)
     order: list[Order] = Field(default=[], max_length=200)
     limit: int | None = Field(default=None, ge=0)
+    offset: int = Field(default=0, ge=0, le=1 << 40)
     fill: bool = False
+    compare: Literal["previous", "year"] | None = None
+    top: int | None = Field(default=None, ge=1, le=1000)
+    other: bool = False
+    totals: bool = False
     explain: bool = False
 
     @field_validator("timezone")
@@ -81,10 +99,29 @@ class Request(Section):
     def _known_zone(cls, zone: str | None) -> str | None:
         return zone and known_zone(zone)
 
-    @field_validator("grain", mode="before")
+    @field_validator("compare", mode="before")
     @classmethod
-    def _any_case(cls, grain: Any) -> Any:
-        return grain.lower() if isinstance(grain, str) else grain
+    def _any_case(cls, compare: Any) -> Any:
+        return compare.lower() if isinstance(compare, str) else compare
+
+    @field_validator("range")
+    @classmethod
+    def _known_range(cls, text: str | None) -> str | None:
+        if text is not None and not relative_range(text, _SOME_TIME):
+            raise ValueError(f"{text!r:.60} is not a range; write today, last 7 days, last month or month to date")
+        return text
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Request":
+        for is_wrong, why in [
+            (self.range and (self.start or self.end), "give a range, or from and to, but not both"),
+            (self.fill and not self.grain, "fill needs a grain"),
+            (self.top and not self.dimensions, "top needs a dimension"),
+            (self.other and not self.top, "other needs top"),
+        ]:
+            if is_wrong:
+                raise ValueError(why)
+        return self
 
     @field_validator("order", mode="before")
     @classmethod
@@ -99,3 +136,5 @@ def read_request(values: Any) -> Request:
         return Request.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
         raise InputError("; ".join(complaints(error)[:5])) from None
+    except OverflowError:
+        raise InputError("a relative time is outside the years 1 to 9999") from None

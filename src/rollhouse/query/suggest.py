@@ -94,7 +94,7 @@ class _DdlWriter:
             "This keeps a second copy of them in that order, which the engine picks by itself."
         )
         return (
-            f"{_comment(why)}\nALTER TABLE {self._sql(self._table.name.table)} "
+            f"{comment(why)}\nALTER TABLE {self._sql(self._table.name.table)} "
             f"ADD PROJECTION {_name(name)} (SELECT * ORDER BY {show(key)});"
         )
 
@@ -201,7 +201,7 @@ class _DdlWriter:
             f"Buckets are kept for {keep.lower()}{'s' * (not keep.startswith('1 '))}." * bool(keep),
         ]
         lines = [
-            _comment(" ".join(filter(None, why))),
+            comment(" ".join(filter(None, why))),
             f"CREATE TABLE {self._sql(name)}\n(",
             ",\n".join(f"    {_name(column):{width}} {type}" for column, type in columns),
             f")\nENGINE = {engine}MergeTree" + (f"({', '.join(name for name, _ in marks)})" if marks else ""),
@@ -222,7 +222,7 @@ class _DdlWriter:
         outputs |= {each.name: each.again if source else each.first for each in (*keys, *values)}
         groups = [*filter(None, [grain]), *(each.name for each in keys)]
         lines = [
-            _comment(f"Each {finer} lies inside one {grain}, so this reads the finer rollup.") if source else "",
+            comment(f"Each {finer} lies inside one {grain}, so this reads the finer rollup.") if source else "",
             f"CREATE MATERIALIZED VIEW {self._sql(_fresh(f'{name}_view', self._objects))} TO {self._sql(name)} AS",
             "SELECT",
             ",\n".join(
@@ -271,5 +271,5 @@ def _name(name: str) -> str:
     return name if name.isascii() and name.isidentifier() else quote(name)
 
 
-def _comment(text: str) -> str:
+def comment(text: str) -> str:
     return textwrap.fill(text, 100, initial_indent="-- ", subsequent_indent="-- ")

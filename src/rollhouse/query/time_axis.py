@@ -15,6 +15,7 @@ from rollhouse.errors import EngineError, InputError
 from rollhouse.model.buckets import GRAINS, is_monotonic_in
 from rollhouse.model.coverage import BEGINNING, END, EPOCH_UNITS, SECOND, Span
 from rollhouse.model.pipeline import cast
+from rollhouse.query.calendar import Period
 from rollhouse.query.request import read_time
 from rollhouse.sql.columns import Column
 from rollhouse.sql.engine import Engine
@@ -70,18 +71,19 @@ class TimeAxis:
     def has_dates(self) -> bool:
         return self.type.name in ("Date", "Date32")
 
-    def bucket(self, time: Expr, grain: str) -> Expr:
-        return Call(GRAINS[grain][0], (time,) if self.has_dates else (time, Const(literal(self.zone))))
+    def bucket(self, time: Expr, grain: Period) -> Expr:
+        size = [Call(f"toInterval{grain.unit.capitalize()}", (Const(str(grain.count)),))] if grain.count > 1 else []
+        return Call(_function(grain), (time,) if self.has_dates else (time, *size, Const(literal(self.zone))))
 
-    def wraps_around(self, bucket: Expr, grain: str) -> Expr | None:
+    def wraps_around(self, bucket: Expr, grain: Period) -> Expr | None:
         """Return the condition that `bucket` is far from its time, because its type holds fewer years."""
-        if self.type.name in ("Date", "DateTime") or not (isinstance(bucket, Call) and bucket.name == GRAINS[grain][0]):
+        if self.type.name in ("Date", "DateTime") or not (isinstance(bucket, Call) and bucket.name == _function(grain)):
             return None
         time, zone = bucket.args[0].sql, "" if self.has_dates else f", {literal(self.zone)}"
-        start = f"toDate32({bucket.sql}{zone if GRAINS[grain][1] < 86400 else ''})"
+        start = f"toDate32({bucket.sql}{'' if grain.is_of_days else zone})"
         days = f"toInt32(toDate32({time}{zone})) - toInt32({start})"
         is_far = f"{time} < '1971-01-01' OR {time} >= '2106-01-01'"
-        return Const(f"(({is_far}) AND {days} NOT BETWEEN 0 AND {GRAINS[grain][1] * 9 // 8 // 86400})")
+        return Const(f"(({is_far}) AND {days} NOT BETWEEN 0 AND {grain.seconds * 9 // 8 // 86400})")
 
     def rounded(self, bound: datetime) -> int:
         """Round `bound` up to a moment that the column's type can hold."""
@@ -150,10 +152,10 @@ class TimeAxis:
                 return cast(value, column.type)
         return None
 
-    def buckets(self, grain: str, span: Span) -> str:
+    def buckets(self, grain: Period, span: Span) -> str:
         """Return a query that lists the buckets which `span` touches."""
         first, last = span.start // SECOND, (span.end - 1) // SECOND
-        step = min(GRAINS[grain][1], 900 if grain == "hour" else 43200)
+        step = 43200 if grain.is_of_days else min(grain.seconds, 900)
         second = f"least({first} + toInt64(number) * {step}, {last})"
         bucket = substitute(self.bucket(MOMENT, grain), {MOMENT.name: Const(self._value(second))})
         return f"SELECT DISTINCT {bucket.sql} FROM numbers({(last - first) // step + 2})"
@@ -194,6 +196,10 @@ class TimeAxis:
 
     def _edges(self, bucket: Expr, block: int) -> "numpy.typing.NDArray[numpy.int64]":
         return _minutes(self.engine, f"{self.on(bucket, 'second')} > {self.on(bucket, 'second - 1')}", block)
+
+
+def _function(grain: Period) -> str:
+    return GRAINS[grain.unit][0] if grain.count == 1 else "toStartOfInterval"
 
 
 @lru_cache(maxsize=128)

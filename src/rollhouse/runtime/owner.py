@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -34,11 +35,16 @@ from rollhouse.monitor.trace import trace
 from rollhouse.project.project import Origin, Project
 from rollhouse.project.settings import Settings, TargetSettings, read_settings
 from rollhouse.query.client_sql.statements import ClientSql
+from rollhouse.query.client_sql.trees import Trees
 from rollhouse.query.datasets import Datasets
 from rollhouse.query.request import read_request
+from rollhouse.query.rewriting import Rewriter
+from rollhouse.query.routing.rollups import Rollups
 from rollhouse.query.scope import Caller
+from rollhouse.query.selects import Selects
 from rollhouse.query.suggest import Wanted, suggest
 from rollhouse.query.time_axis import read_span
+from rollhouse.query.usage import Usage
 from rollhouse.reports import (
     CaseResult,
     DatasetInfo,
@@ -58,6 +64,7 @@ from rollhouse.result import Answer
 from rollhouse.runtime.deployment import Deployment
 from rollhouse.sql.allowlist import Allowlist
 from rollhouse.sql.quoting import Name
+from rollhouse.sql.stream import Reading
 from rollhouse.targets.target import Target
 from rollhouse.testing import cases
 from rollhouse.testing.project_check import check_project, deploy_unchecked
@@ -85,9 +92,14 @@ class Owner:
             )
             self.writer = Writer(target, converters, lambda table: plugin.before_batch(project.settings, table))
             self.sources = Sources(self.writer, target, project, faults, [*SOURCE_KINDS, *plugin.source_kinds])
-            self.datasets = Datasets(target, project, plugin)
-            self.allowlist = Allowlist(target.engine.local)
-            self.client_sql = ClientSql(target, project, self.allowlist)
+            self.allowlist, self._rollups = Allowlist(target.engine.local), Rollups(target)
+            trees = Trees(target.engine.parser, self.allowlist)
+            self.client_sql = ClientSql(target, project, self.allowlist, trees)
+            rewriter = Rewriter(target, project, self._rollups, trees)
+            self._usage = Usage(target, rewriter)
+            stack.callback(self._usage.save)
+            self.selects = Selects(target, rewriter, self._usage)
+            self.datasets = Datasets(target, project, plugin, self._rollups, self._usage)
             self.request_log = log_path(folder, chosen)
             self.status_reader = StatusReader(target, project, self.sources, faults, self.datasets, self.request_log)
             self._deployment = Deployment(target, project, self.sources, self.datasets)
@@ -163,7 +175,7 @@ class Owner:
         table: str,
         files: Sequence[Load],
         ends: tuple[object, object],
-        time: str | None,
+        column: str | None,
         dry_run: bool,
         *,
         progress: Progress,
@@ -173,7 +185,7 @@ class Owner:
         span = read_span(*ends, target.engine.timezone)
         with target.change_lock:
             return replace_range(
-                target, settings, self._converters, name, export, span, time, progress, dry_run=dry_run
+                target, settings, self._converters, name, export, span, column, progress, dry_run=dry_run
             )
 
     def erase(self, column: str, value: str, dry_run: bool, *, progress: Progress) -> Erasure:
@@ -188,11 +200,36 @@ class Owner:
     def insert(self, table: str, block: python.Block, first_row: int) -> LoadReport:
         return python.insert(self.writer, self.target.engine.local, self._name(table), block, first_row)
 
-    def sql(self, query: str, format: str, settings: Mapping[str, object] = {}) -> bytes:
-        return user_sql.run(self.target, self._settings, query, format, settings)
+    def sql(self, query: str, format: str, settings: Mapping[str, object] = {}, use_rollups: bool = False) -> bytes:
+        if use_rollups:
+            pieces: list[bytes] = []
+            self.stream_sql(query, format, settings, use_rollups, write=pieces.append)
+            return b"".join(pieces)
+        started = time.perf_counter()
+        output = user_sql.run(self.target, self._settings, query, format, settings)
+        if query.lstrip("( \n").upper().startswith(("SELECT", "WITH")):
+            self._usage.note_query(Reading(query, format, self._settings.database), time.perf_counter() - started)
+        return output
 
-    def stream_sql(self, query: str, format: str, *, write: Callable[[bytes], None]) -> None:
-        user_sql.stream(self.target, self._settings, query, format, write)
+    def stream_sql(
+        self,
+        query: str,
+        format: str,
+        settings: Mapping[str, object] = {},
+        use_rollups: bool = False,
+        explain: bool = False,
+        *,
+        write: Callable[[bytes], None],
+    ) -> str:
+        """Pass on the output of a single SELECT in pieces, as it is made. Return which tables answered, and why."""
+        if not (reading := user_sql.as_reading(self.target, self._settings, query, format)):
+            write(user_sql.run(self.target, self._settings, query, format, settings))
+            return "only a single SELECT is answered from rollups"
+        reading = replace(reading, settings={**settings, **reading.settings})
+        with closing(self.selects.start(reading, use_rollups=use_rollups, explain=explain)) as output:
+            while data := output.read():
+                write(data)
+        return "\n".join(output.rewriting.explained(self._settings.database)) if explain else ""
 
     def status(self) -> Status:
         return self.status_reader.status()
@@ -222,6 +259,12 @@ class Owner:
         found = self.datasets.named(dataset)
         return suggest(self.target.engine, self.target.pipeline, self._settings.database, found, Wanted(*wanted))
 
+    def suggest_from_usage(self) -> str:
+        from rollhouse.query.suggest_from_usage import suggest_from_usage
+
+        self._usage.save()
+        return suggest_from_usage(self.target, self._rollups, self._settings.database)
+
     def verify(self, tables: Sequence[str], repair: bool, *, progress: Progress) -> Verification:
         names = [self._name(table) for table in tables]
         return verify_and_repair(self.target, self._settings, names, progress, repair=repair)
@@ -229,6 +272,7 @@ class Owner:
     def maintain(self) -> None:
         """Do what has to be done from time to time while `run` is running."""
         self.target.maintain()
+        self._usage.save(only_if_due=True)
         self._plugin.maintain(self._settings)
         if self.target.is_shared:
             self.sources.follow()  # Another process may have paused one.

@@ -178,7 +178,7 @@ class Parser:
         return {word.name: word.alias_to for word in self._vocabulary if word.kind == "function"}
 
     def is_built_in(self, function: str) -> bool:
-        return any(word.kind == "function" and word.name == function for word in self._vocabulary)
+        return function in self._aliases
 
     def tokens(self, text: str) -> list[Token]:
         """Return the tokens of `text`, leaving out spaces and comments."""

@@ -177,7 +177,9 @@ def _read_over(
     having = [part for part in conditions if aggregates_of(part) and not _holds_for_any_group(part)]
     filters += [part for part in conditions if not aggregates_of(part)]
     filters += [inner.where] if inner.where else []
-    calls = (node for node in _own_nodes([query["select"], query.get("with")]) if node["type"] == "Function")
+    calls = (
+        node for node in walk([query["select"], query.get("with")], into_subqueries=False) if node["type"] == "Function"
+    )
     aggregates = any(parser.aggregate(call["name"]) and not call.get("is_window_function") for call in calls)
     is_grouped = aggregates or "group_by" in query or query.get("group_by_all")
     group_by = _group_by(scope, query, outputs) if is_grouped else None
@@ -266,7 +268,9 @@ class Scope:
         self._parser = parser
         self._joins = bool(joined)
         self.shadowed: frozenset[str] = frozenset()
-        self._aliases = {node["alias"]: node for node in _own_nodes({**query, "tables": None}) if "alias" in node}
+        self._aliases = {
+            node["alias"]: node for node in walk({**query, "tables": None}, into_subqueries=False) if "alias" in node
+        }
         self.inputs = dict(inputs)
         origin = table.get("database_and_table_name") or table.get("subquery") or {}
         for prefix in filter(None, (origin.get("alias"), origin.get("name"), *origin.get("name_parts", [])[1:])):
@@ -310,16 +314,6 @@ def _other_reads(tree: object, shared: list[Node], ignores_duplicates: bool = Fa
         # A subquery in a function is a set or a scalar, in which a repeated row counts once.
         ignores_duplicates |= tree.get("type") == "Function"
         yield from _other_reads(list(tree.values()), shared, ignores_duplicates)
-
-
-def _own_nodes(tree: object) -> Iterator[Node]:
-    """Yield the nodes in `tree` that are not inside a subquery."""
-    if isinstance(tree, dict) and tree.get("type") != "SelectWithUnionQuery":
-        yield from [tree] if "type" in tree else []
-        yield from _own_nodes(list(tree.values()))
-    elif isinstance(tree, list):
-        for part in tree:
-            yield from _own_nodes(part)
 
 
 def _outputs(

@@ -31,13 +31,13 @@ def arguments(node: Node) -> list[Node]:
     return items(node.get("arguments"))
 
 
-def walk(tree: Any) -> Iterator[Node]:
+def walk(tree: Any, *, into_subqueries: bool = True) -> Iterator[Node]:
     """Yield every node in `tree`, parents first."""
     stack = [tree]
     while stack:
         node = stack.pop()
         if type(node) is dict:
-            if "field_type" not in node:
+            if "field_type" not in node and (into_subqueries or "list_of_selects" not in node):
                 if "type" in node:
                     yield node
                 for part in reversed(node.values()):

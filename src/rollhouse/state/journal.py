@@ -23,6 +23,7 @@ from rollhouse.state.values import (
     OpenCommit,
     Partition,
     Played,
+    QueryCost,
     SeenFile,
     Snapshot,
     Staleness,
@@ -142,6 +143,14 @@ class Journal(Storage):
         """The spans of time for which a table may be wrong, and cannot be computed again."""
         self.verdicts = Records(self, "verification", BY_TABLE, _fields(Verdict))
         self.last_scheduled_verify = Record[float](self, "warehouse", "verified")
+
+        self.unverified = Names(self, "unverified")
+        """The tables that views had filled before Rollhouse managed them, until `verify` finds them exact."""
+
+        # Queries
+        self.query_shapes = Records(self, "query shape", BY_TEXT, _fields(QueryCost))
+        self.last_reads = Records[Name, float](self, "last read", BY_TABLE)
+        self.reads_noted_from = Record[float](self, "warehouse", "reads noted from")
 
         # Operation
         self.alerts = Records[str, dict[str, Any]](self, "alert", BY_TEXT)

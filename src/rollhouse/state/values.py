@@ -232,6 +232,14 @@ class Staleness:
         return cls(**{**stored, "span": Span(*stored["span"])})
 
 
+class QueryCost(NamedTuple):
+    """What the slow queries of one shape have taken together, and when the last was."""
+
+    queries: int
+    seconds: float
+    last: float
+
+
 class ErasedColumn(NamedTuple):
     """A column of which some values have been erased."""
 

@@ -73,6 +73,8 @@ def _verdict_marks(journal: Journal, results: Mapping[Name, TableResult], *, is_
         is_proved = status == "exact" and result.has_all_columns and not result.since and not is_partial
         if is_proved and not journal.activity.has(name):
             marks.append(journal.written_directly.remove(name))
+        if status == "exact" and not is_partial and journal.unverified.has(name):
+            marks.append(journal.unverified.remove(name))
         # A look at recent keys cannot overrule "differing", and says nothing if they could not be checked.
         if name not in earlier or (earlier[name].status != "differing" and status != "not checkable"):
             marks.append(journal.verdicts.set(name, Verdict(status, time.time())))

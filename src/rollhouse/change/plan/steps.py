@@ -43,7 +43,7 @@ class StepWriter:
         dropped_views = self._drop_views()
         for name in diff.dropped:
             self._add_step("drop", name, "no file declares it", self._remove(name), losses=self._all_rows(name))
-            change.marks.append(journal.managed.remove(name))
+            change.marks += [journal.managed.remove(name), journal.unverified.remove(name)]
         self._record_leftover_rows()
         self._record_former_ttls()
         databases = {name.database for name in old.definitions} | {"default"}
@@ -68,6 +68,8 @@ class StepWriter:
                 change.prerequisites += change.swap[start:]
             if name not in diff.managed:
                 change.marks.append(journal.managed.add(name))
+                if name in diff.old.tables and diff.new.views_into(name):
+                    change.marks.append(journal.unverified.add(name))
         if change.prerequisites:  # They may be in a database that does not exist yet.
             change.prerequisites[:0] = [ddl for ddl in change.swap if not ddl.subject.table]
 

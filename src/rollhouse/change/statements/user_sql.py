@@ -3,8 +3,8 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from rollhouse.change.statements import staged_inserts
@@ -66,17 +66,13 @@ def run(target: Target, settings: Settings, query: str, format: str, options: Ma
     return output
 
 
-def stream(target: Target, settings: Settings, query: str, format: str, write: Callable[[bytes], None]) -> None:
-    """Run `query` and pass its output to `write`. That of a single SELECT goes in pieces, as it is made."""
+def as_reading(target: Target, settings: Settings, query: str, format: str) -> Reading | None:
+    """Return `query` as one that can be streamed, if it is a single SELECT."""
     engine = target.engine
     if not (found := engine.local.is_read_only(query) and output_clause.of_select(engine.parser, query)):
-        write(run(target, settings, query, format, {}))
-        return
+        return None
     sql, clause = found
-    reading = Reading(sql, clause.format or format, _existing(target, settings.database), clause.settings)
-    with closing(engine.stream(reading)) as output:
-        while data := output.read():
-            write(data)
+    return Reading(sql, clause.format or format, _existing(target, settings.database), clause.settings)
 
 
 def _existing(target: Target, database: str) -> str:

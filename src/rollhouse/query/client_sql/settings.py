@@ -30,7 +30,7 @@ LIMITS = (
 )
 """A client may lower these. 0 means no limit."""
 _WITHOUT_EFFECT = re.compile(
-    r"log_\w+|priority|workload|max_threads|use_(query|uncompressed)_cache|query_cache_\w+|network_\w+|http_\w+"
+    r"use_rollups|log_\w+|priority|workload|max_threads|use_(query|uncompressed)_cache|query_cache_\w+|network_\w+|http_\w+"
     r"|enable_http_compression|send_(progress_in_http_headers|logs_level|profile_events|timeout)|receive_timeout"
     r"|add_http_cors_header|cancel_http_readonly_queries_on_client_close|readonly|enable_analyzer"
     r"|allow_experimental_\w+|enable_\w+_(type|index)|async_insert\w*|wait_for_async_insert\w*|insert_deduplicat\w+"
@@ -41,7 +41,7 @@ _WITHOUT_EFFECT = re.compile(
     r"|input_format_(binary_read_json_as_string|(binary|native)_decode_types_in_binary_format)",
     re.ASCII,
 )
-"""They have no effect on a query. Those about inserts and about HTTP are read where these are handled."""
+"""They have no effect on a query. Those about inserts, HTTP and rollups are read where these are handled."""
 ACCEPTED = f"^({_APPLIED.pattern}|{'|'.join(LIMITS)}|{_WITHOUT_EFFECT.pattern})$"
 """A pattern for the name of any setting that is not refused."""
 _AS_READ = {

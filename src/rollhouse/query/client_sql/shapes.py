@@ -11,6 +11,10 @@ _NUMBER = re.compile(r"(?<![\w$])[0-9]+(?![\w$])")
 _MOST, _LONGEST = 1024, 16 << 10
 
 
+def without_numbers(text: str) -> str:
+    return _NUMBER.sub("0", text)
+
+
 class Shapes:
     """Queries that run as they were sent, by their text without its numbers. For one state of the catalog."""
 
@@ -19,7 +23,7 @@ class Shapes:
 
     def clause_of(self, text: str, database: str) -> OutputClause | None:
         """Return the output clause of `text` if it differs only in its numbers from a query that has passed."""
-        return self._passed.get((_NUMBER.sub("0", text), database)) if len(text) <= _LONGEST else None
+        return self._passed.get((without_numbers(text), database)) if len(text) <= _LONGEST else None
 
     def add(self, text: str, database: str, tree: Node, tables: Iterable[Name], clause: OutputClause) -> None:
         """Remember a query that has passed, unless another number in it could name another object or lift a limit."""
@@ -30,4 +34,4 @@ class Shapes:
         if not (has_settings or len(text) > _LONGEST or "\\" in text or any(map(_NUMBER.search, names))):
             if len(self._passed) >= _MOST:
                 self._passed.clear()
-            self._passed[_NUMBER.sub("0", text), database] = clause
+            self._passed[without_numbers(text), database] = clause

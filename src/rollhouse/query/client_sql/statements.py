@@ -62,6 +62,7 @@ class Query:
     timezone: str
     is_for_writers: bool
     """Whether it is one that a client sends before it inserts: about the server's version, or a table's columns."""
+    use_rollups: bool
 
 
 class _Allowed(NamedTuple):
@@ -74,10 +75,9 @@ class _Allowed(NamedTuple):
 class ClientSql:
     """Safe to share between threads. Its methods raise EngineError for what they refuse."""
 
-    def __init__(self, target: Target, project: Project, allowlist: Allowlist) -> None:
+    def __init__(self, target: Target, project: Project, allowlist: Allowlist, trees: Trees) -> None:
         self._target, self._project, self._engine = target, project, target.engine
-        self._allowlist = allowlist
-        self._trees = Trees(self._engine.parser, self._allowlist)
+        self._allowlist, self._trees = allowlist, trees
         self._told: set[str] = set()
         self._known: tuple[Pipeline, Catalog] | None = None
 
@@ -96,13 +96,15 @@ class ClientSql:
         if not (allowed := self._allowed(text, database, options, limits)):
             return None
         format, content_type = self._format(allowed.clause.format or options.format)
-        chosen = settings.for_query({**_within_time(options.settings, limits), **allowed.clause.settings}, limits)
+        given = {**_within_time(options.settings, limits), **allowed.clause.settings}
+        chosen = settings.for_query(given, limits)
         if options.revision > _NEWEST_REVISION and format == "Native":
             raise EngineError(f"client_protocol_version can be at most {_NEWEST_REVISION}", "NOT_IMPLEMENTED")
         every = limits | chosen | _FIXED
         reading = Reading(allowed.sql, format, database, every, options.parameters, options.revision, allowed.is_select)
         zone = str(chosen.get("session_timezone") or self._engine.timezone)
-        return Query(reading, content_type, zone, allowed.is_for_writers)
+        use_rollups = settings.is_on(given.get("use_rollups", self._project.settings.queries.use_rollups))
+        return Query(reading, content_type, zone, allowed.is_for_writers, use_rollups and not allowed.is_for_writers)
 
     def error_code(self, kind: str) -> int | None:
         """Return ClickHouse's number for an error's name."""

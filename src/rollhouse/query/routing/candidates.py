@@ -56,6 +56,8 @@ class TableStates:
     """Stale tables that may count events whose raw rows have expired."""
     gaps: frozenset[tuple[Name, tuple[Span, ...]]] = frozenset()
     """For each table, the spans in which a statement changed events that could not be recomputed."""
+    unverified: frozenset[Name] = frozenset()
+    """Tables that Rollhouse has neither filled nor verified, if those may not answer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,10 @@ class Contents:
     """Whether rows are taken back from it, so that it may hold groups whose count adds up to zero."""
     is_recomputed: bool = False
     """Whether a view with FINAL replaces its groups, so that it is read with FINAL too."""
+
+    @property
+    def base(self) -> Table:
+        return next((each.base for each in self.above), self.table)
 
     @cached_property
     def readers(self) -> dict[Expr, Expr]:
@@ -111,8 +117,12 @@ class Candidate:
 class Candidates:
     """Every table that views connect with a dataset's `table`: as a candidate, or with the reason why it is not."""
 
-    def __init__(self, engine: Engine, pipeline: Pipeline, states: TableStates, table: Table) -> None:
+    def __init__(
+        self, engine: Engine, pipeline: Pipeline, states: TableStates, table: Table, derived: Set[str]
+    ) -> None:
+        """Every stored row of `table` has its DEFAULT in the `derived` columns."""
         self._engine, self._pipeline, self._states = engine, pipeline, states
+        self._table, self.derived = table, derived
         self.usable: dict[Name, Candidate] = {}
         self.tables, self.gaps, self.outliving = pipeline.tables, dict(states.gaps), states.outliving
         self.refused: dict[Name, str] = {}
@@ -147,7 +157,9 @@ class Candidates:
                 wanted = self._through(wanted, view)
             yield base, wanted
             views = self._pipeline.views_into(table.name)
-            if not views or self._obstacle(views[0]) or views[0].is_final or views[0].select.group_by is not None:
+            if self.derived or not views or self._obstacle(views[0]):
+                return
+            if views[0].is_final or views[0].select.group_by is not None:
                 return
             table, path = self._pipeline.tables[views[0].source], [views[0], *path]
             if not self._keeps_rows(table):
@@ -190,6 +202,8 @@ class Candidates:
             return f"{view.name.table} is paused"
         if reason := dict(states.stale).get(name):
             return f"{name.table} is stale: {reason}"
+        if name in states.unverified:
+            return f"{name.table} was not filled by Rollhouse; `rollhouse apply` and `rollhouse verify` let it answer"
         if len(self._pipeline.views_into(name)) > 1 or name in self._refreshed:
             return f"several views write to {name.table}"
         if name in states.written_directly | states.leftover:
@@ -202,6 +216,7 @@ class Candidates:
 
     def _itself(self, table: Table) -> Contents:
         given = {name: Ref(name) for name, column in table.columns.items() if not _is_computed(column)}
+        given = {name: each for name, each in given.items() if not (table is self._table and name in self.derived)}
         types = column_types(table)
         return Contents(table, self._with_computed(table, given, table.columns.keys() - given.keys()), types)
 

@@ -1,20 +1,22 @@
 """Turn a dataset request into an aggregate query, checking its names and what its caller may see."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from rollhouse.errors import ForbiddenError, InputError, UnknownNameError
 from rollhouse.model.coverage import BEGINNING, END, Span
 from rollhouse.query.dataset import Dataset, Field
-from rollhouse.query.declaration import TIME
+from rollhouse.query.declaration import OTHER, TIME
 from rollhouse.query.filters import Condition
+from rollhouse.query.previous_period import SUFFIX
+from rollhouse.query.relative_times import relative_range, relative_time
 from rollhouse.query.request import Request
 from rollhouse.query.routing.aggregate_query import AggregateQuery
 from rollhouse.query.scope import Caller
 from rollhouse.query.time_axis import TimeAxis
 from rollhouse.sql.engine import Engine
-from rollhouse.sql.types import Type
 
 
 def resolve_request(engine: Engine, dataset: Dataset, request: Request, caller: Caller) -> AggregateQuery:
@@ -22,17 +24,17 @@ def resolve_request(engine: Engine, dataset: Dataset, request: Request, caller: 
     conditions = caller.within(dataset)
     zone = request.timezone or engine.timezone
     axis = TimeAxis(engine.local, dataset.time.type.bare, zone) if dataset.time else None
+    query = AggregateQuery(dataset, zone, axis, _span(axis, request, zone) if axis else Span(), {}, (), {})
     groups: dict[str, Field] = {}
-    if request.grain or request.start or request.end:
-        if not (axis and dataset.time):
+    if request.grain or request.start or request.end or request.range or request.compare:
+        if not axis:
             raise InputError(f"the dataset {dataset.name} declares no time, so it takes no grain, from or to")
-        if axis.has_dates and request.grain in ("minute", "hour"):
+        if axis.has_dates and request.grain and not request.grain.is_of_days:
             raise InputError(f"the time of {dataset.name} is a date, so its finest grain is day")
-        if request.grain:
-            type = Type("DateTime" if request.grain in ("minute", "hour") else "Date")
-            groups[TIME] = Field(axis.bucket(dataset.time.expr, request.grain), type)
-    if request.fill and not request.grain:
-        raise InputError("fill needs a grain")
+        groups |= {TIME: query.bucket(request.grain)} if request.grain else {}
+    earlier = {name + SUFFIX for name in request.measures if request.compare}
+    if twice := (earlier | ({OTHER} if request.other else set())) & {*request.measures, *request.dimensions}:
+        raise InputError(f"the answer would have two columns named {min(twice)}")
 
     def visible(name: str, verb: str) -> Field:
         if dataset.dimensions[name].mask and not caller.may_unmask:
@@ -56,15 +58,26 @@ def resolve_request(engine: Engine, dataset: Dataset, request: Request, caller: 
             raise InputError(f"the filter on {each.field}: {error}") from None
     if having and request.fill:
         raise InputError("fill cannot be used with a filter on a measure, whose buckets it would bring back")
+    if having and request.totals:
+        raise InputError("totals cannot be used with a filter on a measure, for they would not be those of the rows")
     for name in (each.field for each in request.order):
         if name in dataset.dimensions:
             visible(name, "ordered by")
         if name in dataset.measures:
             measures[name] = dataset.measures[name].expr
-        elif name not in groups:
+        elif name not in groups and name not in earlier:
             raise UnknownNameError.among("column to order by", name, [*groups, *dataset.measures], "")
-    span = _span(axis, request, zone) if axis else Span()
-    return AggregateQuery(dataset, request, zone, axis, span, groups, tuple(conditions), measures, tuple(having))
+    return replace(
+        query,
+        groups=groups,
+        conditions=tuple(conditions),
+        measures=measures,
+        having=tuple(having),
+        grain=request.grain,
+        order=tuple(request.order),
+        is_open=not (request.start or request.range),
+        explain=request.explain,
+    )
 
 
 def _named(kind: str, name: str, fields: Mapping[str, Field], dataset: Dataset) -> Field:
@@ -78,10 +91,14 @@ def _named(kind: str, name: str, fields: Mapping[str, Field], dataset: Dataset) 
 
 
 def _span(axis: TimeAxis, request: Request, zone: str) -> Span:
-    def aware(bound: datetime | None) -> datetime | None:
-        return bound and (bound if bound.tzinfo else bound.replace(tzinfo=ZoneInfo(zone)))
+    now = datetime.now(ZoneInfo(zone))
 
-    start, end = aware(request.start), aware(request.end)
+    def aware(bound: datetime | str | None) -> datetime | None:
+        if isinstance(bound, str):
+            return relative_time(bound, now)
+        return bound and (bound if bound.tzinfo else bound.replace(tzinfo=now.tzinfo))
+
+    start, end = relative_range(request.range or "", now) or (aware(request.start), aware(request.end))
     if start and end and start.timestamp() > end.timestamp():
         raise InputError("from is later than to")
     return Span(axis.rounded(start) if start else BEGINNING, axis.rounded(end) if end else END)

@@ -1,12 +1,13 @@
 """Match a query against one table: rewrite it over that table's columns, or say why the table cannot answer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import permutations
 
 from rollhouse.errors import EngineError
 from rollhouse.model.aggregates import FUNCTIONS
-from rollhouse.model.buckets import is_calendar_function, is_monotonic_in
+from rollhouse.model.buckets import Unit, is_calendar_function, is_monotonic_in, time_bucket_of
 from rollhouse.model.coverage import BEGINNING, END, Span
 from rollhouse.model.pipeline import Table
 from rollhouse.model.totals import Total, all_of, conjuncts, rewrite
@@ -22,6 +23,10 @@ from rollhouse.sql.faults import is_transient
 from rollhouse.sql.quoting import literal
 from rollhouse.sql.types import Type
 
+_ORDINARY = Span(10**14, 4 * 10**15)
+"""From 1973 to 2096, in which no bucket wraps around."""
+_MINUTE = 60 * 10**9
+
 
 @dataclass(frozen=True)
 class TimeKey:
@@ -30,11 +35,17 @@ class TimeKey:
     stored: Expr
     bucket: Expr = MOMENT
     """`stored` as a function of the dataset's time. It is the time itself unless the table has buckets."""
+    coarser: tuple["TimeKey", ...] = ()
+    """Other columns of the table's key that follow the time. A condition on them only lets the engine skip rows."""
 
     def within(self, axis: TimeAxis, span: Span) -> list[Expr]:
         """Return the conditions that select `span`, which must consist of whole buckets."""
         bounds = (("greaterOrEquals", span.start), ("less", span.end))
-        return [Call(op, (self.stored, axis.edge(self.bucket, at))) for op, at in bounds if at not in (BEGINNING, END)]
+        found = [Call(op, (self.stored, axis.edge(self.bucket, at))) for op, at in bounds if at not in (BEGINNING, END)]
+        for key in self.coarser if span & _ORDINARY == span else ():
+            bounds = (("greaterOrEquals", span.start), ("lessOrEquals", span.end - 1))
+            found += [Call(op, (key.stored, axis.at(key.bucket, at))) for op, at in bounds]
+        return [*found]
 
 
 @dataclass(frozen=True)
@@ -80,17 +91,35 @@ def time_key(candidate: Candidate, time: Field | None, axis: TimeAxis | None) ->
     """Return the finest key by which the table can be filtered by time, if it has one."""
     if time is None or axis is None:
         return None
-    if candidate.contents is candidate.wanted:
-        return TimeKey(time.expr)
-    moment = substitute(time.expr, candidate.wanted.values)
-    if exact := rewrite(moment, candidate.contents.readers.get):
-        return TimeKey(exact)
-    buckets = (
-        TimeKey(Ref(name), bucket)
-        for name, value in candidate.contents.values.items()
-        if (bucket := over_moment(candidate.contents, value, moment, axis)) and is_monotonic_in(bucket, MOMENT.name)
-    )
-    return min(buckets, key=lambda key: axis.width(key.bucket), default=None)
+    contents, moment = candidate.contents, substitute(time.expr, candidate.wanted.values)
+    over = {
+        name: found for name, value in contents.values.items() if (found := over_moment(contents, value, moment, axis))
+    }
+    buckets = [TimeKey(Ref(name), bucket) for name, bucket in over.items() if is_monotonic_in(bucket, MOMENT.name)]
+    exact = time.expr if contents is candidate.wanted else rewrite(moment, contents.readers.get)
+    options = [TimeKey(exact)] if exact else [*buckets, *_dates_with_hours(contents, over, axis)]
+    if not (key := min(options, key=lambda each: axis.width(each.bucket), default=None)):
+        return None
+    indexed = {Ref(name) for each in contents.table.key for name in columns_of(each)}
+    coarser = (each for each in buckets if each.stored in indexed and each.stored != key.stored)
+    return replace(key, coarser=() if key.stored in indexed and contents is candidate.wanted else tuple(coarser))
+
+
+def _dates_with_hours(contents: Contents, over: Mapping[str, Expr], axis: TimeAxis) -> Iterator[TimeKey]:
+    """Yield a key for each date that has its hour beside it. `over` has the columns as functions of MOMENT."""
+    for day, hour in permutations(over, 2):
+        match over[day], _uncast(over[hour]):
+            case Call("toDate", (time, *zone)), Call("toHour", args) if args == (MOMENT, *zone) and time == MOMENT:
+                parts = (Call(name, (Ref(day),)) for name in ("toYear", "toMonth", "toDayOfMonth"))
+                zone = zone or [Const(literal(axis.type.zone or contents.table.definition.timezone))]
+                start = Call("makeDateTime", (*parts, Ref(hour), Const("0"), Const("0"), *zone))
+                yield TimeKey(start, substitute(start, over))
+
+
+def _uncast(hour: Expr) -> Expr:
+    """Any type of integer holds an hour."""
+    is_cast = isinstance(hour, Call) and hour.name == "_CAST" and "Int" in hour.args[1].sql
+    return hour.args[0] if is_cast and isinstance(hour, Call) else hour
 
 
 def match_table(engine: Engine, query: AggregateQuery, candidate: Candidate) -> Match:
@@ -121,18 +150,20 @@ class _Matcher:
             *(conjuncts(self._over_base(each)) for each in query.dataset.where),
             (each.spelled(self._over_base(each.field.expr)) for each in query.conditions),
         )
+        self._given |= {found for each in self._given if (found := _as_equality(each))}
 
     def match(self) -> Match:
         query, contents = self._query, self._contents
         if contents is self._wanted:
             groups = [each.expr for each in query.groups.values()]
-            conditions = [*query.dataset.where, *self._filters(lambda each: each.field.expr)]
+            conditions = [*query.dataset.where, *query.finer, *self._filters(lambda each: each.field.expr)]
             total_sqls = [self._from_rows(total) for total in query.totals]
             return Match(self._candidate, (*groups,), (*conditions,), (*total_sqls,), self._time, BEGINNING, "")
         if self._time is None and query.span != Span():
             raise UnusableError("it has no key that follows the time")
         fixed = self._wanted.where.union(*(conjuncts(self._over_base(each)) for each in query.dataset.where))
-        conditions = [self._needed(each, "the dataset's filter") for each in fixed - contents.where]
+        purpose = "WHERE" if query.as_stored else "the dataset's filter"
+        conditions = [self._needed(each, purpose) for each in fixed - contents.where]
         conditions += self._filters(self._subject)
         total_sqls = [self._total_sql(total) for total in query.totals]
         # The grain comes last, since it takes the engine some time to say whether the buckets fit.
@@ -158,7 +189,8 @@ class _Matcher:
         return substitute(expr, self._wanted.values)
 
     def _group(self, name: str, group: Field) -> Expr:
-        found = self._needed(self._over_base(group.expr), f"the {'grain' if name == 'time' else f'dimension {name}'}")
+        purpose = "GROUP BY" if self._query.as_stored else "the grain" if name == "time" else f"the dimension {name}"
+        found = self._needed(self._over_base(group.expr), purpose)
         is_alike = type_of(self._engine, self._contents.table, found).plain.name == group.type.plain.name
         return found if is_alike else Call("CAST", (found, Const(literal(group.type.plain.sql))))
 
@@ -194,7 +226,7 @@ class _Matcher:
                 and not columns_of(each.args[1])
             ):
                 return self._fixed(expr, each.args[1])
-        return self._from_bucket(expr) if isinstance(expr, Call) and is_calendar_function(expr) else None
+        return self._from_bucket(expr) if isinstance(expr, Call) else None
 
     def _fixed(self, expr: Expr, value: Expr) -> Expr | None:
         """Return the constant that the view's WHERE has required a column to equal."""
@@ -204,30 +236,53 @@ class _Matcher:
         return Call("CAST", (value, Const(literal(self._wanted.table.columns[name.name].type.plain.sql))))
 
     def _from_bucket(self, expr: Call) -> Expr | None:
-        """Compute a calendar function of the time from the stored bucket, and record from when the two agree."""
+        """Compute a function of the time from the stored bucket, and record from when the two agree."""
         key, axis, time = self._time, self._query.axis, self._query.dataset.time
-        if not (key and axis and time and isinstance(key.stored, Ref) and key.bucket != MOMENT):
+        if not (key and axis and time and key.bucket != MOMENT and columns_of(expr)):
             return None
-        wanted = rewrite(expr, {self._over_base(time.expr): MOMENT}.get)
-        if wanted is None or not isinstance(wanted, Call) or wanted.args[0] != MOMENT:
+        moment = self._over_base(time.expr)
+        if not isinstance(wanted := rewrite(expr, {moment: MOMENT}.get), Call):
             return None
-        stored, type = key.stored, self._contents.table.columns[key.stored.name].type.bare
-        if isinstance(key.bucket, Call) and key.bucket.name in ("toYYYYMMDD", "toYYYYMM"):
-            first = Call("plus", (Call("multiply", (stored, Const("100"))), Const("1")))
-            day = Call("YYYYMMDDToDate", (first if key.bucket.name == "toYYYYMM" else stored,))
-            found = _of_date(wanted, day, "Date")
-        elif type.name in ("Date", "Date32"):
-            found = _of_date(wanted, stored, type.name)
+        if found := rewrite(expr, self._contents.readers.get):
+            return found
+        is_plain = is_calendar_function(wanted) and wanted.args[0] == MOMENT
+        bucket = time_bucket_of(expr, self._contents.base)
+        is_in_seconds = bucket.bucketing.unit <= Unit.NANOSECOND
+        if not is_plain and (bucket.of != moment or (is_in_seconds and bucket.bucketing.size < _MINUTE)):
+            return None
+        values = {name: self._contents.values[name] for name in sorted(columns_of(key.stored))}
+        stored = [time_bucket_of(each, self._contents.base) for each in values.values()]
+        start, date_type = self._start_of(key)
+        is_of_date = is_plain and wanted.name != "toStartOfDay" and bucket.bucketing.unit >= Unit.DAY
+        if date_type and is_of_date:
+            found = _of_date(wanted, start, date_type)
         else:
-            moment = stored if type.is_time and type.zone == axis.type.zone else _cast(stored, axis.type)
-            found = Call(wanted.name, (moment, *wanted.args[1:]))
-        fits_from = axis.agree_from(wanted, substitute(found, {key.stored.name: key.bucket}), self._query.span)
+            zone = Const(literal(axis.zone if axis.has_dates else stored[0].zone or axis.zone))
+            start = Call("toDateTime", (start, zone)) if date_type else start
+            is_alike = type_of(self._engine, self._contents.table, start).bare == axis.type
+            found = substitute(wanted, {MOMENT.name: start if is_alike else _cast(start, axis.type)})
+        # Samples could miss the few edges of a long interval of seconds, so that has to fit by arithmetic too.
+        may_fit = (
+            is_plain
+            or not is_in_seconds
+            or any(e.of == moment and e.bucketing.lies_inside(bucket.bucketing) for e in stored)
+        )
+        again = rewrite(found, {key.stored: key.bucket}.get)
+        fits_from = axis.agree_from(wanted, again, self._query.span) if again and may_fit else END
         if fits_from >= self._query.span.end:
             raise UnusableError(
-                f"its buckets, {show(self._contents.values[key.stored.name])}, do not fit into {show(expr)}"
+                f"its buckets, {' and '.join(map(show, values.values()))}, do not fit into {show(expr)}"
             )
         self._fits_from = max(self._fits_from, fits_from)
         return found
+
+    def _start_of(self, key: TimeKey) -> tuple[Expr, str]:
+        """Return the start of a row's bucket, and its type if that is one of dates."""
+        if isinstance(key.bucket, Call) and key.bucket.name in ("toYYYYMMDD", "toYYYYMM"):
+            first = Call("plus", (Call("multiply", (key.stored, Const("100"))), Const("1")))
+            return Call("YYYYMMDDToDate", (first if key.bucket.name == "toYYYYMM" else key.stored,)), "Date"
+        type = type_of(self._engine, self._contents.table, key.stored).bare.name
+        return key.stored, type if type in ("Date", "Date32") else ""
 
     def _total_sql(self, total: Total) -> TotalSql:
         contents, wanted = self._contents, total.over(self._wanted.values, self._contents.types)
@@ -284,6 +339,14 @@ class _Matcher:
             if each.function in ("equals", "in") and (test := rewrite(condition, subject.get)) and columns_of(test):
                 return _holds_for(self._engine, test, each.listed, each.type, each.field.type.plain)
         return False
+
+
+def _as_equality(condition: Expr) -> Expr | None:
+    """Superset writes `type = 'sale'` as `type IN ('sale')`."""
+    match condition:
+        case Call("in", (subject, Const(text) as value)) if text.startswith("'"):
+            return Call("equals", (subject, value))
+    return None
 
 
 def _of_date(function: Call, date: Expr, type: str) -> Expr:

@@ -8,14 +8,16 @@ from functools import cached_property, lru_cache, reduce
 
 from rollhouse.errors import UnanswerableError
 from rollhouse.model.coverage import BEGINNING, NEVER, SECOND, Span, subtract_span
+from rollhouse.query.dataset import type_of
 from rollhouse.query.routing.aggregate_query import AggregateQuery
 from rollhouse.query.routing.candidates import Candidate, Candidates, Contents, UnusableError
 from rollhouse.query.routing.coverage import filled_from, survives_ttl_grouping, undeleted_from, unexpired_from
 from rollhouse.query.routing.empty_ranges import EventProbe
 from rollhouse.query.routing.matching import Match, TimeKey, empty_partial, match_table, time_key
+from rollhouse.query.routing.row_facts import misplaced, outlived_until
 from rollhouse.query.time_axis import MOMENT, datetime_of
 from rollhouse.sql.engine import Engine
-from rollhouse.sql.expr import Expr, substitute
+from rollhouse.sql.expr import Expr, columns_of, substitute
 from rollhouse.sql.quoting import Name
 from rollhouse.state.journal import Journal
 from rollhouse.verify.cutoffs import coverage_start, former_ttls
@@ -24,7 +26,7 @@ _MARGIN = 60
 """The seconds for which a decision that depends on TTLs and table sizes is reused."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Route:
     """The tables that answer a query."""
 
@@ -37,6 +39,8 @@ class Route:
     """Whether each total is in some table."""
     verdicts: dict[Name, str] = field(default_factory=dict)
     """For each table, why it is used or not."""
+    reads_raw_rows: bool = True
+    """Whether raw rows are the main source of some total."""
 
 
 def valid_until(max_seconds: float) -> int:
@@ -46,12 +50,22 @@ def valid_until(max_seconds: float) -> int:
 
 class Router:
     def __init__(
-        self, engine: Engine, journal: Journal, candidates: Candidates, query: AggregateQuery, until: int
+        self,
+        engine: Engine,
+        journal: Journal,
+        candidates: Candidates,
+        query: AggregateQuery,
+        until: int,
+        *,
+        has_far_rows: bool,
     ) -> None:
-        """The route has to stay right `until` that second, while rows go on expiring."""
+        """The route has to stay right `until` that second, while rows go on expiring.
+
+        With `has_far_rows`, the dataset's table has times that a Date or a DateTime cannot hold.
+        """
         self._engine, self._journal, self._candidates, self._query = engine, journal, candidates, query
         self._axis, self._dataset = query.axis, query.dataset
-        self._now = until
+        self._now, self._has_far_rows = until, has_far_rows
 
     def route(self) -> Route:
         """Return the cheapest exact route. Raises UnanswerableError if there is none."""
@@ -59,8 +73,13 @@ class Router:
         if any(total.function == "avg" for total in self._query.totals):
             queries.append(self._query.without_averages())
         route = min(map(self._route, queries), key=self._rank)
-        if any(self._rank(route)[:3]) and len(queries[-1].totals) > 1:
+        if (
+            any(self._rank(route)[:3])
+            and len(self._candidates.usable) > 1 + self._query.as_stored
+            and len(queries[-1].totals) > 1
+        ):
             route = min([route, *map(self._route_each_total, queries)], key=self._rank)
+        route.reads_raw_rows = self._rank(route)[2]
         if gaps := [rest for gap in route.gaps for rest in self._with_events(gap)]:
             raise UnanswerableError(self._refusal(route, gaps[-1]))
         if not route.is_served:
@@ -73,7 +92,7 @@ class Router:
         ranked: list[tuple[Match, list[Span]]] = []
         route = Route(query, gaps=[query.span] if query.span else [])
         for candidate in sorted(self._candidates.usable.values(), key=self._cost):
-            if route.pieces and not route.gaps and not query.request.explain:
+            if route.pieces and not route.gaps and not query.explain:
                 break
             try:
                 match, covered = self._offer(query, candidate)
@@ -122,12 +141,37 @@ class Router:
 
     def _offer(self, query: AggregateQuery, candidate: Candidate) -> tuple[Match, Span]:
         """Return the table's match, and the span for which it has every event. Raises UnusableError."""
-        if self._own_expiry and candidate.contents is not self._candidates.own:
+        is_own = candidate.contents is self._candidates.own
+        if self._own_expiry and not is_own:
             raise UnusableError(self._own_expiry)
         match = match_table(self._engine, query, candidate)
-        if query.span == Span() and self._survives_ttl_grouping(match):
+        if (is_own and query.as_stored) or (query.span == Span() and self._survives_ttl_grouping(match)):
             return match, Span()
-        return match, Span(BEGINNING if self._own_expiry else self._covered_from(candidate, match.columns))
+        covered = Span(BEGINNING if self._own_expiry else self._covered_from(candidate, match.columns))
+        needs_rows = not is_own and (query.as_stored or self._candidates.derived)
+        return match, covered & query.inner & self._with_all_rows if needs_rows else covered
+
+    @cached_property
+    def _with_all_rows(self) -> Span:
+        """The span in which the dataset's own table still has every event that a rollup may count."""
+        own, table, time = (
+            Candidate(self._candidates.own, self._candidates.own),
+            self._dataset.table,
+            self._dataset.time,
+        )
+        columns = match_table(self._engine, self._query, own).columns
+        limits = [*(each.at for each in table.ttl_rules), *filter(None, (table.columns[name].ttl for name in columns))]
+        by = {name for each in limits for name in columns_of(substitute(each, own.contents.values))}
+        if not by <= (columns_of(time.expr) if time else set()):
+            raise UnusableError(f"rows expire from {table.name.table} by another column than the query's time")
+        if self._has_far_rows:
+            raise UnusableError(f"{table.name.table} has a time outside the years 1970 to 2104")
+        starts = [self._unexpired_from(own, columns), filled_from(self._journal, own.contents, columns)]
+        # Rows also go by DROP PARTITION, which on a server may be sent by others.
+        for each in self._candidates.usable.values() if time and not table.ttl_rules else ():
+            if time and each.contents.totals is not None and (key := time_key(each, time, self._axis)):
+                starts.append(outlived_until(self._engine, table, time.expr, each.contents.table, key, self._now))
+        return Span(max(starts))
 
     def _survives_ttl_grouping(self, match: Match) -> bool:
         """Tell whether `TTL ... GROUP BY` has taken from the dataset's own table only detail that the query ignores."""
@@ -142,7 +186,14 @@ class Router:
         )
 
     def _without_gaps(self, candidate: Candidate, covered: Span) -> list[Span]:
-        return reduce(subtract_span, self._gaps(candidate), [covered])
+        return reduce(subtract_span, [*self._gaps(candidate), *self._misplaced(candidate)], [covered])
+
+    def _misplaced(self, candidate: Candidate) -> list[Span]:
+        time = self._dataset.time
+        if not (self._has_far_rows and time and (key := time_key(candidate, time, self._axis))):
+            return []
+        is_time = key.bucket != MOMENT and type_of(self._engine, candidate.contents.table, key.stored).is_time
+        return misplaced(self._engine, self._dataset.table, time.expr, key, self._now) if is_time else []
 
     def _gaps(self, candidate: Candidate) -> tuple[Span, ...]:
         """Return the table's recorded gaps. The dataset's own table defines the right answer, so it has none."""
@@ -228,7 +279,7 @@ class Router:
                 unexpired[candidate] = Span(undeleted_from(*self._with_time(candidate), self._axis, self._now))
                 for span in [each & covered for each in gaps for covered in whole]:
                     gaps = subtract_span(gaps, span) if probe.proves_empty(candidate, span) else gaps
-        is_open = not self._query.request.start
+        is_open = self._query.is_open
         return [
             each
             for each in gaps
@@ -246,6 +297,8 @@ class Router:
             return f"it has every event only {self._text(covered)}"
         if recorded := next(filter(None, (span & gap for gap in self._gaps(match.candidate))), None):
             return f"a statement changed its events {self._text(recorded)}, which could not be computed again"
+        if any(span & each for each in self._misplaced(match.candidate)):
+            return "some of its buckets have events from years that their type cannot hold"
         if match.fits_from > span.start:
             return f"its buckets fit the request's only {self._text(Span(match.fits_from))}"
         aligned = self._aligned(match.time, span)

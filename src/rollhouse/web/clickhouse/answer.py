@@ -14,8 +14,9 @@ from fastapi import HTTPException
 from starlette.types import Send
 
 from rollhouse.errors import EngineError, RollhouseError
+from rollhouse.query.selects import Output
 from rollhouse.running import RunningWarehouse
-from rollhouse.sql.stream import PIECE, Stream
+from rollhouse.sql.stream import PIECE
 from rollhouse.web.clickhouse import compression, errors
 from rollhouse.web.clickhouse.call import Call, Rights
 from rollhouse.web.limits import Limits
@@ -51,7 +52,7 @@ class Answer:
         self._started, self._seconds = time.monotonic(), house.settings.queries.max_seconds
         self._tag = secrets.token_hex(8)
         self._resources, self._step = ExitStack(), threading.Lock()
-        self._stream: Stream | None = None
+        self._stream: Output | None = None
         self._packer: compression.Packer | None = None
         self._is_abandoned = self._has_ended = False
 
@@ -124,7 +125,7 @@ class Answer:
             if rights.why_not_read:
                 raise HTTPException(403, rights.why_not_read)
             self._resources.enter_context(self._limits.query())
-        self._stream = self._resources.enter_context(closing(house.stream(query.reading)))
+        self._stream = self._resources.enter_context(closing(house.stream(query)))
         may_encode = call.is_on("enable_http_compression", default=True)
         encoding = compression.choose_encoding(call.request.headers.get("accept-encoding", "")) if may_encode else None
         self._packer = compression.packer(encoding) if encoding else None
