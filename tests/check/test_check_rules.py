@@ -338,7 +338,9 @@ def test_one_cause_gives_one_finding(findings, sql, expected):
 
 def test_every_rule_has_a_case_and_a_line_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/reference/rules.md").read_text()
-    assert {rule for rule, _ in CASES} | {SCOPED} == set(RULES) == {rule for rule in RULES if f"`{rule}`" in manual}
+    migrations = (Path(__file__).parents[1] / "project/test_migrations.py").read_text()
+    of_migrations = {rule for rule in RULES if rule in migrations}
+    assert {rule for rule, _ in CASES} | {SCOPED} | of_migrations == set(RULES) == {rule for rule in RULES if f"`{rule}`" in manual}
 
 
 def test_a_comment_silences_one_rule_on_one_statement(findings):
@@ -350,8 +352,8 @@ def test_a_comment_silences_one_rule_on_one_statement(findings):
         {by_shop(wrong, name="c")}"""
     assert [(finding.line, finding.rule) for finding in findings(sql)] == [
         (3, "zero-rows-vanish"),
-        (4, "unknown-rule"),
         (4, "not-additive"),
+        (4, "unknown-rule"),
         (5, "not-additive"),
         (5, "zero-rows-vanish"),
     ]

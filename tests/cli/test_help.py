@@ -42,7 +42,7 @@ def test_the_commands_are_grouped_by_job_in_the_order_of_use():
         ("Deploy it", "plan apply"),
         ("Take in events", "load run token"),
         ("Ask questions", "query sql suggest"),
-        ("Keep it right", "status verify pause resume replay dead-letters"),
+        ("Keep it right", "status verify pause resume replay erase dead-letters"),
     ]
 
 
@@ -52,7 +52,9 @@ def test_each_help_has_examples_that_parse_and_no_python_type(path, monkeypatch)
     text, _, examples = shown(*path).partition("\nExamples:\n")
     assert examples and not re.search(r"<[\w\[\] ]+>|\b(BOOLEAN|INTEGER|FLOAT|None)\b", text)
     for example in examples.splitlines():
-        program, *words = takewhile(lambda word: word not in ("<", ">", ">>"), shlex.split(example))
+        program, *words = takewhile(
+            lambda word: word not in ("<", ">", ">>"), shlex.split(example.rpartition(" | ")[2])
+        )
         assert (program, parse(words)[: len(path)]) == ("rollhouse", path)
 
 

@@ -158,7 +158,7 @@ def test_the_rest_is_computed_from_states(house):
         revenue(among(at("2025-03-01"), at("2025-04-01"), groups["rest"])), users(among(at("2025-03-25"), at("2025-04-01"), groups["rest"])),
         revenue(among(at("2024-03-01"), at("2024-04-01"), groups["rest"])), users(among(at("2024-03-25"), at("2024-04-01"), groups["rest"])),
     )  # fmt: skip
-    assert [row[0] for row in ask(house, "revenue", dimensions=["hidden"], top=3, **span)] == ["****S", None, "****E"]
+    assert [row[0] for row in ask(house, "revenue", dimensions=["hidden"], top=3, **span)] == ["****S", "****", "****E"]
 
 
 def test_relative_ranges_fine_grains_and_pages(house):

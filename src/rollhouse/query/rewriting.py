@@ -23,7 +23,7 @@ from rollhouse.sql.tree import Node, items, name_parts, value_of, walk
 from rollhouse.targets.target import Target
 
 _HARMLESS = re.compile(
-    r"(output_format|format|max|log|join|allow|optimize)_\w+|bool_\w+|date_time_output_\w+|\w+_default_mode"
+    r"(output_format|format|max|min|os|log|join|allow|optimize)_\w+|bool_\w+|date_time_output_\w+|\w+_default_mode"
     r"|readonly|enable_analyzer|extremes|limit|offset|priority|use_skip_indexes|print_pretty_type_names"
 )
 """The settings under which a view's SQL means what it does at an insert."""

@@ -23,6 +23,8 @@ from rollhouse.sql.types import Type
 
 ColumnTypes = Callable[[Sequence[str]], Mapping[tuple[str, ...], Type]]
 """Given the names of an event's fields, returns the type of the column that each field, or path in one, fills."""
+SAMPLE_BYTES = 1 << 20
+"""So much of a text decides whether it is for the table's columns, or unparsed lines."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,14 @@ class Chunk:
     @cached_property
     def _starts(self) -> list[int]:
         return self.starts or [0, *accumulate(message.count(b"\n") + 1 for message in self.messages)]
+
+
+@dataclass(frozen=True)
+class Unwrapped(Chunk):
+    """Records of the lone wrapper that a text turned out to be."""
+
+    path: str = ""
+    """That of their array. Whatever is appended to the text has its records there too."""
 
 
 @dataclass(frozen=True)

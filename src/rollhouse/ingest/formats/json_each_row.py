@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from rollhouse.errors import InputError
 from rollhouse.ingest.batch import MAX_EVENT_BYTES, Batch, Layout
 from rollhouse.ingest.field_matching import Matcher, Path, Shape
 from rollhouse.ingest.formats import json_records, json_scanner, json_spans, json_wrapped
-from rollhouse.ingest.formats.base import Chunk, DecodeContext, Format, Input
+from rollhouse.ingest.formats.base import SAMPLE_BYTES, Chunk, DecodeContext, Format, Input, Unwrapped
 from rollhouse.ingest.formats.events import TOO_LARGE
 from rollhouse.ingest.formats.json_events import JsonEvents, WholeJsonEvents
 from rollhouse.ingest.formats.json_so_far import whole_length
@@ -20,22 +20,12 @@ from rollhouse.ingest.formats.lines import Lines
 from rollhouse.ingest.formats.text import TextFormat, read_blocks, with_last
 from rollhouse.model.pipeline import Table
 
-SAMPLE_BYTES = 1 << 20
-"""So much of a text decides whether it is for the table's columns, or unparsed lines."""
 _FEW_EVENTS = 8 << 10
 """Up to this many bytes, an object for each line costs less than a call of NumPy."""
 _VISIBLE = re.compile(r"\S")
 # A line that is indented, or closes a bracket, belongs to the pretty-printed event above it.
 _EVENT_BREAK = re.compile(rb"\n(?![\s}\]])")
 _LAST_EVENT_BREAK = re.compile(rb".*\n(?=[^\s}\]])", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Unwrapped(Chunk):
-    """Records of the lone wrapper that a text turned out to be."""
-
-    path: str = ""
-    """That of their array. Whatever is appended to the text has its records there too."""
 
 
 class JsonEachRow(TextFormat):

@@ -16,8 +16,7 @@ from rollhouse.ingest.batch import Event, Layout, Rejection, excerpt
 from rollhouse.ingest.field_matching import Matcher
 from rollhouse.ingest.formats import json_so_far
 from rollhouse.ingest.formats import registry as formats
-from rollhouse.ingest.formats.base import Chunk, Format, Input
-from rollhouse.ingest.formats.json_each_row import SAMPLE_BYTES, JsonEachRow, Unwrapped
+from rollhouse.ingest.formats.base import SAMPLE_BYTES, Chunk, Format, Input, Unwrapped
 from rollhouse.ingest.formats.text import TextFormat, read_blocks, with_last
 from rollhouse.ingest.sources.files.ledger import NO_MESSAGES, Ledger, Piece
 from rollhouse.ingest.sources.files.lineage import File, Lineage, trace
@@ -31,6 +30,7 @@ CUT_LINE = "a line was stored before it was finished, so its row may be wrong"
 _REWRITTEN = "this file was loaded before with other content; rows that are in both now count twice"
 _UNDECIDED = "ascii"
 """The encoding of a record whose text so far is the same in UTF-8 and in Windows-1252."""
+_JSON = formats.of_layout(Layout())
 _LONGEST_LINE, _LONGEST_DOCUMENT = 1 << 26, 1 << 28
 
 
@@ -248,7 +248,7 @@ class Taking:
         format = formats.of_layout(layout := layout or self._layout(input))
         if not isinstance(format, TextFormat):
             return survey.all.length
-        is_document = isinstance(format, JsonEachRow) and start < first and not self._file.is_finished
+        is_document = format.name == _JSON.name and start < first and not self._file.is_finished
         is_document = is_document and not json_so_far.starts_with_a_whole_line(survey.read(start, start + SAMPLE_BYTES))
         if is_document and survey.all.length - start <= _LONGEST_DOCUMENT:  # Its last lines may look like events.
             first, text = start, survey.read(start, survey.all.length)
@@ -261,7 +261,7 @@ class Taking:
         survey, format, may_be_lines = self.survey, self._format(self.survey), bool(input.matcher.text_field)
         start = survey.read(survey.zeros, survey.zeros + (SAMPLE_BYTES if may_be_lines else TAIL_BYTES))
         looks_like_json = format not in formats.FORMATS and _looks_like_json(start)
-        if isinstance(format, JsonEachRow) or (looks_like_json and not may_be_lines):
+        if format.name == _JSON.name or (looks_like_json and not may_be_lines):
             return Layout()
         if format not in formats.FORMATS and not self._file.is_finished and json_so_far.starts_unfinished(start):
             return Layout()
@@ -359,11 +359,11 @@ def _for_the_rest(chunk: Chunk) -> Layout:
 
 
 def _looks_like_json(start: bytes) -> bool:
-    return JsonEachRow().recognizes(start.removeprefix(codecs.BOM_UTF8))
+    return _JSON.recognizes(start.removeprefix(codecs.BOM_UTF8))
 
 
 def _is_json(record: TakenFile) -> bool:
-    return Layout.of(record.layout).format == JsonEachRow.name
+    return Layout.of(record.layout).format == _JSON.name
 
 
 def _may_be_cut(record: TakenFile) -> bool:
