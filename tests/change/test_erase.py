@@ -75,7 +75,9 @@ def test_replay_leaves_them_out_under_a_new_column_name_and_the_command_asks_fir
     produce(broker, "events", lines({"user": 700 + n % 3, "page": f"page of {700 + n % 3}"} for n in range(9)))
     run, house = serve(sql, broker=broker)
     wait_for(lambda: count(house, "visits"), 9)
-    assert run.http.post("/v1/tables/queue/rows?wait=false", json={"user": 701, "page": "page of 701"}).is_success
+    assert run.http.post(
+        "/v1/tables/queue/rows?wait=false", json={"raw": json.dumps({"user": 701, "page": "page of 701"})}
+    ).is_success
     wait_for(lambda: (count(house, "visits"), house.status().sources[0].lag), (10, 0))
     assert files_with(tmp_path / ".rollhouse" / "requests", "page of 701")
     refused = cli(tmp_path, "erase", "user_id=0701", expect=2).stderr

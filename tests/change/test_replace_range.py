@@ -86,6 +86,17 @@ def test_whole_buckets_are_replaced_after_their_rows_have_expired(deploy, tmp_pa
     shop.assert_daily(house, outside(events, f"{first:%F}", f"{end:%F}") + export)
 
 
+def test_a_repair_finds_the_keys_of_a_time_that_follows_no_column(deploy):
+    house = deploy("""CREATE TABLE e (ms UInt64, k Nullable(String)) ENGINE = MergeTree ORDER BY ms;
+        CREATE MATERIALIZED VIEW r ENGINE = SummingMergeTree ORDER BY (t, k) SETTINGS allow_nullable_key = 1
+        AS SELECT toStartOfDay(toDateTime(intDiv(ms, 1000))) AS t, k, count() AS n FROM e GROUP BY t, k""")
+    house.insert("e", [{"ms": n * 50_000_000, "k": [None, "a"][n % 2]} for n in range(20)])
+    house.sql("ALTER TABLE r UPDATE n = 7 WHERE t < 200000 SETTINGS mutations_sync = 1")
+    phases = set()
+    assert house.verify(repair=True, progress=lambda name, *_: phases.add(name)).ok
+    assert (house.sql("SELECT sum(n) FROM r").rows, "verifying default.r" in phases) == ([(20,)], False)
+
+
 @pytest.mark.both
 def test_a_repair_rewrites_only_the_parts_with_a_differing_bucket(deploy):
     house, events = (

@@ -340,7 +340,11 @@ def test_every_rule_has_a_case_and_a_line_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/reference/rules.md").read_text()
     migrations = (Path(__file__).parents[1] / "project/test_migrations.py").read_text()
     of_migrations = {rule for rule in RULES if rule in migrations}
-    assert {rule for rule, _ in CASES} | {SCOPED} | of_migrations == set(RULES) == {rule for rule in RULES if f"`{rule}`" in manual}
+    assert (
+        {rule for rule, _ in CASES} | {SCOPED} | of_migrations
+        == set(RULES)
+        == {rule for rule in RULES if f"`{rule}`" in manual}
+    )
 
 
 def test_a_comment_silences_one_rule_on_one_statement(findings):

@@ -48,8 +48,15 @@ def verify_and_repair(
             _rebuild(target, settings, forced, {} if is_outdated else results, progress) if forced else ((), {})
         )
     again = [name for name in results if name in wanted.below([*forced, *unrepairable])]
-    for name, second in verify_and_record(target, settings, again, progress, within=parts).items():
-        first = results[name].outcome if name in parts and second.verdict.status == "exact" else None
+    seconds = verify_and_record(target, settings, again, progress, within=parts)
+    if missed := {
+        name: "it differs" for name in parts if name in seconds and not _is_mended(results[name], seconds[name])
+    }:
+        with target.change_lock:
+            applier.apply(target, settings, target.managed(), progress, forced=missed, is_repair=True)
+        seconds, parts = verify_and_record(target, settings, again, progress), {}
+    for name, second in seconds.items():
+        first = results[name].outcome if name in parts else None
         verdicts[name] = replace(second.verdict, keys=first.keys - first.surplus) if first else second.verdict
     if stuck := min(unrepairable.keys() & stale_tables(target.journal, wanted).keys(), default=None):
         raise ChangeRefusedError(
@@ -57,6 +64,12 @@ def verify_and_repair(
             "repaired. To rebuild it from the rows that are left, TRUNCATE it and repair again"
         )
     return Verification(tables=tuple(verdicts.values()), repaired=tuple(sorted(step.name for step in steps)))
+
+
+def _is_mended(first: TableResult, second: TableResult) -> bool:
+    """Tell whether the slices that were computed again are exact, and have the keys that differed."""
+    lacking = first.verdict.differing_keys - (first.outcome.surplus if first.outcome else 0)
+    return second.verdict.status == "exact" and second.verdict.keys >= lacking
 
 
 def _rebuild(

@@ -131,4 +131,4 @@ def _time_number(value: Expr, *, is_nullable: bool) -> Expr:
 
 
 def _hashed(values: Iterable[Expr]) -> Expr:
-    return Call("toInt64", (Call("sipHash64", (Call("toString", (Call("tuple", tuple(values)),)),)),))
+    return Call("toInt64", (Call("sipHash64", (Call("tuple", tuple(values)),)),))

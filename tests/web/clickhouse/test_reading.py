@@ -66,7 +66,8 @@ def test_an_answer_is_the_engines_own(interface):
     assert interface.text(b"SELECT hex('\xff')") == "FF\n"
     for format in ("Parquet", "ArrowStream", "CSVWithNames", "Native"):
         sql = "SELECT number, toString(number) FROM numbers(150000)"
-        assert interface.post(f"{sql} FORMAT {format}").content == interface.house.export(sql, format=format), format
+        expected = interface.house.export(f"{sql} SETTINGS max_block_size = 8192", format=format)  # As a stream has.
+        assert interface.post(f"{sql} FORMAT {format}").content == expected, format
 
 
 @shared

@@ -144,7 +144,7 @@ class Patcher:
 
 
 def _key_text(table: Table) -> str:
-    return f"toString(tuple({', '.join(['0', *(key.sql for key in table.order_by)])}))"
+    return f"sipHash128(tuple({', '.join(['0', *(key.sql for key in table.order_by)])}))"
 
 
 def _expired(fill: Fill) -> ChangeRefusedError:
