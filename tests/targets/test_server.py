@@ -57,7 +57,7 @@ def test_version_privileges_and_ownership_are_checked_first(front, tmp_path):
     front.control()
     with rollhouse.open(tmp_path) as house:
         (tmp_path / "rollhouse.toml").write_text('database = "other"')
-        with pytest.raises(rollhouse.SettingsError, match="a server takes one project"):
+        with pytest.raises(rollhouse.SettingsError, match="each database is a project of its own"):
             house.apply()
 
 

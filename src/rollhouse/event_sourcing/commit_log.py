@@ -24,7 +24,7 @@ class CommitLog(Log):
     def __init__(
         self, target: Target, folder: Path, settings: Settings, aggregate: Aggregate, *, allow_drop: bool
     ) -> None:
-        table, topic = aggregate.base, aggregate.subscription
+        table, topic = aggregate.base, aggregate.subscription(settings)
         if not (topic or aggregate.settings.application or allow_drop):
             raise InputError(
                 f"{table} has no topic or application; --allow-drop empties it, for commits to be sent again"

@@ -1,6 +1,7 @@
 """How a commit's JSON is read into columns, and when it becomes a dead letter."""
 
 from rollhouse.event_sourcing import tables
+from rollhouse.event_sourcing.tables import topics_of
 from rollhouse.ingest.convert.event_rules import Rules
 from rollhouse.project.settings import AggregateSettings, Settings
 from rollhouse.sql.quoting import Name, literal
@@ -21,7 +22,8 @@ def rules_for_commits(settings: Settings, aggregate: AggregateSettings) -> Rules
 
     table = Name(settings.database, aggregate.base)
     fields = {name: path for name, (_, path) in tables.COLUMNS.items()}
-    others = [each for each in settings.aggregates if each is not aggregate and each.topic == aggregate.topic]
+    topics = set(topics_of(settings, aggregate))
+    others = [each for each in settings.aggregates if each is not aggregate and topics & {*topics_of(settings, each)}]
     return Rules(
         table,
         settings.source(table).model_copy(

@@ -11,8 +11,9 @@ from typing import TypeVar
 from rollhouse.errors import SettingsError
 from rollhouse.event_sourcing.state_schema import Scalar, StateSchema, read_state_schema
 from rollhouse.model.pipeline import FEEDER_PREFIX
-from rollhouse.project import unique
+from rollhouse.project import overrides, unique
 from rollhouse.project.kafka_tables import Subscription
+from rollhouse.project.overrides import BROKERS, GROUP, TOPICS
 from rollhouse.project.plugin import GeneratedSource
 from rollhouse.project.settings import FILE, AggregateSettings, Settings
 from rollhouse.sql import exact_json
@@ -86,13 +87,25 @@ class Aggregate:
         """The table that commits are written to."""
         return Name(self.database, self.settings.base)
 
-    @property
-    def subscription(self) -> Subscription | None:
+    def subscription(self, settings: Settings) -> Subscription | None:
+        """Return how its topics are read, if it has any."""
         each = self.settings
-        if each.topic is None:
+        if not (each.topic or settings.source(self.base).topics):
             return None
-        group = each.group or f"rollhouse-{each.prefix}"
-        return Subscription(self.base, each.brokers, (each.topic,), group, "", {}, {}, ignores_group_offsets=True)
+        declared = {BROKERS: each.brokers, TOPICS: each.topic or "", GROUP: each.group or f"rollhouse-{each.prefix}"}
+        found = declared | overrides.kafka_overrides(settings, self.base, declared)
+        notes = overrides.notes_on_rivals(settings, self.base, declared)
+        return Subscription(
+            self.base,
+            found[BROKERS],
+            topics_of(settings, each),
+            found[GROUP],
+            "",
+            {},
+            {},
+            notes=notes,
+            ignores_group_offsets=True,
+        )
 
     @cached_property
     def flat_columns(self) -> dict[str, Scalar]:
@@ -125,7 +138,7 @@ class Aggregate:
         key = settings.source(self.base).unique
         assert key
         statements = [*self._statements(engine), *unique.statements(self.base, key)]
-        return GeneratedSource(self.base, statements, self.subscription)
+        return GeneratedSource(self.base, statements, self.subscription(settings))
 
     def _statements(self, engine: Engine) -> Iterator[str]:
         tables, comment = self.tables, f"COMMENT '{FORMAT}'"
@@ -198,6 +211,15 @@ def _declared(names: list[str]) -> str:
         return "" if name in REQUIRED else f" DEFAULT {_EMPTY.get(COLUMNS[name][0].partition('(')[0], literal(''))}"
 
     return ", ".join(f"{name} {COLUMNS[name][0]}{default(name)}" for name in names)
+
+
+def topics_of(settings: Settings, aggregate: AggregateSettings) -> tuple[str, ...]:
+    """Return the topics of an aggregate. Its source's settings win over its own."""
+    listed = ",".join(settings.source(Name(settings.database, aggregate.base)).topics) or aggregate.topic or ""
+    topics = tuple(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
+    if wrong := [each for each in topics if not re.fullmatch(r"[\w.-]+", each)]:
+        raise SettingsError(f"{FILE}: {aggregate.prefix} reads topics by name, and {wrong[0]!r:.60} is not one")
+    return topics
 
 
 def _view(table: Name) -> str:

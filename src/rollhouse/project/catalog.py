@@ -10,6 +10,7 @@ from rollhouse.sql.expr import Expr, Opaque, columns_of, subexpressions
 from rollhouse.sql.faults import is_transient
 from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import ParseError, Parser
+from rollhouse.sql.places import STATE_PREFIX
 from rollhouse.sql.quoting import Name, literal, quote
 from rollhouse.sql.statement import Statement
 from rollhouse.sql.types import Type
@@ -18,8 +19,8 @@ LOCAL_ENGINES = ("Atomic", "Ordinary", "Memory", "Lazy", "Replicated", "Shared")
 """The engines of databases that keep their own list of tables. The others ask a remote system, which may be down."""
 USER_DATABASES = (
     f"database IN (SELECT name FROM system.databases WHERE engine IN {literal(LOCAL_ENGINES)} "
-    "AND name NOT IN ('system', 'information_schema', 'INFORMATION_SCHEMA', 'rollhouse_state') "
-    f"AND NOT startsWith(name, '{SCRATCH_PREFIX}'))"
+    "AND name NOT IN ('system', 'information_schema', 'INFORMATION_SCHEMA') "
+    f"AND NOT startsWith(name, '{SCRATCH_PREFIX}') AND NOT startsWith(name, '{STATE_PREFIX}'))"
 )
 """A condition for `system.tables`, which opens every database that no condition on `database` alone rules out."""
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rollhouse.errors import Problem, SettingsError
 from rollhouse.model.pipeline import FEEDER_PREFIX
-from rollhouse.project import unique
-from rollhouse.project.kafka_tables import Subscription, as_null_table
+from rollhouse.project import overrides, unique
+from rollhouse.project.kafka_tables import Subscription, as_null_table, declared_settings, overridden
 from rollhouse.project.migrations import Declared, Migrations, Removal
 from rollhouse.project.plugin import GeneratedSource
 from rollhouse.project.settings import FILE, Settings
@@ -125,7 +125,10 @@ def _declare(engine: Engine, found: SchemaFiles, place: Place, statement: Statem
         found.statements[each.name], found.places[each.name] = each, place
     if is_kafka:
         is_for_engine = engine.supports("Kafka") and settings.source(name).reader == "engine"
-        found.subscriptions[name] = Subscription.for_engine(own) if is_for_engine else Subscription.of(own)
+        written = declared_settings(own)
+        own = overridden(own, overrides.kafka_overrides(settings, name, written))
+        subscription = Subscription.for_engine(own) if is_for_engine else Subscription.of(own)
+        found.subscriptions[name] = replace(subscription, notes=overrides.notes_on_rivals(settings, name, written))
 
 
 def _leave_out_orphans(found: SchemaFiles, migrations: Migrations) -> None:

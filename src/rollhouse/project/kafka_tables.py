@@ -9,7 +9,7 @@ from typing import Any
 
 import re2
 
-from rollhouse.sql.quoting import Name, quote
+from rollhouse.sql.quoting import Name, literal, quote
 from rollhouse.sql.statement import Statement
 
 VIRTUAL_COLUMNS = {
@@ -66,6 +66,8 @@ class Subscription:
     """Whether `Kafka(...)` has arguments after the format, other than a schema."""
     engine_table: Statement | None = field(default=None, repr=False, compare=False)
     """The Kafka table to create on the server, if the engine reads the topics itself."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """What a plan and the log of `run` should say about it."""
     ignores_group_offsets: bool = False
     """Whether a partition that has no checkpoint is read from its start."""
 
@@ -97,7 +99,7 @@ class Subscription:
     def for_engine(cls, table: Statement) -> "Subscription":
         """Read a table that is left to the engine. Any format and any setting will do, since Rollhouse uses none."""
         if brokers := os.environ.get("ROLLHOUSE_KAFKA_BROKERS"):
-            table = table.with_settings({"kafka_broker_list": brokers})
+            table = overridden(table, {"kafka_broker_list": brokers})
         words = table.engine_words
         source = cls._of(table.with_settings({"kafka_format": "JSONEachRow"})) if len(words) != 1 else None
         source = source or cls(table.name, "", (), "", "", {}, {})
@@ -113,9 +115,7 @@ class Subscription:
 
     @classmethod
     def _of(cls, table: Statement) -> "Subscription":
-        settings = {name.lower(): str(value) for name, value in table.settings.items()}
-        words = table.engine_words
-        settings = dict(zip(_REQUIRED, words if len(words) > 1 else [], strict=False)) | settings
+        settings, words = declared_settings(table), table.engine_words
         if missing := [name for name in _REQUIRED if not settings.get(name, "").strip()]:
             raise ValueError(f"a Kafka table needs the setting {', '.join(missing)}")
         brokers, topics, group, format = (settings.pop(name) for name in _REQUIRED)
@@ -126,6 +126,25 @@ class Subscription:
         if more[1:] and more[1]:
             settings, more = {"kafka_schema": more[1]} | settings, more[2:]
         return cls(table.name, brokers, names, group, format, client, settings, bool(more))
+
+
+def declared_settings(table: Statement) -> dict[str, str]:
+    """Return the settings of a Kafka table, with those that are written as its engine's first arguments."""
+    words = table.engine_words
+    settings = {name.lower(): str(value) for name, value in table.settings.items()}
+    return dict(zip(_REQUIRED, words if len(words) > 1 else [], strict=False)) | settings
+
+
+def overridden(table: Statement, settings: Mapping[str, str]) -> Statement:
+    """Return a Kafka table with other settings. ClickHouse refuses one that is both an argument and in SETTINGS."""
+    if not settings:
+        return table
+    written = {name: value for name, value in table.settings.items() if name.lower() not in settings}
+    arguments, rest = [each.sql for each in table.engine_arguments], dict(settings)
+    for n, name in enumerate(_REQUIRED[: len(arguments)] if len(arguments) > 1 else ()):
+        arguments[n] = literal(rest.pop(name)) if name in rest else literal(table.engine_words[n])
+    table = table.with_engine(f"Kafka({', '.join(arguments)})" if arguments else "Kafka")
+    return table.with_settings(written | rest) if written or rest else table
 
 
 def _compiled(pattern: str) -> Any:

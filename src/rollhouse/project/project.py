@@ -42,7 +42,7 @@ class Project:
         self.folder, self.plugin, self._engine, self._check = folder, plugin, engine, check
         self.origin = Origin(folder, target)
         self.settings = settings
-        """The last valid content of `rollhouse.toml`."""
+        """The last valid content of `rollhouse.toml`, with the overrides of the target."""
         self.running_schema: Schema | None = None
         """The schema that this process's sources follow: the last that it applied, or read when they started."""
 
@@ -58,11 +58,10 @@ class Project:
         return schema
 
     def read_with_problems(self, known: KnownDefinitions = lambda _: None, *, is_isolated: bool = False) -> Schema:
-        settings, target = self.settings, self.origin.target
-        placeholders = settings.placeholders | (target.placeholders if target else {})
+        settings = self.settings
         if self.origin.paths:  # The other settings are about the project's own tables.
-            settings = Settings(database=settings.database, timezone=settings.timezone)
-        settings = settings.model_copy(update={"placeholders": placeholders})
+            bare = Settings(database=settings.database, timezone=settings.timezone)
+            settings = bare.model_copy(update={"placeholders": settings.placeholders})
         generated = self.plugin.generate(settings)
         schema = read_schema(self._engine, self.sql_files, settings, generated, is_isolated=is_isolated, known=known)
         problems = (*schema.problems, *self._check(schema))

@@ -118,7 +118,7 @@ class _Scratch:
             if is_transient(error):
                 raise
             message = re.sub(r"[.:]? [Ii]n scope .*?(?=\. Maybe you meant|$)", "", str(error), flags=re.DOTALL)
-            return re.sub(r"rollhouse_scratch_\w{20}", lambda found: self._real.get(found[0], found[0]), message)
+            return re.sub(r"rollhouse_scratch_\w{20,}", lambda found: self._real.get(found[0], found[0]), message)
         return None
 
     def _to_scratch(self, name: Name) -> Name:

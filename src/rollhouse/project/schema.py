@@ -15,6 +15,7 @@ from rollhouse.project.files import Orphan, SchemaFiles, add_generated, as_deplo
 from rollhouse.project.isolation import isolate
 from rollhouse.project.kafka_tables import FormatSettings, Subscription, as_null_table
 from rollhouse.project.migrations import Migrations, Removal
+from rollhouse.project.overrides import section_of
 from rollhouse.project.player import play
 from rollhouse.project.plugin import GeneratedSource
 from rollhouse.project.rehearsal import circle, exists, fingerprint, rehearse
@@ -150,7 +151,12 @@ def _check_settings(schema: Schema, settings: Settings) -> None:
     for text, source in settings.sources.items():
         table = schema.pipeline.tables.get(settings.name(text))
         if table is None:
-            raise SettingsError(f"{FILE}: sources.{text}: no file declares a table {settings.name(text)}")
+            raise SettingsError(f"{FILE}: {section_of(settings, text)}: no file declares a table {settings.name(text)}")
+        if (source.brokers or source.topics or source.group) and table.name not in schema.subscriptions:
+            raise SettingsError(
+                f"{FILE}: {section_of(settings, text)}: brokers, topics and group have no effect, since {table.name} "
+                "is neither a Kafka table nor an aggregate with a topic"
+            )
         for setting in ("fields", "encodings", "primary_key"):
             if unknown := [name for name in getattr(source, setting) if name not in table.columns]:
                 raise SettingsError(f"{FILE}: sources.{text}.{setting}: {table.name} has no column {unknown[0]!r}")

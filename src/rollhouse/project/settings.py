@@ -5,9 +5,9 @@ import re
 import zoneinfo
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationError, field_validator, model_validator
 
 from rollhouse.errors import SettingsError, UnknownNameError
 from rollhouse.project.service_settings import AlertSettings, HttpSettings, QuerySettings
@@ -17,6 +17,11 @@ from rollhouse.sql.quoting import Name
 FILE = "rollhouse.toml"
 VERSION, DELETED = "_version", "_deleted"
 """The fields that an envelope adds to the row of a change event."""
+
+
+_FOR_BROKERS = dict.fromkeys(["broker", "kafka_broker_list", "bootstrap_servers"], "brokers")
+_Filled = Annotated[str, Field(pattern=r"\S")]
+_SomeNames = Annotated[list[_Filled], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
 class Unique(Section):
@@ -30,6 +35,12 @@ class Unique(Section):
 
 class SourceSettings(Section):
     """How the events for one table are read."""
+
+    other_names: ClassVar[dict[str, str]] = {
+        **_FOR_BROKERS,
+        **dict.fromkeys(["topic", "kafka_topic_list"], "topics"),
+        **dict.fromkeys(["group_id", "kafka_group_name"], "group"),
+    }
 
     files: Names = []
     """The files that `run` follows, as in `"in/*.csv"`, `"/var/log/app/**/*.log"` or `"s3://bucket/prefix/*"`."""
@@ -61,6 +72,12 @@ class SourceSettings(Section):
     """Whether an event may leave out a column that has no DEFAULT and is not Nullable."""
     unknown_fields: Literal["ignore", "reject"] = "ignore"
     """Whether an event may have a field that no column takes."""
+    brokers: _SomeNames = Field(default=[], min_length=1)
+    """The Kafka brokers, in the place of the table's `kafka_broker_list` or the aggregate's `brokers`."""
+    topics: _SomeNames = Field(default=[], min_length=1)
+    """The topics, in the place of the table's `kafka_topic_list` or the aggregate's `topic`."""
+    group: str | None = Field(default=None, min_length=1)
+    """The consumer group, in the place of the table's `kafka_group_name` or the aggregate's `group`."""
     on_log_reset: Literal["stop", "earliest"] = "stop"
     """What to do when a topic was recreated, is on another cluster, or ends before the checkpoint."""
     mirror_clusters: Names = []
@@ -95,6 +112,11 @@ class SourceSettings(Section):
 
     @model_validator(mode="after")
     def _fits_its_envelope_and_reader(self) -> "SourceSettings":
+        self.check_combination()
+        return self
+
+    def check_combination(self) -> None:
+        """Raise ValueError if two of the settings contradict each other."""
         if self.reader == "engine" and self.records:
             raise ValueError("records needs Rollhouse's own reader")
         if self.envelope == "none":
@@ -106,7 +128,38 @@ class SourceSettings(Section):
             raise ValueError(f"with an envelope, fields names those of the row alone, and not {outside[0]!r:.60}")
         elif self.unique and VERSION not in (self.fields.get(name, name) for name in self.unique.key):
             raise ValueError(f"unique would drop each row's updates; add {VERSION} to its key")
-        return self
+
+
+class _SourceOverrides(SourceSettings):
+    """Some of a source's settings. `false` unsets one. They are checked together once they are merged."""
+
+    @field_validator(
+        "unique", "max_silence", "finished_after", "records", "format", "encoding", "cut_over", mode="before"
+    )
+    @classmethod
+    def _false_unsets(cls, value: Any) -> Any:
+        return None if value is False else value
+
+    def check_combination(self) -> None:
+        pass
+
+
+def _by_full_name(sections: Any) -> Any:
+    """TOML reads `[sources.demo.events]` as a table `events` inside a table `demo`."""
+    if not isinstance(sections, dict):
+        return sections
+    own = SourceSettings.model_fields.keys() - {"brokers", "topics", "group"}  # Tables have long had these names.
+    sources: dict[str, Any] = {}
+    for name, section in sections.items():
+        keys = section.items() if isinstance(section, dict) else ()
+        is_database = keys and all(isinstance(value, dict) and key.lower() not in own for key, value in keys)
+        sources |= {f"{name}.{table}": value for table, value in keys} if is_database else {name: section}
+    return sources
+
+
+def _source_overrides(sections: Any) -> dict[str, dict[str, Any]]:
+    found = TypeAdapter(dict[str, _SourceOverrides]).validate_python(_by_full_name(sections))
+    return {name: {key: getattr(each, key) for key in each.model_fields_set} for name, each in found.items()}
 
 
 class AggregateSettings(Section):
@@ -192,6 +245,9 @@ Placeholders = Annotated[dict[str, str | FromEnvironment], BeforeValidator(_plac
 class TargetSettings(Section):
     """A ClickHouse server or cluster to deploy to."""
 
+    other_names: ClassVar[dict[str, str]] = _FOR_BROKERS
+    _name: str = PrivateAttr("")
+
     url: str = Field(repr=False)
     """The server's HTTP address, with the user. The password goes in `ROLLHOUSE_PASSWORD`."""
     cluster: str | None = None
@@ -207,6 +263,29 @@ class TargetSettings(Section):
     """How long a worker that holds the fence may be silent before another takes over."""
     placeholders: Placeholders = Field(default={}, repr=False)
     """Values for this target, in the place of the project's."""
+    database: str | None = Field(default=None, min_length=1)
+    """The database, in the place of the project's. On a server, each database is a project with its own state."""
+    brokers: _SomeNames = Field(default=[], min_length=1)
+    """The brokers of every Kafka table and aggregate."""
+    group_suffix: str = ""
+    """Added to the name of every consumer group, as in `"-staging"`."""
+    sources: Annotated[dict[str, dict[str, Any]], BeforeValidator(_source_overrides)] = Field(default={}, repr=False)
+    """`[targets.NAME.sources.TABLE]` takes any setting of `[sources.TABLE]`, in its place. `false` unsets one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_of_one_source(cls, values: Any) -> Any:
+        for key in (str(each).lower().replace("-", "_") for each in values) if isinstance(values, dict) else ():
+            key = {"groups": "group", **SourceSettings.other_names}.get(key, key)
+            if key in SourceSettings.model_fields.keys() - cls.model_fields.keys():
+                for_all = '; group_suffix = "-staging" renames every group' * (key == "group")
+                raise ValueError(f"{key} is set for each table, under [targets.NAME.sources.TABLE]{for_all}")
+        return values
+
+    @property
+    def name(self) -> str:
+        """Its name in the file, once it is chosen. Empty for ROLLHOUSE_URL."""
+        return self._name
 
 
 class Settings(Section):
@@ -249,25 +328,10 @@ class Settings(Section):
     def _known_zone(cls, zone: str) -> str:
         return known_zone(zone)
 
-    @model_validator(mode="before")
+    @field_validator("sources", mode="before")
     @classmethod
-    def _sources_with_a_database(cls, values: Any) -> Any:
-        """TOML reads `[sources.demo.events]` as a table `events` inside a table `demo`."""
-        if not isinstance(values.get("sources"), dict):
-            return values
-        sources: dict[str, Any] = {}
-        for name, section in values["sources"].items():
-            if isinstance(section, dict) and section:
-                inner = {
-                    key: value
-                    for key, value in section.items()
-                    if isinstance(value, dict) and key.lower() not in SourceSettings.model_fields
-                }
-                if len(inner) == len(section):
-                    sources |= {f"{name}.{table}": value for table, value in inner.items()}
-                    continue
-            sources[name] = section
-        return values | {"sources": sources}
+    def _sources_with_a_database(cls, sections: Any) -> Any:
+        return _by_full_name(sections)
 
     @field_validator("renamed", mode="before")
     @classmethod
@@ -310,10 +374,13 @@ def choose_target(project: Path, name: str | None) -> TargetSettings | None:
         return TargetSettings(url=url) if (url := os.environ.get("ROLLHOUSE_URL")) else None
     if name == "embedded":
         return None
-    targets = read_settings(project).targets
+    settings = read_settings(project)
+    targets = settings.targets
     if name not in targets:
         raise SettingsError(str(UnknownNameError.among("target", name, targets, f"declare [targets.NAME] in {FILE}")))
-    return targets[name]
+    chosen = targets[name].model_copy(update={"database": None} if targets[name].database == settings.database else {})
+    chosen._name = name
+    return chosen
 
 
 def known_zone(zone: str) -> str:

@@ -4,7 +4,7 @@ import difflib
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -38,6 +38,8 @@ class Section(BaseModel):
     """A table in a TOML file. Its keys may be in any letter case, and have hyphens for underscores."""
 
     model_config = ConfigDict(frozen=True)
+    other_names: ClassVar[dict[str, str]] = {}
+    """More keys that are taken, each with the setting that it means."""
 
     @model_validator(mode="before")
     @classmethod
@@ -48,7 +50,7 @@ class Section(BaseModel):
         settings = {}
         for typed, value in values.items():
             key = str(typed)[:100].lower().replace("-", "_")
-            if key not in fields:
+            if (key := cls.other_names.get(key, key)) not in fields:
                 near = difflib.get_close_matches(key, fields, 1)
                 hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(fields)}"
                 raise ValueError(f"there is no setting {typed!r:.100}; {hint}")

@@ -1,5 +1,6 @@
 """`plan` and `apply` for a whole project: its files, the engine's Kafka tables, the plug-in and the running sources."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from rollhouse.errors import ChangeRefusedError, Problem, SchemaError
 from rollhouse.ingest.debezium import notes as debezium_notes
 from rollhouse.ingest.sources import request_log
 from rollhouse.ingest.sources.readers import Sources
+from rollhouse.project import overrides
 from rollhouse.project.project import Project
 from rollhouse.project.schema import Schema
 from rollhouse.project.settings import Settings, TargetSettings
@@ -33,6 +35,7 @@ class Deployment:
         schema = self._project.read_schema(partial(unchanged.definitions_for, target))
         if offline_for and offline_for.cluster:
             other_writers.refuse_final_views(target, settings, schema.pipeline, is_cluster=True)
+        target.refuse_others_objects(schema.pipeline, [each.name for each in schema.functions])
         renames = self._renames(settings, schema)
         last_steps = [
             *TableRenames(target, settings, schema.pipeline, renames).steps(),
@@ -45,11 +48,12 @@ class Deployment:
 
     def apply(self, progress: Progress, *, allow_drop: bool, verify: bool) -> Plan:
         target, journal = self._target, self._target.journal
-        with target.change_lock:
+        with target.change_lock, ExitStack() as stack:
             target.settle()
             settings = self._project.settings
             schema = self._project.read_schema(partial(unchanged.definitions_for, target))
             errors = self._check(schema)
+            stack.enter_context(target.claiming(schema.pipeline, [each.name for each in schema.functions]))
             renames = self._renames(settings, schema)
             renaming = TableRenames(target, settings, schema.pipeline, renames)
             last_steps = [*renaming.steps(), *functions.steps(target, schema.functions)]
@@ -90,6 +94,7 @@ class Deployment:
     def _with_notes(self, plan: Plan, schema: Schema) -> Plan:
         notes = [f"{source.table}: {note}" for source in self._sources.declared(schema) for note in source.notes()]
         notes += self._target.notes_on(schema.pipeline) if plan.steps else []
+        notes += overrides.unmoved(self._project.settings, schema.pipeline.definitions) if plan.steps else []
         notes += debezium_notes.notes(self._project.settings, schema)
         notes += self._project.plugin.notes(self._project.settings)
         found = findings.of_scopes(schema, self._datasets.declared_scopes(schema.pipeline))

@@ -28,8 +28,9 @@ from rollhouse.ingest.writer import Writer
 from rollhouse.monitor.graph import Graph
 from rollhouse.monitor.status import StatusReader
 from rollhouse.monitor.trace import trace
+from rollhouse.project.overrides import settings_for
 from rollhouse.project.project import Origin, Project
-from rollhouse.project.settings import Settings, TargetSettings, read_settings
+from rollhouse.project.settings import Settings, TargetSettings
 from rollhouse.query.client_sql.statements import ClientSql
 from rollhouse.query.datasets import Datasets
 from rollhouse.query.request import read_request
@@ -95,7 +96,7 @@ class Owner:
 
     def refresh(self) -> None:
         """Read `rollhouse.toml` again, and catch up with what other processes have done."""
-        settings = read_settings(self.project.folder)
+        settings = settings_for(self.project.folder, self.project.origin.target)
         self.target.refresh()
         self.target.check_settings(settings)
         self.project.settings = settings

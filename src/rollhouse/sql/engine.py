@@ -136,7 +136,7 @@ class Engine(ABC):
 
     def create_scratch(self, engine: str = "Memory") -> str:
         """Create a temporary database, whose name tells its age. `Memory` keeps no metadata on disk."""
-        name = f"{SCRATCH_PREFIX}{int(time.time()):x}{uuid.uuid4().hex[:12]}"
+        name = f"{SCRATCH_PREFIX}{int(time.time()):x}{uuid.uuid4().hex[:12]}{self.places.suffix}"
         self.execute(f"CREATE DATABASE {name} ENGINE = {engine}")
         return name
 
@@ -144,8 +144,11 @@ class Engine(ABC):
         self.execute(f"DROP DATABASE IF EXISTS {name} SYNC SETTINGS check_table_dependencies = 0")
 
     def scratches(self, *, older_than: float = -1) -> list[str]:
-        found = self.rows(f"SELECT name FROM system.databases WHERE match(name, '^{SCRATCH_PREFIX}[0-9a-f]{{20}}$')")
-        return [name for (name,) in found if older_than < 0 or int(name[-20:-12], 16) < time.time() - older_than]
+        """Return this project's temporary databases. Another project's may hold a batch that it has committed."""
+        pattern = f"^{SCRATCH_PREFIX}[0-9a-f]{{20}}{self.places.suffix}$"
+        found = self.rows(f"SELECT name FROM system.databases WHERE match(name, '{pattern}')")
+        born = {name: int(name.removeprefix(SCRATCH_PREFIX)[:8], 16) for (name,) in found}
+        return [name for name in born if older_than < 0 or born[name] < time.time() - older_than]
 
     @contextmanager
     def scratch(self, engine: str = "Memory") -> Iterator[str]:

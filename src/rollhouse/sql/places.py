@@ -1,8 +1,13 @@
 """`Places`: the names of the databases and tables in which Rollhouse keeps one project's own state."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 
 from rollhouse.sql.quoting import Name
+
+STATE_PREFIX = "rollhouse_state"
+_LONGEST_SUFFIX = 32
 
 
 @dataclass(frozen=True)
@@ -12,10 +17,21 @@ class Places:
     suffix: str = ""
     """What tells a project's names from those of the others on its server."""
 
+    @classmethod
+    def of(cls, database: str) -> "Places":
+        """Return the names for a project that does not have the plain ones.
+
+        >>> Places.of("staging").state, Places.of("my shop").change
+        ('rollhouse_state_staging', 'rollhouse_change_my_shop_21e02318')
+        """
+        word = re.sub(r"\W", "_", database, flags=re.ASCII)[:_LONGEST_SUFFIX]
+        digest = hashlib.sha256(database.encode(errors="surrogateescape")).hexdigest()[:8]
+        return cls(f"_{word}" if word == database else f"_{word}_{digest}")
+
     @property
     def state(self) -> str:
         """The database of a server's journal and leases."""
-        return f"rollhouse_state{self.suffix}"
+        return STATE_PREFIX + self.suffix
 
     @property
     def change(self) -> str:

@@ -13,6 +13,7 @@ from rollhouse.state.values import (
     AnsweredRequest,
     BackfillPosition,
     BegunChange,
+    Claim,
     DdlPosition,
     EarlyEnd,
     Fault,
@@ -57,6 +58,8 @@ class Journal(Storage):
         """The objects that Rollhouse created or adopted. It changes no others."""
         self.functions = Records[str, bool](self, "function", BY_TEXT)
         """The same for the functions of CREATE FUNCTION."""
+        self.claim = Record[Claim](self, "warehouse", "claim")
+        """It keeps other projects on the server from taking the same names meanwhile."""
         self.played = Record[Played](self, "warehouse", "played")
         self.applied = Record[tuple[str, str]](self, "warehouse", "applied", tuple)
         """The fingerprints of the statements that were last applied, and of the definitions that came of them."""

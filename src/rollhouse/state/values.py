@@ -185,6 +185,13 @@ class DdlPosition(NamedTuple):
     """A hash of its subject on each node, which tells afterwards whether it took effect."""
 
 
+class Claim(TypedDict):
+    """What an `apply` is about to create or adopt on a server."""
+
+    objects: list[tuple[str, str]]
+    functions: list[str]
+
+
 class BegunChange(TypedDict):
     """A change whose tables are being filled."""
 

@@ -34,7 +34,11 @@ def open_target(project: Path, settings: Settings, chosen: TargetSettings | None
             password = os.environ.get("ROLLHOUSE_PASSWORD")
             address = Address(chosen.url, password, certificate, chosen.timeout_seconds, chosen.retry_seconds)
             server = stack.enter_context(closing(Server(address, directory / "engine")))
-            shared = stack.enter_context(closing(ServerJournal(server, chosen.lease_seconds)))
+            shared = stack.enter_context(
+                closing(
+                    ServerJournal(server, chosen.lease_seconds, settings.database, may_be_plain=not chosen.database)
+                )
+            )
             if chosen.cluster:
                 target = ClusterTarget(server, shared, chosen.cluster, fsync=settings.fsync)
             else:

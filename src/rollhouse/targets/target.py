@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
@@ -13,6 +13,7 @@ from rollhouse.project.catalog import build_pipeline
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.parser import ParseError
+from rollhouse.sql.places import Places
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.secrets import HIDDEN
 from rollhouse.sql.statement import Statement
@@ -87,16 +88,20 @@ class Target(ABC):
     """Held by whoever retries or removes dead letters."""
 
     def __init__(self, engine: Engine, journal: Journal, committer: Committer, fence: Fence) -> None:
-        self.engine, self.journal, self.places = engine, journal, engine.places
+        self.engine, self.journal = engine, journal
         self._committer, self._fence = committer, fence
         self._pipeline: Pipeline | None = None
         self._batch_stage: Stage | None = None
+
+    @property
+    def places(self) -> Places:
+        return self.engine.places
 
     # What is deployed
 
     @property
     def pipeline(self) -> Pipeline:
-        """Every object in the warehouse, whoever created it. It is the same object until the schema may differ."""
+        """Every object in the warehouse, except those of other projects. It is the same object until the schema may differ."""
         if (pipeline := self._pipeline) is None:
             with self._fence.thread_lock:
                 pipeline = self._pipeline = self._pipeline or self._read_pipeline()
@@ -233,6 +238,18 @@ class Target(ABC):
                 f"{FILE}: timezone is {settings.timezone}, but this warehouse's days are in {self.engine.timezone}; "
                 "set it back, or load the data into a new warehouse"
             )
+
+    # Other projects
+
+    def refuse_others_objects(self, wanted: Pipeline, functions: Collection[str] = ()) -> None:  # noqa: B027
+        """Raise ChangeRefusedError if `wanted` declares, reads the inserts of, or writes what another project owns."""
+
+    def refuse_writes_to_others(self, tables: Collection[Name]) -> None:  # noqa: B027
+        """Raise ChangeRefusedError if another project owns one of `tables`."""
+
+    def claiming(self, wanted: Pipeline, functions: Collection[str]) -> AbstractContextManager[None]:
+        """Do as `refuse_others_objects`, and keep other projects from the names while the caller deploys them."""
+        return nullcontext()
 
     # Other writers
 

@@ -37,9 +37,10 @@ def run(target: Target, settings: Settings, query: str, format: str, options: Ma
     engine, database = target.engine, settings.database
     if engine.local.is_read_only(query):
         return engine.output_for_user(query, format, _existing(target, database), options)
+    statements = read_effects(engine.parser, query, database)
+    target.refuse_writes_to_others({each.table for group in statements for each in group})
     if _existing(target, database) != database:
         engine.execute(f"CREATE DATABASE IF NOT EXISTS {quote(database)}")
-    statements = read_effects(engine.parser, query, database)
     with target.between_batches(changes_schema=True, to_repair=True):
         first = next((each for each in statements[0] if each.action is Action.INSERT), None) if statements else None
         if first and (behind := table_for_inserts(target.pipeline, first.table)) != first.table:

@@ -65,6 +65,7 @@ def notes_on(subscription: Subscription) -> list[str]:
         for name in subscription.settings
         if name not in used
     ]
+    notes += subscription.notes
     return notes + ["the Kafka engine's arguments after the format have no effect"] * subscription.has_more_arguments
 
 

@@ -18,6 +18,7 @@ from rollhouse.ingest.formats.base import Chunk
 from rollhouse.ingest.sources.http import KeyReusedError, Request
 from rollhouse.project.settings import TargetSettings
 from rollhouse.reports import PartitionLag
+from rollhouse.sql.places import Places
 from rollhouse.sql.quoting import Name
 from rollhouse.state.journal import FORMAT_VERSION, refuse_newer
 from rollhouse.state.values import LogPosition
@@ -49,8 +50,9 @@ class LogFullError(WarehouseError):
 
 
 def log_path(project: Path, target: TargetSettings | None) -> Path:
-    """The name has a server's address, so that no request reaches another warehouse than it was sent to."""
+    """The name has a server's address and database, so that no request reaches another warehouse."""
     place = quote(urlsplit(target.url).netloc.rpartition("@")[2].lower(), safe="") if target else "embedded"
+    place += Places.of(target.database).suffix if target and target.database else ""
     return project / ".rollhouse" / "requests" / f"{place}.db"
 
 

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from rollhouse.errors import EngineError, RollhouseError, WarehouseError
 from rollhouse.retry import attempts, retry
@@ -25,6 +26,24 @@ class LeaseLostError(WarehouseError):
     pass
 
 
+class Sight(NamedTuple):
+    table: str
+    """The name of the lease's table."""
+    is_wanted: bool
+    """Whether another process waits for it."""
+    now: float
+    """By the server's clock."""
+
+
+def look(engine: Server, database: str, lease: str) -> Sight:
+    for _ in attempts(engine.retry_seconds):  # A table may be missed while it is being renamed.
+        rows = engine.rows(f"SELECT name, toFloat64(now64()) FROM system.tables WHERE database = '{database}'")
+        names = [name for name, _ in rows]
+        if len(found := [name for name in names if name.startswith(f"{lease}-")]) == 1:
+            return Sight(found[0], f"wanted_{lease}" in names, rows[0][1])
+    raise WarehouseError(f"{database} has no table {lease}-..., or several; restore it from a backup")
+
+
 class Lease:
     """One process's handle on a lease. For one thread at a time; see `LeaseLock` for more."""
 
@@ -36,8 +55,6 @@ class Lease:
         self._renaming = threading.Lock()
         self._renewed = self._clock = 0.0
         self._closed = threading.Event()
-        self._database = engine.places.state
-        self._wanted = Name(self._database, f"wanted_{name}")
         self.value = ""
         self.was_taken = False
         """Whether the last `acquire` replaced a holder."""
@@ -52,15 +69,9 @@ class Lease:
 
     def look(self) -> tuple[str, bool]:
         """Return the lease's table name, and whether another process waits for it."""
-        for _ in attempts(self._engine.retry_seconds):  # A table may be missed while it is being renamed.
-            rows = self._engine.rows(
-                f"SELECT name, toFloat64(now64()) FROM system.tables WHERE database = '{self._database}'"
-            )
-            names = [name for name, _ in rows]
-            if len(found := [name for name in names if name.startswith(f"{self._name}-")]) == 1:
-                self._clock = rows[0][1] - time.monotonic()
-                return found[0], self._wanted.table in names
-        raise WarehouseError(f"{self._database} has no table {self._name}-..., or several; restore it from a backup")
+        table, is_wanted, now = look(self._engine, self._database, self._name)
+        self._clock = now - time.monotonic()
+        return table, is_wanted
 
     def acquire(self, blocking: bool = True) -> bool:
         has_waited = has_yielded = False
@@ -102,6 +113,14 @@ class Lease:
     @property
     def is_held(self) -> bool:
         return bool(self._table)
+
+    @property
+    def _database(self) -> str:
+        return self._engine.places.state
+
+    @property
+    def _wanted(self) -> Name:
+        return Name(self._database, f"wanted_{self._name}")
 
     @property
     def _now(self) -> int:

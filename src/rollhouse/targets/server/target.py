@@ -1,11 +1,12 @@
 """The server target: one ClickHouse server, which several workers and other clients share."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from rollhouse.errors import ChangeRefusedError, EngineError, RollhouseError, SettingsError
+from rollhouse.errors import ChangeRefusedError, EngineError, RollhouseError
 from rollhouse.model.pipeline import FEEDER_PREFIX, Pipeline
 from rollhouse.project.catalog import build_pipeline, read_catalog, read_definitions
 from rollhouse.project.kafka_tables import as_null_table
@@ -22,6 +23,7 @@ from rollhouse.targets.server.commit import ServerCommitter
 from rollhouse.targets.server.engine import REFUSALS, Server
 from rollhouse.targets.server.journal import ServerJournal
 from rollhouse.targets.server.lease import LeaseLostError
+from rollhouse.targets.server.neighbours import Neighbours
 from rollhouse.targets.server.sharding import collapse, local_name
 from rollhouse.targets.target import Fence, Target
 
@@ -42,7 +44,7 @@ class ServerTarget(Target):
         self.change_lock, self.dead_letter_lock = journal.change_lock, journal.dead_letter_lock
         self.has_atomic_populate = engine.version >= ATOMIC_POPULATE
         self.views_fill_materialized = engine.version >= VIEWS_FILL_MATERIALIZED
-        self._server = engine
+        self._server, self._journal, self._neighbours = engine, journal, Neighbours(engine)
         self._retry_seconds = engine.retry_seconds
         self._schema_version: object = None
 
@@ -71,10 +73,40 @@ class ServerTarget(Target):
     def check_settings(self, settings: Settings) -> None:
         if "timezone" in settings.model_fields_set:
             super().check_settings(settings)
-        if (first := self.journal.database.get()) not in (None, settings.database):
-            raise SettingsError(
-                f"this server belongs to the project with database = {first!r}; a server takes one project"
-            )
+        if self.journal.exists:
+            self._journal.refuse_other_project(settings.database)
+        elif self._journal.project != settings.database:
+            self._journal.project = settings.database
+            self.refresh()
+
+    def refuse_others_objects(self, wanted: Pipeline, functions: Collection[str] = ()) -> None:
+        ends = (name for view in wanted.views.values() for name in (view.source, view.destination))
+        self._neighbours.refuse(
+            {*wanted.definitions, *ends} - self.journal.managed.all(),
+            set(functions) - self.journal.functions.all().keys(),
+            "leave it to that project, or give this one its own under another name. A name without a database is in "
+            f'this project\'s, "{self._journal.project}"',
+        )
+
+    def refuse_writes_to_others(self, tables: Collection[Name]) -> None:
+        if foreign := set(tables) - self.journal.managed.all():
+            self._neighbours.refuse(foreign, (), "send the statement from that project")
+
+    @contextmanager
+    def claiming(self, wanted: Pipeline, functions: Collection[str]) -> Iterator[None]:
+        """Each project records its claim before it reads the others', so of two at once at least one is refused."""
+        journal = self.journal
+        objects = sorted(wanted.definitions.keys() - journal.managed.all())
+        new_functions = sorted(set(functions) - journal.functions.all().keys())
+        try:
+            if objects or new_functions:
+                self.commit([journal.claim.set({"objects": list(objects), "functions": new_functions})])
+            self.refuse_others_objects(wanted, functions)
+            yield
+        finally:
+            if journal.claim.get():
+                with suppress(RollhouseError):  # The next `apply` removes it.
+                    journal.commit([journal.claim.remove()])
 
     def may_write(self) -> bool:
         """Say no if Rollhouse has never written to the server, so that looking at one leaves nothing behind."""
@@ -132,6 +164,7 @@ class ServerTarget(Target):
         return statement
 
     def refuse_unless_ready(self, wanted: Pipeline, ddl: Sequence[Ddl]) -> None:
+        self.refuse_others_objects(wanted)
         has_dictionaries = wanted.dictionaries or self.journal.managed.all().intersection(self.pipeline.dictionaries)
         if has_dictionaries and (lacking := self._server.lacking_privileges(_FOR_DICTIONARIES)):
             raise ChangeRefusedError(
@@ -140,9 +173,20 @@ class ServerTarget(Target):
             )
 
     def notes_on(self, wanted: Pipeline) -> list[str]:
+        notes, managed, database = [], self.journal.managed.all(), self._journal.project
         if wanted.as_written and not self.spans_nodes():
-            return ["the target has no `cluster`, so new tables are not replicated and ON CLUSTER has no effect"]
-        return []
+            notes.append("the target has no `cluster`, so new tables are not replicated and ON CLUSTER has no effect")
+        if managed and managed.isdisjoint(wanted.definitions):
+            notes.append(
+                f'the files declare nothing that the project with database = "{database}" has on this server; if they '
+                "are another project, give it a `database` of its own"
+            )
+        elif not managed and (others := self._neighbours.databases()):
+            notes.append(
+                f'the project with database = "{database}" is new on this server, and shares no rows or checkpoints '
+                f"with {', '.join(others)}"
+            )
+        return notes
 
     def spans_nodes(self, tables: Iterable[Name] = ()) -> bool:
         return any(table in self.pipeline.replicated for table in tables)
@@ -164,12 +208,13 @@ class ServerTarget(Target):
                 declared[name] = _as_declared(each)
         stored = {name: definitions[homes.get(name, name)] for name in declared if name in definitions}
         replicated = frozenset(name for name, each in stored.items() if each.engine.startswith(_REPLICATED))
-        return replace(
-            build_pipeline(declared), inner_tables=homes, replicated=replicated.difference(sharded), sharded=sharded
-        )
+        own = self._neighbours.hidden_from(build_pipeline(declared), self.journal.managed.all())
+        sharded = {name: each for name, each in sharded.items() if name in own.definitions}
+        replicated = replicated.intersection(own.definitions).difference(sharded)
+        return replace(own, inner_tables=homes, replicated=replicated, sharded=sharded)
 
     def _catch_up(self) -> None:
-        if (version := self.journal.refresh()) != self._schema_version:
+        if (version := (self.journal.refresh(), self.places)) != self._schema_version:
             self.forget_schema()
             self._schema_version = version
 
