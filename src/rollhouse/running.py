@@ -68,7 +68,7 @@ class RunningWarehouse(Warehouse):
                 closing(http.Requests(owner.writer, owner.target.journal, owner.faults))
             )
             parts = owner.request_log, self.settings, owner.writer, owner.target.journal, owner.faults
-            self._logged = stack.enter_context(closing(LoggedRequests(*parts)))
+            self._logged = stack.enter_context(closing(LoggedRequests(*parts, self._present_name)))
             arguments = owner.target, owner.project, self._stop
             verifier = threading.Thread(target=verify_on_schedule, args=arguments, name="rollhouse-verify")
             verifier.start()
@@ -115,7 +115,10 @@ class RunningWarehouse(Warehouse):
         return http.split_body(self._owner.target.engine.local, matcher, format, body, encoding)
 
     def table_for_inserts(self, name: Name) -> Name:
-        return table_for_inserts(self._owner.target.pipeline, name)
+        return table_for_inserts(self._owner.target.pipeline, self._present_name(name))
+
+    def _present_name(self, name: Name) -> Name:
+        return self._owner.project.present_name(name, self._owner.target.pipeline)
 
     def writable_rows(self, table: Name, caller: Caller) -> str:
         """Return the condition that the caller's rows have to meet. Empty if there is none."""

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from rollhouse.errors import SettingsError
+from rollhouse.project import placeholders
 from rollhouse.project.settings import (
     FILE,
     AggregateSettings,
@@ -18,7 +18,7 @@ from rollhouse.project.settings import (
 )
 from rollhouse.sql.quoting import Name
 
-BROKERS, TOPICS, GROUP = "kafka_broker_list", "kafka_topic_list", "kafka_group_name"
+BROKERS, TOPICS, GROUP = _READING = "kafka_broker_list", "kafka_topic_list", "kafka_group_name"
 
 
 class _ForTarget(Settings):
@@ -44,12 +44,10 @@ def kafka_overrides(settings: Settings, table: Name, declared: Mapping[str, str]
     found = _overrides(settings, table, declared)
     if isinstance(settings, _ForTarget) and not os.environ.get("ROLLHOUSE_KAFKA_BROKERS"):
         chosen, order = settings.chosen, list(settings.targets)
-        # The target that was there first goes on working, and so does one that says nothing of its own.
-        earlier = [
-            name for name in _rivals(settings, table, declared) if order.index(name) < order.index(settings.target_name)
-        ]
-        if earlier and (chosen.database or chosen.brokers or chosen.group_suffix or chosen.sources):
-            raise SettingsError(f"{FILE}: {table}: {_describe_rival(settings, earlier[0])}")
+        # A target that overrides nothing goes on working. Of two that do, so does the one that is declared first.
+        for name in _rivals(settings, table, declared) if _has_overrides(chosen) else ():
+            if order.index(name) < order.index(settings.target_name) or not _has_overrides(settings.targets[name]):
+                raise SettingsError(f"{FILE}: {table}: {_describe_rival(settings, name)}")
     return found
 
 
@@ -67,21 +65,30 @@ def _rivals(settings: Settings, table: Name, declared: Mapping[str, str]) -> Ite
         return
     own = {**declared, **_overrides(settings, table, declared)}
     for name, target in settings.targets.items():
-        if target.placeholders != settings.chosen.placeholders or _place(settings, target) == _place(settings):
+        if _warehouse(settings.written, target) == _warehouse(settings.written, settings.chosen):
             continue
         try:
             other = _merged(settings.written, name)
         except SettingsError:
             continue
+        if _may_be_filled_otherwise(settings, other, " ".join(declared.get(key, "") for key in _READING)):
+            continue
         twin = Name(other.database, table.table) if table.database == settings.database else table
         theirs = {**declared, **_overrides(other, twin, declared)}
-        if all(_listed(own.get(key, "")) & _listed(theirs.get(key, "")) for key in (BROKERS, TOPICS, GROUP)):
+        if all(_listed(own.get(key, "")) & _listed(theirs.get(key, "")) for key in _READING):
             yield name
+
+
+def _may_be_filled_otherwise(own: Settings, other: Settings, text: str) -> bool:
+    """Tell whether `text`, from the SQL, may have come of a placeholder to which `other` gives another value."""
+    differing = {key: each for key, each in own.placeholders.items() if other.placeholders.get(key) != each}
+    return any(placeholders.fill(key, differing) in text for key in differing)
 
 
 def _describe_rival(settings: Settings, rival: str) -> str:
     assert isinstance(settings, _ForTarget)
-    rival, name = sorted([rival, settings.target_name], key=list(settings.targets).index)
+    targets = settings.targets
+    rival, name = sorted([rival, settings.target_name], key=lambda n: (_has_overrides(targets[n]), [*targets].index(n)))
     return (
         f"the targets {rival} and {name} read its topic in one consumer group, so each would get only some of the "
         f'messages; set group_suffix = "-{name}" under [targets.{name}], or give it other brokers or topics'
@@ -120,10 +127,25 @@ def _overrides(settings: Settings, table: Name, declared: Mapping[str, str]) -> 
     return {key: value for key, value in found.items() if value}
 
 
-def _place(settings: _ForTarget, target: TargetSettings | None = None) -> tuple[str, str]:
+def _warehouse(written: Settings, target: TargetSettings) -> tuple[str, str]:
     """Return what tells one warehouse from another. Two targets may be two logins to the same."""
-    target = target or settings.chosen
-    return urlsplit(target.url).netloc.rpartition("@")[2].lower(), target.database or settings.written.database
+    return target.server, target.database or written.database
+
+
+def _has_overrides(target: TargetSettings) -> bool:
+    return bool(target.database or target.brokers or target.group_suffix or target.sources)
+
+
+def _refuse_one_warehouse_for_two(written: Settings, name: str) -> None:
+    """Refuse two targets whose events differ, and would end up in the same tables."""
+    own = written.targets[name]
+    for other_name, other in written.targets.items():
+        differing = [key for key in ("brokers", "group_suffix", "sources") if getattr(own, key) != getattr(other, key)]
+        if differing and _warehouse(written, own) == _warehouse(written, other):
+            raise SettingsError(
+                f"{FILE}: the targets {name} and {other_name} have the same server and database, and differ in "
+                f"{differing[0]}, so their events would be mixed; give one of them a `database` of its own"
+            )
 
 
 def _listed(text: str) -> set[str]:
@@ -153,6 +175,7 @@ def _merged(written: Settings, name: str) -> Settings:
         return written
     if not (chosen := written.targets.get(name)):
         raise SettingsError(f"{FILE}: the target {name} is in use, and is no longer declared")
+    _refuse_one_warehouse_for_two(written, name)
     moved = written.model_copy(update={"database": chosen.database or written.database})
     sources, texts = dict(written.sources), {moved.name(text): text for text in written.sources}
     for text, values in chosen.sources.items():

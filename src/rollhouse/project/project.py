@@ -69,10 +69,14 @@ class Project:
 
     def resolve(self, text: str, pipeline: Pipeline) -> Name:
         """Return the object that a user means by `text`. A name in `pipeline` wins over an alias of the plug-in."""
-        name = self.settings.name(text)
+        name = self.present_name(self.settings.name(text), pipeline)
         if name in pipeline.definitions:
             return table_for_inserts(pipeline, name)
         return self.plugin.table_for(self.settings, text) or name
+
+    def present_name(self, name: Name, pipeline: Pipeline) -> Name:
+        """Return the new name of a table that `renamed_tables` has renamed in `pipeline`, or else `name`."""
+        return next((each for each in (name, *self.settings.later_names(name)) if each in pipeline.tables), name)
 
     def is_reserved(self, name: Name) -> bool:
         """Tell whether only Rollhouse writes to the object."""

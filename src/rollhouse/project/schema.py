@@ -174,6 +174,25 @@ def _check_settings(schema: Schema, settings: Settings) -> None:
         table = schema.pipeline.tables.get(settings.name(text))
         if unknown := [name for name in columns if table is None or name not in table.columns]:
             raise SettingsError(f"{FILE}: renamed.{text}: there is no column {unknown[0]!r}; write new = 'old'")
+    _check_renamed_tables(schema, settings)
+
+
+def _check_renamed_tables(schema: Schema, settings: Settings) -> None:
+    """An old name cannot take events for another table, so each entry is either still to do or done."""
+    olds = list(map(settings.name, settings.renamed_tables.values()))
+    for text, old in zip(settings.renamed_tables, olds, strict=True):
+        new, start = settings.later_names(old)[-1], f"{FILE}: renamed_tables.{text}"
+        if olds.count(old) > 1:
+            raise SettingsError(f"{start}: {old} has two new names")
+        if new in olds:
+            raise SettingsError(f"{start}: the names go round in a circle; use EXCHANGE TABLES in a migration")
+        if new not in schema.migrations.objects:
+            raise SettingsError(f"{start}: no file declares {new}; write new = 'old', and rename it in the SQL too")
+        if old in schema.pipeline.tables or old in schema.pipeline.views:
+            raise SettingsError(
+                f"{start}: {old} is still declared. To use the name again, apply the rename without it, and then "
+                "remove this entry"
+            )
 
 
 def _columns_of(engine: Engine, name: Name, declared: Mapping[Name, Statement]) -> Statement | None:

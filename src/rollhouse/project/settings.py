@@ -6,6 +6,7 @@ import zoneinfo
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationError, field_validator, model_validator
 
@@ -287,6 +288,11 @@ class TargetSettings(Section):
         """Its name in the file, once it is chosen. Empty for ROLLHOUSE_URL."""
         return self._name
 
+    @property
+    def server(self) -> str:
+        """The host and port of `url`."""
+        return urlsplit(self.url).netloc.rpartition("@")[2].lower()
+
 
 class Settings(Section):
     """The settings of a project."""
@@ -311,6 +317,8 @@ class Settings(Section):
     """How far back a scheduled verification compares."""
     renamed: dict[str, dict[str, str]] = {}
     """For each table, its renamed columns, as `new = "old"`."""
+    renamed_tables: dict[str, _Filled] = {}
+    """Renamed tables and views, as `new = "old"`. Each keeps its rows, checkpoints, keys and history."""
     http: HttpSettings = HttpSettings()
     queries: QuerySettings = QuerySettings()
     alerts: AlertSettings = AlertSettings()
@@ -342,12 +350,31 @@ class Settings(Section):
             found |= {f"{name}.{table}": value for table, value in section.items()} if is_database else {name: section}
         return found if isinstance(tables, dict) else tables
 
+    @field_validator("renamed_tables", mode="before")
+    @classmethod
+    def _renamed_tables_with_a_database(cls, tables: Any) -> Any:
+        found: dict[str, Any] = {}
+        for name, old in tables.items() if isinstance(tables, dict) else ():
+            found |= {f"{name}.{table}": each for table, each in old.items()} if isinstance(old, dict) else {name: old}
+        return found if isinstance(tables, dict) else tables
+
     def name(self, text: str) -> Name:
         return Name.parse(text, self.database)
 
+    def later_names(self, name: Name) -> list[Name]:
+        """Return the names that `renamed_tables` gives an object, one after the other."""
+        new_names, found = {self.name(old): self.name(new) for new, old in self.renamed_tables.items()}, []
+        while name in new_names:
+            found.append(name := new_names.pop(name))
+        return found
+
     def source(self, table: Name) -> SourceSettings:
-        """Return the settings for a table's events. An `[[aggregates]]` entry implies `unique` and `batch_size`."""
-        source = next((v for k, v in self.sources.items() if self.name(k) == table), _DEFAULT_SOURCE)
+        """Return the settings for a table's events. An `[[aggregates]]` entry implies `unique` and `batch_size`.
+
+        Until `apply` has renamed a table, it takes events under its old name, with the settings of its new one.
+        """
+        names = table, *self.later_names(table)
+        source = next((v for n in names for k, v in self.sources.items() if self.name(k) == n), _DEFAULT_SOURCE)
         if aggregate := self.aggregate(table):
             key = ["tenant_id", "aggregate_id", "version"]
             unique = Unique.model_construct(key=key, within=aggregate.deduplication_window)

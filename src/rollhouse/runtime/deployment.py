@@ -1,12 +1,13 @@
 """`plan` and `apply` for a whole project: its files, the engine's Kafka tables, the plug-in and the running sources."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
 from rollhouse.change.apply import applier, functions, kafka_engine, other_writers
 from rollhouse.change.apply.table_renames import TableRenames
-from rollhouse.change.plan import planner, unchanged
+from rollhouse.change.plan import planner, renamed_tables, unchanged
 from rollhouse.change.plan.renames import Renames, plan_renames
 from rollhouse.check import accepted, findings
 from rollhouse.errors import ChangeRefusedError, Problem, SchemaError
@@ -43,7 +44,8 @@ class Deployment:
         ]
         change = planner.plan_change(target, renames.settings, renames.interim)
         plan = applier.show(target, renames.settings, change, offline_dialect(target, offline_for))
-        plan = replace(plan, steps=(*plan.steps, *last_steps), notes=(*plan.notes, *renames.notes))
+        notes = *plan.notes, *renames.notes, *self._doubts(renames)
+        plan = replace(plan, steps=(*plan.steps, *last_steps), notes=notes)
         return self._with_notes(kafka_engine.with_steps(target, settings, schema, plan), schema)
 
     def apply(self, progress: Progress, *, allow_drop: bool, verify: bool) -> Plan:
@@ -57,8 +59,9 @@ class Deployment:
             renames = self._renames(settings, schema)
             renaming = TableRenames(target, settings, schema.pipeline, renames)
             last_steps = [*renaming.steps(), *functions.steps(target, schema.functions)]
+            doubts = self._doubts(renames)
             target.commit([journal.timezone.set(target.engine.timezone), journal.database.set(settings.database)])
-            with kafka_engine.stopped(target, settings, schema, renames) as steps:
+            with _explaining_refusal(doubts), kafka_engine.stopped(target, settings, schema, renames) as steps:
                 done = applier.apply(
                     target,
                     renames.settings,
@@ -73,8 +76,16 @@ class Deployment:
             unchanged.remember(target, schema)
             self._project.plugin.after_apply(settings)
             self._sources.follow(schema)
-        done = replace(done, steps=(*done.steps, *last_steps, *steps), notes=(*map(str, errors), *renames.notes))
-        return self._with_notes(done, schema)
+        notes = *map(str, errors), *renames.notes, *doubts
+        return self._with_notes(replace(done, steps=(*done.steps, *last_steps, *steps), notes=notes), schema)
+
+    def _doubts(self, renames: Renames) -> list[str]:
+        """Return the signs that the files may not mean what they would do to this warehouse."""
+        target = self._target
+        return [
+            *target.notes_on_others(renames.interim),
+            *renamed_tables.suggestions(target, self._project.settings, renames.interim),
+        ]
 
     def _check(self, schema: Schema) -> list[Problem]:
         """Raise SchemaError for the errors that `check` finds, or only return them if the schema is deployed already.
@@ -105,12 +116,13 @@ class Deployment:
         return replace(plan, steps=tuple(steps), notes=(*plan.notes, *notes))
 
     def _renames(self, settings: Settings, schema: Schema) -> Renames:
-        """Events keep the names that they were sent with, so none may be left waiting for a rename."""
+        """Events keep the names that they were sent with, so none may wait for a rename that has no setting."""
         renames, project = plan_renames(self._target, settings, schema), self._project
         columns = {
             table: {a: b for a, b in each.items() if b} for table, each in renames.interim.renamed_columns.items()
         }
-        if tables := {*renames.former_names.values(), *(table for table, each in columns.items() if each)}:
+        moved = (old for old in renames.former_names.values() if not settings.later_names(old))
+        if tables := {*moved, *(table for table, each in columns.items() if each)}:
             for table, lag in request_log.lags(request_log.log_path(project.folder, project.origin.target)).items():
                 is_taken = self._sources.is_running and not self._target.journal.paused_sources.has(table)
                 if table in tables and lag.events and not is_taken:
@@ -124,6 +136,16 @@ class Deployment:
                     f"{table}: for events that keep the old names, set fields = {{ {', '.join(lost)} }}"
                 )
         return renames
+
+
+@contextmanager
+def _explaining_refusal(doubts: Sequence[str]) -> Iterator[None]:
+    """Add `doubts` to a refusal, since its own advice may be --allow-drop."""
+    try:
+        yield
+    except ChangeRefusedError as error:
+        error.args = ("\n".join([str(error), *doubts]),)
+        raise
 
 
 def _explain(finding: Finding) -> str:

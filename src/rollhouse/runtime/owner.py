@@ -197,7 +197,7 @@ class Owner:
         self.target.maintain()
         self._plugin.maintain(self._settings)
         if self.target.is_shared:
-            self.sources.follow()  # Another process may have paused one.
+            self.sources.catch_up()
         if any(name.database == self.target.places.replaced for name in self.target.pipeline.tables):
             replaced_tables.drop_expired(self.target, self._settings.keep_replaced_days)
 

@@ -179,6 +179,10 @@ class Journal(Storage):
                         cleared.append(records.remove(key))
                     if new := new_names.get(table):
                         moved.append(records.set(_with_table(key, new), value))
+        for key, answer in self.requests.all().items():
+            if (new_key := renamed_request_key(key, new_names)) != key:
+                cleared.append(self.requests.remove(key))
+                moved.append(self.requests.set(new_key, answer))
         return list({(mark.kind, mark.key): mark for mark in (*cleared, *moved)}.values())
 
     def without_files(self, table: Name) -> list[Mark]:
@@ -186,6 +190,19 @@ class Journal(Storage):
         kinds: list[Records[tuple[Name, str], Any]] = [self.files, self.taken_files, self.seen_files]
         marks = [each.remove(key) for each in kinds for key in each.all() if str(key[0]) == str(table)]
         return [*marks, self.file_ledgers.remove(table)]
+
+
+def request_key(table: Name, claims: Mapping[str, str], key: str) -> str:
+    """Return the key in `requests` of an Idempotency-Key, which counts for one table and sender."""
+    return json.dumps([str(table), claims, key])
+
+
+def renamed_request_key(key: str, new_names: Mapping[Name, Name]) -> str:
+    """Return the key in `requests` that the same request has once the tables are renamed."""
+    for old, new in new_names.items():
+        if key.startswith(start := f"[{json.dumps(str(old))}, "):
+            return f"[{json.dumps(str(new))}, {key.removeprefix(start)}"
+    return key
 
 
 def _with_table(key: Any, table: Name) -> Any:

@@ -101,7 +101,7 @@ class Target(ABC):
 
     @property
     def pipeline(self) -> Pipeline:
-        """Every object in the warehouse, except those of other projects. It is the same object until the schema may differ."""
+        """Every object in the warehouse, except other projects'. It is the same object until the schema may differ."""
         if (pipeline := self._pipeline) is None:
             with self._fence.thread_lock:
                 pipeline = self._pipeline = self._pipeline or self._read_pipeline()
@@ -243,6 +243,10 @@ class Target(ABC):
 
     def refuse_others_objects(self, wanted: Pipeline, functions: Collection[str] = ()) -> None:  # noqa: B027
         """Raise ChangeRefusedError if `wanted` declares, reads the inserts of, or writes what another project owns."""
+
+    def notes_on_others(self, wanted: Pipeline) -> list[str]:
+        """Return what a plan should say if `wanted` may be meant for another project's place, or its own."""
+        return []
 
     def refuse_writes_to_others(self, tables: Collection[Name]) -> None:  # noqa: B027
         """Raise ChangeRefusedError if another project owns one of `tables`."""

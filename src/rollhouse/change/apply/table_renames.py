@@ -92,6 +92,7 @@ class TableRenames:
     def _refuse_inexact(self) -> None:
         target, wanted, old_names = self.target, self.wanted, self._new_names.keys()
         deployed, managed, first = target.deployed(), target.journal.managed.all(), min(old_names)
+        paused = target.paused_views()
         again = [wanted.definitions[name] for name in self._made_again]
         fed = {
             *self.renames.former_names,
@@ -105,7 +106,7 @@ class TableRenames:
                 for name in wanted.below(target.written_by_others(self.settings))
                 if name in fed
             ),
-            *(f"{declared_name(n)} is paused" for n, each in target.paused_views().items() if needs(each) & old_names),
+            *(f"{declared_name(n)} is paused" for n, each in paused.items() if {n, *needs(each)} & old_names),
             *(
                 f"{name}, which Rollhouse does not manage, names it"
                 for name, each in deployed.definitions.items()

@@ -1,4 +1,4 @@
-"""Deciding which renames of the migrations this warehouse has yet to get.
+"""Deciding which renames, of the migrations and of the settings, this warehouse has yet to get.
 
 A change with renamed tables has two parts. First all else is applied, with each such table under its old name. Then one
 commit renames them.
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from rollhouse.change.plan import renamed_tables
 from rollhouse.change.plan.differences import is_same
 from rollhouse.change.plan.played import Played
 from rollhouse.errors import ChangeRefusedError
@@ -58,6 +59,7 @@ def plan_renames(target: Target, settings: Settings, schema: Schema) -> Renames:
             f"a migration renames {foreign[0]}, which was not made by Rollhouse; first apply the files without it"
         )
     waiting = {each.id for name in former for each in played.pending(tables[name].renamings)}
+    former |= renamed_tables.former_names(target, settings, wanted, former)
     columns = {
         before.name: _former_columns(declared, before, wanted.definitions[name], played)
         for name, declared in tables.items()

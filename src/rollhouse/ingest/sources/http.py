@@ -1,7 +1,6 @@
 """Events that are sent over HTTP. Requests that arrive together share one commit."""
 
 import io
-import json
 import threading
 from bisect import bisect_right
 from collections import defaultdict
@@ -20,7 +19,7 @@ from rollhouse.ingest.sources.reporting import Faults, SourceLogger
 from rollhouse.ingest.writer import OvertakenError, Writer
 from rollhouse.sql.engine import LocalEngine
 from rollhouse.sql.quoting import Name
-from rollhouse.state.journal import Journal
+from rollhouse.state.journal import Journal, request_key
 from rollhouse.state.records import Mark
 from rollhouse.text_encoding import encoding_of, encoding_sample
 
@@ -54,7 +53,7 @@ class Request:
             chunks = [replace(chunk, layout=replace(chunk.layout, within=within)) for chunk in chunks]
         if key is None:
             return cls(table, chunks)
-        return cls(table, chunks, json.dumps([str(table), claims, key]), sha256(body).hexdigest())
+        return cls(table, chunks, request_key(table, claims, key), sha256(body).hexdigest())
 
     @property
     def layout(self) -> Layout:

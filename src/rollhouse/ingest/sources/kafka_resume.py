@@ -83,7 +83,22 @@ class Resumption:
         if checkpoint.topic_ids.get(topic) != id:
             self._commit(*checkpoint.adopt(self._journal, self._table, topic, id))
         self._skip_deleted({each: (starts()[each], low) for each, (low, _) in logs.items() if starts()[each] < low})
+        if self._target.is_shared and self._table in self._target.pipeline.tables:
+            self._record_starts([each for each in existing if each not in checkpoint.next], from_group)
         return starts()
+
+    def _record_starts(self, unread: list[TopicAndPartition], from_group: Offsets) -> None:
+        """Give each partition a checkpoint, also those that the group has given to other members.
+
+        One of them may read for another warehouse. What it takes is then lag here, and is read once it has left.
+        """
+        offsets = dict(from_group)
+        if not self._subscription.ignores_group_offsets:
+            offsets = self._client.group_offsets(unread) | offsets
+        logs = {each: self._client.watermarks(each) for each in unread}
+        starts = {each: offsets.get(each, low) for each, (low, _) in logs.items()}
+        if starts := {each: at for each, at in starts.items() if at <= logs[each][1]}:
+            self._commit(*self.checkpoint.advance(self._journal, self._table, starts))
 
     def _start_over(self, topic: str, id: TopicId, partitions: list[TopicAndPartition], message: str) -> None:
         """Move every partition of a new topic to offset 0, if the settings allow that."""

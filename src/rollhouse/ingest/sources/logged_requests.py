@@ -7,6 +7,7 @@ the next batch is taken, so after a crash the position says which of those that 
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from rollhouse.ingest.writer import OvertakenError, Writer
 from rollhouse.project.settings import Settings
 from rollhouse.retry import waits
 from rollhouse.sql.quoting import Name
-from rollhouse.state.journal import Journal
+from rollhouse.state.journal import Journal, renamed_request_key
 
 log = logging.getLogger("rollhouse")
 
@@ -33,7 +34,17 @@ _LAST_COMMITS = 1.0
 class LoggedRequests:
     """One thread appends to the log, with one fsync for all that waited. Each table has a thread that commits."""
 
-    def __init__(self, path: Path, settings: Settings, writer: Writer, journal: Journal, faults: Faults) -> None:
+    def __init__(
+        self,
+        path: Path,
+        settings: Settings,
+        writer: Writer,
+        journal: Journal,
+        faults: Faults,
+        present_name: Callable[[Name], Name],
+    ) -> None:
+        """`present_name` follows a table that has been renamed since a request was logged for it."""
+        self._present_name = present_name
         self._path, self._settings, self._writer, self._journal, self._faults = path, settings, writer, journal, faults
         self._log: RequestLog | None = None
         self._lock = threading.Lock()
@@ -146,8 +157,10 @@ class LoggedRequests:
             waiting.remove(table, before)
         if not (found := waiting.oldest(table)):
             return False
-        fresh, digests = [], dict[str, str]()
+        fresh, digests, present = [], dict[str, str](), self._present_name(table)
         for each in found[0]:
+            if each.key and present != table:
+                each.key = renamed_request_key(each.key, {table: present})
             known = journal.requests.get(each.key) if each.key else None
             digest = known["digest"] if known else digests.get(each.key or "")
             if digest is None:
@@ -155,7 +168,7 @@ class LoggedRequests:
                 digests |= {each.key: each.digest} if each.key else {}
             elif digest != each.digest:  # Two bodies with one key were taken at the same moment. Both were answered.
                 fresh.append(replace(each, key=None))
-        batch, _ = batch_of(table, found[0][0].layout, fresh, journal)
+        batch, _ = batch_of(present, found[0][0].layout, fresh, journal)
         marks, expects = [journal.request_logs.set(place, found[1])], journal.request_logs.set(place, before)
         batch = replace(batch, marks=marks, expects=[*batch.expects, expects])
         logger.receipt(batch, self._writer.write(batch))

@@ -103,6 +103,13 @@ class Sources:
                     self._readers.append(reader)
                     reader.start()
 
+    def catch_up(self) -> None:
+        """Follow what another process has done: pauses, and the renames that this one's settings name too."""
+        project, live = self._project, self._target.pipeline
+        followed = project.running_schema.pipeline.tables if project.running_schema else ()
+        is_renamed = any(project.present_name(name, live) != name for name in followed)
+        self.follow(project.read_schema() if is_renamed else None)
+
     def stop(self) -> None:
         """Stop all readers side by side. Each commits what it has read."""
         with self._lock, ThreadPoolExecutor() as pool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from rollhouse.errors import WarehouseError
 from rollhouse.fsync import sync
@@ -51,7 +51,7 @@ class LogFullError(WarehouseError):
 
 def log_path(project: Path, target: TargetSettings | None) -> Path:
     """The name has a server's address and database, so that no request reaches another warehouse."""
-    place = quote(urlsplit(target.url).netloc.rpartition("@")[2].lower(), safe="") if target else "embedded"
+    place = quote(target.server, safe="") if target else "embedded"
     place += Places.of(target.database).suffix if target and target.database else ""
     return project / ".rollhouse" / "requests" / f"{place}.db"
 

@@ -34,7 +34,7 @@ _ONE_LONG_ROW = {"input_format_parallel_parsing": 0}
 
 class ServerJournal(Commits):
     def __init__(self, engine: Server, lease_seconds: float, database: str, *, may_be_plain: bool) -> None:
-        """Open the journal of the project with `database`. A new one that `may_be_plain` takes the plain names, if free."""
+        """Open the journal of the project with `database`. If it `may_be_plain`, a new one tries the plain names."""
         super().__init__(engine, Places())
         self.project, self._may_be_plain = database, may_be_plain
         """The project's database. Until the journal exists, it may be changed before a `refresh`."""

@@ -173,9 +173,12 @@ class ServerTarget(Target):
             )
 
     def notes_on(self, wanted: Pipeline) -> list[str]:
-        notes, managed, database = [], self.journal.managed.all(), self._journal.project
         if wanted.as_written and not self.spans_nodes():
-            notes.append("the target has no `cluster`, so new tables are not replicated and ON CLUSTER has no effect")
+            return ["the target has no `cluster`, so new tables are not replicated and ON CLUSTER has no effect"]
+        return []
+
+    def notes_on_others(self, wanted: Pipeline) -> list[str]:
+        notes, managed, database = [], self.journal.managed.all(), self._journal.project
         if managed and managed.isdisjoint(wanted.definitions):
             notes.append(
                 f'the files declare nothing that the project with database = "{database}" has on this server; if they '
