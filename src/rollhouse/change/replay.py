@@ -1,6 +1,7 @@
 """Rebuilding the tables that a source feeds, by reading its log again."""
 
-import uuid
+import hashlib
+import json
 from collections.abc import Iterable
 
 from rollhouse.change.apply import applier
@@ -14,10 +15,14 @@ from rollhouse.project.schema import Schema
 from rollhouse.project.settings import Settings
 from rollhouse.reports import Plan, Progress
 from rollhouse.sql.quoting import Name, literal
+from rollhouse.state.journal import Journal
+from rollhouse.state.values import Activity, BegunReplay
 from rollhouse.targets import database_engines
 from rollhouse.targets.ddl import Ddl
 from rollhouse.targets.target import Target
 from rollhouse.verify.stale import stale_tables
+
+_NO_EFFECT_ON_ROWS = {"batch_size", "batch_seconds", "max_silence", "kafka", "brokers", "group"}
 
 
 def log_of(
@@ -49,11 +54,12 @@ def replay(
     *,
     allow_drop: bool,
 ) -> Plan:
-    """Fill shadow tables from `log`, and swap them in. An interrupted replay starts over.
+    """Fill shadow tables from `log`, and swap them in. An interrupted replay goes on where it was.
 
     Intake goes on meanwhile, unless the source's own table is rebuilt.
     """
     journal = target.journal
+    target.settle()
     if plan_change(target, settings, schema.pipeline).steps or journal.paused_views.all():
         raise ChangeRefusedError("the warehouse differs from the files, or a view is paused; apply or resume first")
     below = schema.pipeline.below([source])
@@ -65,48 +71,65 @@ def replay(
     )
     change.marks += map(journal.former_ttls.remove, rebuilt)
     change.marks += journal.without_files(source)
-    change.fingerprint = uuid.uuid4().hex
     if not change.fills:
         raise ChangeRefusedError(f"no view reads {source}, so there is nothing to rebuild")
     database_engines.refuse_unsupported(target.engine, change.swap)
     try:
-        _rebuild(writer, target, change, source, below, log, progress)
+        with target.dead_letter_lock:
+            with target.between_batches():
+                journal.commit([journal.replaying.set(source, log.rebuilds_table or None)])
+                change.fingerprint = _fingerprint(journal, settings, change, source, log, allow_drop)
+            _rebuild(writer, target, change, source, below, log, progress)
     finally:
         journal.commit([journal.replaying.remove(source)])
     return change.plan
 
 
+def _fingerprint(journal: Journal, settings: Settings, change: Change, source: Name, log: Log, allow_drop: bool) -> str:
+    """Hash all that decides the rows, so that no table gets half of them in one way and half in another.
+
+    A log that rebuilds its table is read past the checkpoint, so it would repeat what the table has taken meanwhile.
+    """
+    reading = settings.source(source).model_dump(exclude=_NO_EFFECT_ON_ROWS)
+    activity = journal.activity.get(source, Activity())
+    taken = [activity.stored, activity.rejected] if log.rebuilds_table else None
+    inputs = [change.fingerprint, source, reading, log.identity, allow_drop, taken]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
 def _rebuild(
     writer: Writer, target: Target, change: Change, source: Name, below: list[Name], log: Log, progress: Progress
 ) -> None:
+    journal, letters = target.journal, target.places.dead_letter_log
     copy, label = target.places.shadow(source), literal(str(source))
 
     def begin() -> None:
-        log.mark_end()
-        target.journal.commit([target.journal.replaying.set(source, log.rebuilds_table or None)])
-        # The replay makes the dead letters of the log's events anew, so they take the place of the old ones.
-        newest = target.engine.value(f"SELECT max(id) FROM {target.places.dead_letter_log.sql}")
-        for command in (
-            f"DELETE WHERE source = {label} AND id <= {newest} AND ({log.dead_letters})",
-            f"UPDATE source = {label} WHERE source = {literal(str(copy))}",
-        ):
-            change.swap.append(
-                Ddl(
-                    target.places.dead_letter_log,
-                    f"ALTER TABLE {target.places.dead_letter_log.sql} {command} SETTINGS mutations_sync = 1",
-                )
-            )
+        newest = target.engine.value(f"SELECT max(id) FROM {letters.sql}")
+        journal.commit([*log.mark_end(), journal.begun_replay.set(BegunReplay(str(source), newest))])
 
     def fill_all() -> None:
+        begun = journal.begun_replay.get()
+        assert begun
+        # The replay makes the dead letters of the log's events anew, so they take the place of the old ones.
+        for command in (
+            f"DELETE WHERE source = {label} AND id <= {begun.newest_dead_letter} AND ({log.dead_letters})",
+            f"UPDATE source = {label} WHERE source = {literal(str(copy))}",
+        ):
+            change.swap.append(Ddl(letters, f"ALTER TABLE {letters.sql} {command} SETTINGS mutations_sync = 1"))
         _connect_shadow_tables(target, change, source, below)
         log.read_again(writer, copy, progress)
 
-    with target.dead_letter_lock:
-        try:
-            applier.fill_and_swap(target, change, fill_all, allow_drop=True, at_first_fence=begin)
-        finally:
-            if not target.journal.pending_ddl.get():
-                applier.abandon(target)
+    try:
+        applier.fill_and_swap(target, change, fill_all, allow_drop=True, at_first_fence=begin)
+    except BaseException:
+        if not (journal.pending_ddl.get() or _has_progress(journal)):
+            applier.abandon(target)
+        raise
+
+
+def _has_progress(journal: Journal) -> bool:
+    topics = journal.replayed_topics.get()
+    return bool((topics and topics["replayed"]) or journal.replayed_notification.get())
 
 
 def _refuse_other_rows(target: Target, source: Name, below: list[Name], only_fed: list[Name]) -> None:
@@ -126,14 +149,15 @@ def _connect_shadow_tables(target: Target, change: Change, source: Name, below: 
     """Copy the Null tables and the views below `source`, so that rows in its copy reach every shadow table."""
     pipeline = change.differences.new
     with target.between_batches(changes_schema=True):
+        made = target.pipeline.definitions  # An interrupted replay has made some or all of them.
         for name in below:
-            if pipeline.tables[name].is_null:
+            if pipeline.tables[name].is_null and target.places.shadow(name) not in made:
                 target.engine.execute(pipeline.tables[name].definition.named(target.places.shadow(name)).sql)
         for view in (view for name in below for view in pipeline.views_from(name)):
             name, stand_ins = (
                 Name(target.places.change, f"replay {view.name}"),
                 {view.source: target.places.shadow(view.source)},
             )
-            target.engine.execute(
-                view.definition.view_copy(name, target.places.shadow(view.destination), stand_ins).sql
-            )
+            if name not in made:
+                copy = view.definition.view_copy(name, target.places.shadow(view.destination), stand_ins)
+                target.engine.execute(copy.sql)

@@ -99,6 +99,8 @@ def replay(
 ) -> None:
     """Rebuild all that a source feeds from the start of its log.
 
+    If it is interrupted, the same command goes on where it was.
+
     Examples:
         rollhouse replay orders_queue
     """

@@ -12,6 +12,7 @@ from rollhouse.model.pipeline import SEEN_PREFIX
 from rollhouse.project.settings import Settings
 from rollhouse.reports import Progress
 from rollhouse.sql.quoting import Name
+from rollhouse.state.records import Mark
 from rollhouse.targets.target import Target
 
 
@@ -30,20 +31,25 @@ class CommitLog(Log):
                 f"{table} has no topic or application; --allow-drop empties it, for commits to be sent again"
             )
         self._engine, self._folder, self._aggregate, self._allow_drop = target.engine, folder, aggregate, allow_drop
+        self._journal = target.journal
         self._topic = topic and KafkaLog(
             target.journal, settings.source(table), topic, allow_drop=allow_drop, past_checkpoint=True
         )
 
-    def mark_end(self) -> None:
-        if self._topic:
-            self._topic.mark_end()
+    @property
+    def identity(self) -> object:
+        return [self._topic and self._topic.identity, self._aggregate.settings.model_dump(exclude={"batch_size"})]
+
+    def mark_end(self) -> list[Mark]:
+        return self._topic.mark_end() if self._topic else []
 
     def read_again(self, writer: Writer, copy: Name, progress: Progress) -> None:
         aggregate = self._aggregate
         if self._topic:
             self._topic.read_again(writer, copy, progress)
         if aggregate.settings.application:
-            notifications.read_again(writer, self._folder, aggregate.settings, aggregate.base, copy, progress)
+            position = self._journal.replayed_notification
+            notifications.read_again(writer, position, self._folder, aggregate.settings, aggregate.base, copy, progress)
         if not self._allow_drop:
             self._refuse_lost_commits(aggregate.base)
 

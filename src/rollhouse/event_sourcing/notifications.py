@@ -22,6 +22,7 @@ from rollhouse.project.settings import AggregateSettings
 from rollhouse.reports import Progress
 from rollhouse.sql.quoting import Name
 from rollhouse.state.records import Records
+from rollhouse.state.records import Record
 from rollhouse.targets.target import Target
 
 log = logging.getLogger("rollhouse")
@@ -81,14 +82,20 @@ class NotificationSource(PolledSource[int]):
 
 
 def read_again(
-    writer: Writer, folder: Path, aggregate: AggregateSettings, table: Name, copy: Name, progress: Progress
+    writer: Writer,
+    reached: Record[int],
+    folder: Path,
+    aggregate: AggregateSettings,
+    table: Name,
+    copy: Name,
+    progress: Progress,
 ) -> None:
-    """Write the whole log to `copy`, a copy of the aggregate's `table`."""
+    """Write the log, after the position that was `reached`, to `copy`, a copy of the aggregate's `table`."""
     with _open(folder, aggregate) as notifications:
-        position, end = 0, notifications.end
+        position, end = reached.get() or 0, notifications.end
         while position < end:
             batch, position = notifications.batch(copy, position)
-            writer.write(replace(batch, copy_of=table))
+            writer.write(replace(batch, copy_of=table, marks=[reached.set(position)]))
             progress(f"replaying {aggregate.prefix}", position, end)
 
 

@@ -12,6 +12,7 @@ from rollhouse.ingest.batch import BATCH_BYTES, Batch, Rejection
 from rollhouse.ingest.convert.row_sql import VIRTUAL
 from rollhouse.reports import DeadLetter, DeadLetterGroup
 from rollhouse.sql.engine import Engine
+from rollhouse.sql.places import CHANGE_PREFIX
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.targets.stage import Stage
 from rollhouse.targets.target import Target
@@ -34,6 +35,8 @@ class Filter:
         conditions = [f"id > {self.after:d}"]
         if self.source:
             conditions.append(f"source = {literal(str(self.source))}")
+        else:  # Those of a replay count once its tables are swapped in.
+            conditions.append(f"NOT startsWith(source, '{CHANGE_PREFIX}')")
         if self.reason:
             conditions.append(f"positionCaseInsensitiveUTF8(reason, {literal(self.reason)}) > 0")
         return " AND ".join(conditions)

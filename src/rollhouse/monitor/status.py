@@ -212,7 +212,9 @@ class StatusReader:
         if failure := self.housekeeping_failure:
             yield f"housekeeping keeps failing: {failure}"
         if any(not each.is_running for each in status.backfills):
-            yield "a change was interrupted; `rollhouse apply` goes on with it"
+            replay = self._target.journal.begun_replay.get()
+            command = f"replay {self._short(Name.parse(replay.source, ''))}" if replay else "apply"
+            yield f"a change was interrupted; `rollhouse {command}` goes on with it"
         elif status.drift and not status.backfills:
             yield f"the warehouse differs from the files: {status.drift[0]}; see `rollhouse plan`"
         try:

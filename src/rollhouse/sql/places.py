@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rollhouse.sql.quoting import Name
 
 STATE_PREFIX = "rollhouse_state"
+CHANGE_PREFIX = "rollhouse_change"
 _LONGEST_SUFFIX = 32
 
 
@@ -36,7 +37,7 @@ class Places:
     @property
     def change(self) -> str:
         """The database in which a change builds tables beside the live ones."""
-        return f"rollhouse_change{self.suffix}"
+        return CHANGE_PREFIX + self.suffix
 
     @property
     def replaced(self) -> str:

@@ -13,6 +13,7 @@ from rollhouse.state.values import (
     AnsweredRequest,
     BackfillPosition,
     BegunChange,
+    BegunReplay,
     Claim,
     DdlPosition,
     EarlyEnd,
@@ -28,6 +29,7 @@ from rollhouse.state.values import (
     Staleness,
     TakenFile,
     TopicId,
+    TopicsReplay,
     Verdict,
 )
 
@@ -111,6 +113,10 @@ class Journal(Storage):
         """The rows that a backfill has read, and all that it has to."""
         self.finished_backfills = Records[Name, bool](self, "change", BY_TABLE, prefix="frozen ")
         """The backfills that have ended, and whose result has a snapshot."""
+        self.begun_replay = Record(self, "change", "replay", _fields(BegunReplay))
+        """Set if `begun_change` is a replay."""
+        self.replayed_topics = Record[TopicsReplay](self, "change", "replayed topics")
+        self.replayed_notification = Record[int](self, "change", "replayed notification")
         self.populating = Record(self, "change", "populating", _list_of(Name))
         """The objects that are being created and filled below a table with other writers."""
         self.pending_mutations = Records(self, "chore", BY_TEXT, _fields(Name))

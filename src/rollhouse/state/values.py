@@ -201,6 +201,23 @@ class BegunChange(TypedDict):
     tables: list[str]
 
 
+class BegunReplay(NamedTuple):
+    source: str
+    newest_dead_letter: int
+    """The id of the last one before it began."""
+
+
+class TopicsReplay(TypedDict):
+    """What a replay has to read of Kafka topics, and how far it has got."""
+
+    partitions: list[tuple[str, int, int | None, int, int | None]]
+    """Each has its topic and number, the first offset that must be there, its end, and the next offset to replay."""
+    topic_ids: dict[str, tuple[str, str]]
+    messages: int
+    """How many it has to find."""
+    replayed: int
+
+
 class BackfillPosition(NamedTuple):
     """The number of chunks that a backfill has committed, and the limits by which it cuts them."""
 

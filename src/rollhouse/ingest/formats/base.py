@@ -171,3 +171,7 @@ class Format:
 
     def check_settings(self, declared: FormatSettings) -> None:
         """Raise ValueError if a Kafka table names a file that cannot be used, or SchemaError for mistakes in one."""
+
+    def schema_version(self, declared: FormatSettings) -> str:
+        """Return a text that changes with the files that a Kafka table names."""
+        return ""

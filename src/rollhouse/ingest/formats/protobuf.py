@@ -1,5 +1,7 @@
 """The formats of Protobuf messages. The library is imported only once a table has one of them."""
 
+from hashlib import sha256
+
 from rollhouse.ingest.batch import Batch
 from rollhouse.ingest.formats.base import DecodeContext, Format
 from rollhouse.ingest.formats.json_events import JsonEvents
@@ -30,6 +32,15 @@ class ProtobufSingle(Format):
             declared_type(settings.schema, declared)
         elif not settings.uses_registry:
             raise ValueError(f"{self.name} needs its schema, as in kafka_schema = 'orders.proto:Order'")
+
+    def schema_version(self, declared: FormatSettings) -> str:
+        from rollhouse.ingest.formats.protobuf_schema import declared_type
+
+        schema = ProtobufSettings.of(declared, self.framing).schema
+        files = [declared_type(schema, declared).file] if schema else []
+        for file in files:
+            files += [each for each in file.dependencies if each not in files]
+        return sha256(b"".join(file.serialized_pb for file in files)).hexdigest()
 
 
 class ProtobufConfluent(ProtobufSingle):

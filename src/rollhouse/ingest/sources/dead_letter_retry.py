@@ -13,6 +13,7 @@ from rollhouse.ingest.writer import Writer
 from rollhouse.reports import LoadReport, total
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name
+from rollhouse.state.journal import Journal
 from rollhouse.targets.target import Target
 
 
@@ -21,8 +22,16 @@ def retry(writer: Writer, target: Target, chosen: Filter) -> LoadReport:
     with target.dead_letter_lock:
         with target.between_batches():
             newest = target.engine.value(f"SELECT max(id) FROM {target.places.dead_letter_log.sql}")
-        batches = _batches(target.engine, chosen, newest)
+        batches = (_ending_replay(target.journal, batch) for batch in _batches(target.engine, chosen, newest))
         return total(report_of(batch, writer.write(batch)) for batch in batches)
+
+
+def _ending_replay(journal: Journal, batch: Batch) -> Batch:
+    """Make an interrupted replay of the batch's table start over, since it would count these events again."""
+    begun = journal.begun_replay.get()
+    return (
+        replace(batch, marks=[journal.begun_change.remove()]) if begun and begun.source == str(batch.table) else batch
+    )
 
 
 def _batches(engine: Engine, chosen: Filter, newest: int) -> Iterator[Batch]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from rollhouse.errors import ChangeRefusedError
-from rollhouse.ingest.sources.kafka_config import client_config, notes_on
+from rollhouse.ingest.sources.kafka_config import client_config, notes_on, schema_version
 from rollhouse.ingest.sources.kafka_lag import lags
 from rollhouse.ingest.sources.kafka_replay import KafkaLog
 from rollhouse.ingest.sources.kafka_session import Session
@@ -26,14 +26,14 @@ class KafkaSource(Source):
 
     kind = "kafka"
 
-    def __init__(self, target: Target, project: Project, subscription: Subscription) -> None:
+    def __init__(self, target: Target, project: Project, subscription: Subscription, schema: Schema) -> None:
         super().__init__(target, project, subscription.table)
-        self.subscription = subscription
+        self.subscription, self._schema = subscription, schema
 
     @classmethod
     def declared(cls, target: Target, project: Project, schema: Schema) -> list["KafkaSource"]:
-        subscriptions = schema.subscriptions.values()
-        return [cls(target, project, each) for each in subscriptions if each.is_for_engine != cls.needs_reader]
+        subscriptions = (each for each in schema.subscriptions.values() if each.is_for_engine != cls.needs_reader)
+        return [cls(target, project, each, schema) for each in subscriptions]
 
     @property
     def settings(self) -> SourceSettings:
@@ -63,7 +63,8 @@ class KafkaSource(Source):
         return lags(self.target.journal, self.project.settings, self.subscription)
 
     def log(self, *, allow_drop: bool) -> Log:
-        return KafkaLog(self.target.journal, self.settings, self.subscription, allow_drop=allow_drop)
+        schema = schema_version(self.subscription, self._schema.format_settings(self.table))
+        return KafkaLog(self.target.journal, self.settings, self.subscription, allow_drop=allow_drop, schema=schema)
 
 
 class EngineKafkaSource(KafkaSource):

@@ -10,7 +10,7 @@ from rollhouse.errors import Problem, SchemaError, SettingsError
 from rollhouse.ingest.batch import Layout
 from rollhouse.ingest.formats import registry as formats
 from rollhouse.ingest.formats.base import Format
-from rollhouse.project.kafka_tables import Subscription
+from rollhouse.project.kafka_tables import FormatSettings, Subscription
 from rollhouse.project.schema import Schema
 from rollhouse.project.settings import SourceSettings
 
@@ -67,6 +67,10 @@ def notes_on(subscription: Subscription) -> list[str]:
     ]
     notes += subscription.notes
     return notes + ["the Kafka engine's arguments after the format have no effect"] * subscription.has_more_arguments
+
+
+def schema_version(subscription: Subscription, declared: FormatSettings) -> str:
+    return _format_of(subscription).schema_version(declared)
 
 
 def _format_of(subscription: Subscription) -> Format:

@@ -28,7 +28,7 @@ _SET_EARLIEST = "set on_log_reset = 'earliest' for this source in rollhouse.toml
 def replacement(checkpoint: Checkpoint, settings: SourceSettings, topic: str, found: TopicId) -> str | None:
     """If `found` is not the topic that the checkpoint was made from, return a message that says what to do."""
     stored = checkpoint.topic_ids.get(topic)
-    if stored is None or all(name != topic for name, _ in checkpoint.next):
+    if stored is None or not any(at for (name, _), at in checkpoint.next.items() if name == topic):
         return None
     if stored.cluster and found.cluster and stored.cluster != found.cluster:
         if found.cluster in settings.mirror_clusters:

@@ -18,7 +18,7 @@ from rollhouse.project.project import Project
 from rollhouse.project.schema import Schema
 from rollhouse.reports import PartitionLag, Progress
 from rollhouse.sql.quoting import Name
-from rollhouse.state.records import Records
+from rollhouse.state.records import Mark, Records
 from rollhouse.targets.target import Target
 
 _Position = TypeVar("_Position")
@@ -32,13 +32,21 @@ class Log(ABC):
     rebuilds_table = False
     """Whether the table itself is rebuilt, besides those below it. It then takes no events during the replay."""
 
+    @property
     @abstractmethod
-    def mark_end(self) -> None:
-        """Note how far the log has been read. The caller holds the fence, so no batch is committed meanwhile."""
+    def identity(self) -> object:
+        """Which events it has, and how they are read, as JSON. An interrupted replay resumes only if it is the same."""
+
+    @abstractmethod
+    def mark_end(self) -> list[Mark]:
+        """Return marks that say how far the log has been read. The caller holds the fence, and commits them."""
 
     @abstractmethod
     def read_again(self, writer: Writer, copy: Name, progress: Progress) -> None:
-        """Write the events to `copy`, an empty copy of the table. Raise ChangeRefusedError if some are gone."""
+        """Write the events to `copy`, a copy of the table. Raise ChangeRefusedError if some are gone.
+
+        Each batch carries the position that it reaches, and a later call goes on from there.
+        """
 
 
 class Source(ABC):
