@@ -13,9 +13,11 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import httpx
+import pytest
 from confluent_kafka import Producer
 
 COMMAND = [sys.executable, "-m", "rollhouse"]
+only_with_server = pytest.mark.skipif("not config.getoption('server')", reason="slow, so left to `make test-server`")
 
 
 def write_project(folder, sql, toml=None):

@@ -1,8 +1,10 @@
 """Several projects on one server, and the settings that a target overrides."""
 
 import time
+from contextlib import closing
 
 import pytest
+from confluent_kafka import Consumer
 from support import (
     assert_bets_exact,
     bets_schema,
@@ -10,6 +12,7 @@ from support import (
     kafka_engine,
     lines,
     make_bets,
+    only_with_server,
     produce,
     wait_for,
     write_project,
@@ -27,6 +30,7 @@ SUMS = """CREATE TABLE events (k UInt8, n UInt8) ENGINE = MergeTree ORDER BY k;
     CREATE MATERIALIZED VIEW sums ENGINE = SummingMergeTree ORDER BY k AS SELECT k, sum(n * {}) AS s FROM events GROUP BY k;"""
 
 
+@only_with_server
 def test_staging_and_production_share_a_server_and_a_topic(front, broker, tmp_path, start):
     broker.create_topic("events", 2)
     produce(broker, "events", [*lines(bets := make_bets(200)), b"broken"])
@@ -59,6 +63,38 @@ def test_staging_and_production_share_a_server_and_a_topic(front, broker, tmp_pa
     assert len({log_path(tmp_path, choose_target(tmp_path, name)) for name in ("prod", "staging")}) == 2
 
 
+def test_each_database_has_its_own_state(front, tmp_path):
+    toml = f"""[targets.prod]\nurl = "{front.url}"\n[targets.staging]\nurl = "{front.url}"\ndatabase = "staging\""""
+    (file := write_project(tmp_path, SUMS.format(1), toml) / "a.csv").write_text("k,n\n1,2\n")
+    for name in ("staging", "prod"):
+        with rollhouse.open(tmp_path, target=name) as house:
+            house.apply()
+            assert not house.load("events", file).already_loaded
+    assert front.sql("SELECT (SELECT sum(s) FROM sums), (SELECT sum(s) FROM staging.sums)") == "2\t2\n"
+    assert front.sql("SHOW DATABASES LIKE 'rollhouse_state%'").split() == ["rollhouse_state", "rollhouse_state_staging"]
+
+
+@only_with_server
+def test_messages_that_another_reader_of_the_group_takes_are_lag(front, broker, serve):
+    broker.create_topic("events", 2)
+    config = {"bootstrap.servers": broker.address, "group.id": "readers", "auto.offset.reset": "earliest"}
+    with closing(Consumer(config | {"session.timeout.ms": 6000, "partition.assignment.strategy": "range"})) as other:
+        other.subscribe(["events"])
+        wait_for(lambda: other.poll(0.1) or len(other.assignment()), 2)
+        run, house = serve(bets_schema(kafka_engine()), f"[sources.bets]\nbrokers = '{broker.address}'")
+        wait_for(lambda: other.poll(0.1) or (len(other.assignment()), "reading the partitions" in run.log), (1, True))
+        theirs, bets = other.assignment()[0].partition, make_bets(20)
+        produce(broker, "events", lines(bets[:5]), partition=1 - theirs)
+        wait_for(lambda: count(house, "archive"), 5)
+        produce(broker, "events", lines(bets[5:]), partition=theirs)
+        assert len(other.consume(15, 30)) == 15
+        other.commit(asynchronous=False)
+        assert house.status().sources[0].lag == 15
+    wait_for(lambda: count(house, "archive"), 20)
+    assert_bets_exact(house, bets)
+
+
+@only_with_server
 def test_two_projects_leave_each_other_alone(front, tmp_path):
     shop = write_project(tmp_path / "shop", SUMS.format(1), 'database = "shop"')
     logs = write_project(tmp_path / "logs", SUMS.format(1), 'database = "logs"')
@@ -103,11 +139,15 @@ def test_two_projects_leave_each_other_alone(front, tmp_path):
                 with pytest.raises(rollhouse.ChangeRefusedError, match='the one with database = "shop"'):
                     command()
         assert front.sql(totals) == "5\t24\n"
+    third = write_project(tmp_path / "third", "CREATE TABLE t (x UInt8) ENGINE = Log", 'database = "logs"')
+    with rollhouse.open(third) as house, pytest.raises(rollhouse.ChangeRefusedError, match="are another project"):
+        house.apply()
     with rollhouse.open(shop) as house:
         house.apply()
         assert (front.sql(totals), count(house, "default.rollhouse_dead_letters")) == ("10\t24\n", 1)
 
 
+@only_with_server
 def test_state_that_names_no_database_stays_with_its_project(front, tmp_path):
     """The first release left it so for an aggregate that `run` had created."""
     shop = write_project(tmp_path / "shop", SUMS.format(1), 'database = "shop"')
@@ -178,8 +218,16 @@ def test_commands_that_never_connect_see_the_overrides(tmp_path):
             ("topcis_ = 't'", "targets.staging.sources.stage.q: there is no setting 'topcis_'; did you mean topics?"),
             ("primary_key = 'a'", "targets.staging.sources.stage.q: encodings and primary_key have no effect"),
             ("[targets.dev]\nurl = 'http://127.0.0.1:1'\ngroup = 'g'", "targets.dev: group is set for each table"),
+            ("[targets.dev]\nurl = 'http://me@127.0.0.1:1'\ndatabase = 'stage'", "their events would be mixed"),
         ]:
             (tmp_path / "rollhouse.toml").write_text(OVERRIDES + more)
             with pytest.raises(rollhouse.SettingsError) as refusal:
                 scratch.plan(chosen)
             assert words in str(refusal.value)
+        prod = "[targets.prod]\nurl = 'http://127.0.0.1:2'\nplaceholders = { '${X}' = 'x' }"
+        staging = "[targets.staging]\nurl = 'http://127.0.0.1:1'\ndatabase = 'stage'\nplaceholders = { '${X}' = 'y' }"
+        (tmp_path / "rollhouse.toml").write_text(f"{staging}\n{prod}")
+        with pytest.raises(rollhouse.SettingsError, match='in one consumer group.* group_suffix = "-staging"'):
+            scratch.plan(chosen)
+        write_project(tmp_path, sql.replace("'g'", "'g-${X}'"))
+        assert scratch.plan(chosen).steps

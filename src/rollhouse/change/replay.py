@@ -70,7 +70,7 @@ def replay(
         target, settings, schema.pipeline, dict.fromkeys(rebuilt, f"{source} is replayed"), is_replay=True
     )
     change.marks += map(journal.former_ttls.remove, rebuilt)
-    change.marks += journal.without_files(source)
+    change.marks += [*journal.without_files(source), journal.replaying.remove(source)]
     if not change.fills:
         raise ChangeRefusedError(f"no view reads {source}, so there is nothing to rebuild")
     database_engines.refuse_unsupported(target.engine, change.swap)

@@ -21,8 +21,7 @@ from rollhouse.project.schema import Schema
 from rollhouse.project.settings import AggregateSettings
 from rollhouse.reports import Progress
 from rollhouse.sql.quoting import Name
-from rollhouse.state.records import Records
-from rollhouse.state.records import Record
+from rollhouse.state.records import Record, Records
 from rollhouse.targets.target import Target
 
 log = logging.getLogger("rollhouse")

@@ -1,0 +1,103 @@
+"""A replay that is interrupted."""
+
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from event_sourcing.commits import assert_as_one_clean_pass, make_commits, write_shop
+from support import assert_bets_exact, bets_schema, count, kafka_engine, lines, make_bets, produce, wait_for
+
+import rollhouse
+
+KILLED = """
+import os, rollhouse
+def progress(what, done, total):
+    if done >= 50:
+        os.kill(os.getpid(), 9)
+rollhouse.open(".").replay("bets", progress=progress)
+"""
+
+
+@pytest.fixture(autouse=True)
+def topic(broker, monkeypatch):
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
+    broker.create_topic("events", 2)
+
+
+@contextmanager
+def reading(house):
+    house._access.owner.sources.start()
+    yield
+    house._access.owner.sources.stop()
+
+
+def interrupt(house, source):
+    def progress(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        house.replay(source, progress=progress)
+
+
+def replay(house, source):
+    """Return the number of messages that were done after the first batch."""
+    seen = []
+    house.replay(source, progress=lambda _, done, __: seen.append(done))
+    return seen[0]
+
+
+def test_a_killed_replay_goes_on_after_more_events_have_come(deploy, broker, tmp_path):
+    bets = make_bets(70)
+    misnamed = lines({"stake" if key == "amount" else key: value for key, value in bet.items()} for bet in bets)
+    for partition in (0, 1):
+        produce(broker, "events", [b"broken", *misnamed[partition:60:2]], partition=partition)
+    with deploy(bets_schema(kafka_engine())) as house, reading(house):
+        wait_for(lambda: count(house, "archive"), 60)
+    (tmp_path / "rollhouse.toml").write_text("[sources.bets]\nfields = { amount = 'stake' }\nbatch_size = 10")
+    assert subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path).returncode == -signal.SIGKILL
+    with rollhouse.open(tmp_path) as house:
+        produce(broker, "events", misnamed[60:])
+        with reading(house):
+            wait_for(lambda: count(house, "archive"), 70)
+        assert count(house, "archive WHERE amount > 0") == 10
+        assert [each.source for each in house.dead_letters()] == ["bets"] * 2
+        assert "`rollhouse replay bets` goes on with it" in house.status().problems[-1]
+        assert replay(house, "bets") > 10
+        assert_bets_exact(house, bets)
+        assert [each.source for each in house.dead_letters()] == ["bets"] * 2
+        assert (house.verify().ok, house.plan().steps) == (True, ())
+
+
+def test_it_starts_over_if_going_on_would_give_other_rows(deploy, broker, tmp_path):
+    bets, toml = make_bets(4), "[sources.bets]\nbatch_size = 2\n"
+    produce(broker, "events", lines([*bets[:3], bets[3] | {"more": 1}]), partition=0)
+    house = deploy(bets_schema(kafka_engine()), toml + "unknown_fields = 'reject'")
+    with reading(house):
+        wait_for(lambda: len(list(house.dead_letters())), 1)
+    (tmp_path / "rollhouse.toml").write_text(toml + "fields = { amount = 'sport' }")
+    interrupt(house, "bets")
+    (tmp_path / "rollhouse.toml").write_text(toml)
+    interrupt(house, "bets")
+    assert count(house, f"rollhouse_change.`new default.archive` WHERE amount = {bets[0]['amount']}") == 1
+    assert house.retry_dead_letters().stored == 1
+    assert replay(house, "bets") == 2
+    assert_bets_exact(house, bets)
+
+
+def test_an_aggregate_goes_on_unless_it_has_taken_commits(broker, tmp_path, target):
+    commits, later = make_commits(4), make_commits(1, 500)
+    produce(broker, "events", lines(commits))
+    size = len(commits) // 2 + 1
+    with rollhouse.open(write_shop(tmp_path, f'topic = "events"\nbatch_size = {size}')) as house:
+        house.apply()
+        interrupt(house, "shop_order")
+        assert replay(house, "shop_order") > size
+        assert_as_one_clean_pass(house, commits)
+        interrupt(house, "shop_order")
+        produce(broker, "events", lines(later))
+        with reading(house):
+            wait_for(lambda: count(house, "shop_order_state_events"), len(commits + later))
+        assert replay(house, "shop_order") == size
+        assert_as_one_clean_pass(house, commits + later)
