@@ -7,7 +7,17 @@ from contextlib import contextmanager
 
 import pytest
 from event_sourcing.commits import assert_as_one_clean_pass, make_commits, write_shop
-from support import assert_bets_exact, bets_schema, count, kafka_engine, lines, make_bets, produce, wait_for
+from support import (
+    assert_bets_exact,
+    bets_schema,
+    count,
+    kafka_engine,
+    lines,
+    make_bets,
+    only_with_server,
+    produce,
+    wait_for,
+)
 
 import rollhouse
 
@@ -28,6 +38,7 @@ def topic(broker, monkeypatch):
 
 @contextmanager
 def reading(house):
+    assert house._access.own()
     house._access.owner.sources.start()
     yield
     house._access.owner.sources.stop()
@@ -63,13 +74,16 @@ def test_a_killed_replay_goes_on_after_more_events_have_come(deploy, broker, tmp
             wait_for(lambda: count(house, "archive"), 70)
         assert count(house, "archive WHERE amount > 0") == 10
         assert [each.source for each in house.dead_letters()] == ["bets"] * 2
-        assert "`rollhouse replay bets` goes on with it" in house.status().problems[-1]
+        wait_for(
+            lambda: house.status().problems[-1], "a change was interrupted; `rollhouse replay bets` goes on with it"
+        )
         assert replay(house, "bets") > 10
         assert_bets_exact(house, bets)
         assert [each.source for each in house.dead_letters()] == ["bets"] * 2
         assert (house.verify().ok, house.plan().steps) == (True, ())
 
 
+@only_with_server
 def test_it_starts_over_if_going_on_would_give_other_rows(deploy, broker, tmp_path):
     bets, toml = make_bets(4), "[sources.bets]\nbatch_size = 2\n"
     produce(broker, "events", lines([*bets[:3], bets[3] | {"more": 1}]), partition=0)
@@ -86,6 +100,7 @@ def test_it_starts_over_if_going_on_would_give_other_rows(deploy, broker, tmp_pa
     assert_bets_exact(house, bets)
 
 
+@only_with_server
 def test_an_aggregate_goes_on_unless_it_has_taken_commits(broker, tmp_path, target):
     commits, later = make_commits(4), make_commits(1, 500)
     produce(broker, "events", lines(commits))

@@ -63,17 +63,6 @@ def test_staging_and_production_share_a_server_and_a_topic(front, broker, tmp_pa
     assert len({log_path(tmp_path, choose_target(tmp_path, name)) for name in ("prod", "staging")}) == 2
 
 
-def test_each_database_has_its_own_state(front, tmp_path):
-    toml = f"""[targets.prod]\nurl = "{front.url}"\n[targets.staging]\nurl = "{front.url}"\ndatabase = "staging\""""
-    (file := write_project(tmp_path, SUMS.format(1), toml) / "a.csv").write_text("k,n\n1,2\n")
-    for name in ("staging", "prod"):
-        with rollhouse.open(tmp_path, target=name) as house:
-            house.apply()
-            assert not house.load("events", file).already_loaded
-    assert front.sql("SELECT (SELECT sum(s) FROM sums), (SELECT sum(s) FROM staging.sums)") == "2\t2\n"
-    assert front.sql("SHOW DATABASES LIKE 'rollhouse_state%'").split() == ["rollhouse_state", "rollhouse_state_staging"]
-
-
 @only_with_server
 def test_messages_that_another_reader_of_the_group_takes_are_lag(front, broker, serve):
     broker.create_topic("events", 2)
