@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 from event_sourcing.commits import assert_as_one_clean_pass, make_commits, write_shop
+from event_sourcing.test_commit_sources import APPLICATION, TRADE
 from support import (
     assert_bets_exact,
     bets_schema,
@@ -116,3 +117,34 @@ def test_an_aggregate_goes_on_unless_it_has_taken_commits(broker, tmp_path, targ
             wait_for(lambda: count(house, "shop_order_state_events"), len(commits + later))
         assert replay(house, "shop_order") == size
         assert_as_one_clean_pass(house, commits + later)
+
+
+@only_with_server
+def test_a_notification_log_goes_on(tmp_path, target, monkeypatch):
+    monkeypatch.setenv("PERSISTENCE_MODULE", "eventsourcing.sqlite")
+    monkeypatch.setenv("SQLITE_DBNAME", str(tmp_path / "shop.db"))
+    (tmp_path / "shop_app.py").write_text(APPLICATION)
+    subprocess.run([sys.executable, "-c", TRADE, "0", "6"], cwd=tmp_path, check=True)
+    with rollhouse.open(write_shop(tmp_path, 'application = "shop_app:Shop"\nbatch_size = 8')) as house:
+        house.apply()
+        interrupt(house, "shop_order")
+        assert replay(house, "shop_order") > 8
+        assert house.sql("SELECT sum(n), sum(cents) FROM paid").rows == [(8, 3)]
+
+
+@only_with_server
+def test_it_starts_over_if_a_proto_file_is_edited(deploy, broker, tmp_path):
+    proto = 'syntax = "proto3"; message M {{ uint32 n = {}; uint32 other = {}; }}'
+    (tmp_path / "m.proto").write_text(proto.format(1, 2))
+    produce(broker, "events", [b"\x08\x01\x10\x0a"] * 4, partition=0)
+    engine = kafka_engine(format="ProtobufSingle", more=", kafka_schema = 'm.proto:M'")
+    house = deploy(
+        f"CREATE TABLE q (n UInt32) {engine}; CREATE MATERIALIZED VIEW kept ENGINE = MergeTree ORDER BY n AS SELECT n FROM q",
+        "[sources.q]\nbatch_size = 2",
+    )
+    with reading(house):
+        wait_for(lambda: count(house, "kept"), 4)
+    interrupt(house, "q")
+    (tmp_path / "m.proto").write_text(proto.format(2, 1))
+    house.replay("q")
+    assert house.sql("SELECT n FROM kept").rows == [(10,)] * 4

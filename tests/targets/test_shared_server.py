@@ -216,7 +216,7 @@ def test_commands_that_never_connect_see_the_overrides(tmp_path):
         prod = "[targets.prod]\nurl = 'http://127.0.0.1:2'\nplaceholders = { '${X}' = 'x' }"
         staging = "[targets.staging]\nurl = 'http://127.0.0.1:1'\ndatabase = 'stage'\nplaceholders = { '${X}' = 'y' }"
         (tmp_path / "rollhouse.toml").write_text(f"{staging}\n{prod}")
-        with pytest.raises(rollhouse.SettingsError, match='in one consumer group.* group_suffix = "-staging"'):
+        with pytest.raises(rollhouse.SettingsError, match=r'in one consumer group.* group_suffix = "-staging"'):
             scratch.plan(chosen)
         write_project(tmp_path, sql.replace("'g'", "'g-${X}'"))
         assert scratch.plan(chosen).steps
