@@ -56,6 +56,7 @@ def test_version_privileges_and_ownership_are_checked_first(front, tmp_path):
         house.insert("bets", make_bets(1))
     front.control()
     with rollhouse.open(tmp_path) as house:
+        house.sql("SELECT 1")
         (tmp_path / "rollhouse.toml").write_text('database = "other"')
         with pytest.raises(rollhouse.SettingsError, match="each database is a project of its own"):
             house.apply()
