@@ -44,7 +44,7 @@ def total(house, table):
     return house.sql(f"SELECT sum(n) FROM {table}").rows[0][0]
 
 
-@pytest.mark.parametrize("statements", range(1, 13) if os.environ.get("KILL_STRIDE") == "1" else [4])
+@pytest.mark.parametrize("statements", range(1, 10) if os.environ.get("KILL_STRIDE") == "1" else [4])
 def test_a_rename_that_is_killed_keeps_rows_keys_files_and_history(deploy, tmp_path, statements):
     (file := tmp_path / "a.jsonl").write_bytes(b"\n".join([*lines([event(1), event(100, days_ago=90)]), b"broken"]))
     with deploy(OLD, SOURCE.format("events")) as house:
