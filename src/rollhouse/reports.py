@@ -28,12 +28,15 @@ class LoadReport:
     """For each column without a DEFAULT, the rows that lacked it and got 0 or ''."""
     already_loaded: bool = False
     notes: tuple[str, ...] = ()
+    erased: int = 0
+    """Events that were dropped because they have a value that has been erased."""
 
 
 def total(reports: Iterable[LoadReport]) -> LoadReport:
     stored, causes, ignored, defaulted = 0, Counter[str](), Counter[str](), Counter[str]()
-    duplicates, examples = 0, dict[str, str]()
+    duplicates, erased, examples = 0, 0, dict[str, str]()
     for report in reports:
+        erased += report.erased
         duplicates += report.duplicates
         stored += report.stored
         causes.update(report.causes)
@@ -48,7 +51,39 @@ def total(reports: Iterable[LoadReport]) -> LoadReport:
         examples=examples,
         ignored=dict(ignored),
         defaulted=dict(defaulted),
+        erased=erased,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Erasure:
+    """What `erase` has done, or would do. It never holds the value."""
+
+    column: str
+    rows: dict[str, int]
+    """For each table that has the value, the rows that are removed."""
+    recomputed: tuple[str, ...]
+    """The tables in which the buckets of those rows are computed again."""
+    dropped: tuple[str, ...]
+    """Replaced tables that are dropped, as they cannot be computed again."""
+    dead_letters: int
+    not_reached: tuple[str, ...]
+    """Each place where the value, or a count of it, may remain."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replacement:
+    """What `load --replace` has done, or would do."""
+
+    table: str
+    time: str
+    """The column that the range is of."""
+    removed: int
+    stored: int
+    duplicates: int
+    erased: int
+    recomputed: tuple[str, ...]
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +218,11 @@ class SourceStatus:
     last_commit: datetime | None
     dead_letters: int
     partitions: tuple[PartitionLag, ...]
+    last_dead_letter: datetime | None = None
+    silence_seconds: float | None = None
+    """For how long no event has come. None if the source has no `max_silence`, or is paused."""
+    is_silent: bool = False
+    """Whether that is longer than `max_silence`."""
 
     @property
     def lag(self) -> int | None:
@@ -227,6 +267,24 @@ class BackfillStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DiskStatus:
+    name: str
+    free_bytes: int
+    total_bytes: int
+    is_low: bool
+
+
+@dataclass(frozen=True)
+class StatusProblem:
+    """One of `Status.problems`. Its kind and subject identify it while its text changes."""
+
+    kind: str
+    subject: str
+    """The source, view, table, disk or file that it is about. Empty if it is about the whole."""
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     problems: tuple[str, ...] = ()
     sources: tuple[SourceStatus, ...]
@@ -234,6 +292,10 @@ class Status:
     tables: tuple[TableStatus, ...]
     backfills: tuple[BackfillStatus, ...]
     drift: tuple[str, ...]
+    last_backup: datetime | None = None
+    """The moment that the last backup holds."""
+    disks: tuple[DiskStatus, ...] = ()
+    problem_details: tuple[StatusProblem, ...] = ()
 
     @property
     def ok(self) -> bool:

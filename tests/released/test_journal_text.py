@@ -2,10 +2,12 @@
 
 import json
 from contextlib import closing
+from dataclasses import asdict
 
 import pytest
 
 from rollhouse.model.coverage import FormerTtl, Span
+from rollhouse.monitor.alerts.lifecycle import Alert
 from rollhouse.sql.quoting import Name
 from rollhouse.state import values
 from rollhouse.targets.embedded.journal import FileJournal
@@ -49,6 +51,12 @@ RECORDS = [
     ("seen_files", [(T, "/a b"), values.SeenFile(9, "v", 5, 0)], "seen file", '["db.a table", "/a b"]', '[9, "v", 5, 0]'),
     ("requests", ["key", {"digest": "d", "reply": {"accepted": 1}}], "request", "key", '{"digest": "d", "reply": {"accepted": 1}}'),
     ("request_logs", [(T, "id"), values.LogPosition("{}", 7, 1.5)], "request log", "db.a table id", '["{}", 7, 1.5]'),
+    ("erased_columns", ["c", values.ErasedColumn("salt", ["c", "d"], 2)], "erased column", "c", '["salt", ["c", "d"], 2]'),
+    ("erased_values", ["salt 17", 4], "erased value", "salt 17", "4"),
+    ("unfinished_erasures", ["salt 17", 1.5], "erasing", "salt 17", "1.5"),
+    ("query_shapes", ["shape", values.QueryCost(2, 0.5, 1.5)], "query shape", "shape", "[2, 0.5, 1.5]"),
+    ("last_reads", [T, 1.5], "last read", "db.a table", "1.5"),
+    ("reads_noted_from", [1.5], "warehouse", "reads noted from", "1.5"),
     ("begun_change", [{"fingerprint": "f", "facts": {"now": 1}, "tables": ["db.t"]}], "change", "begun", '{"fingerprint": "f", "facts": {"now": 1}, "tables": ["db.t"]}'),
     ("backfills", [T, values.BackfillPosition(1, 2, 3)], "change", "chunks db.a table", "[1, 2, 3]"),
     ("backfill_rows", [T, (1, 2)], "change", "progress db.a table", "[1, 2]"),
@@ -66,9 +74,15 @@ RECORDS = [
     ("stale", [T, STALE], "stale", "db.a table", STALE_TEXT),
     ("running_statements", ["id", {T: STALE}], "statement", "id", f'{{"db.a table": {STALE_TEXT}}}'),
     ("gaps", [T, [Span(1, 2)]], "gaps", "db.a table", "[[1, 2]]"),
+    ("alerts", ["lag t", asdict(Alert("lag", "t", "text", 1.5))], "alert", "lag t", '{"kind": "lag", "subject": "t", "text": "text", "since": 1.5, "phase": "pending", "told": null, "gone": null, "newest": null, "claimed_until": 0}'),
     ("verdicts", [T, values.Verdict("exact", 1.5)], "verification", "db.a table", '["exact", 1.5]'),
 ]  # fmt: skip
-NAME_SETS = {"managed": "object", "written_directly": "written directly", "leftover_rows": "leftover rows"}
+NAME_SETS = {
+    "managed": "object",
+    "written_directly": "written directly",
+    "leftover_rows": "leftover rows",
+    "unverified": "unverified",
+}
 
 
 @pytest.fixture

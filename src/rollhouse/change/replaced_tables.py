@@ -12,8 +12,11 @@ _STAMP = "%Y%m%d_%H%M%S_%f"
 
 def name_for(places: Places, table: Name) -> Name:
     """Return the name under which to keep `table`. It ends in the present time."""
-    words = re.sub(r"\W", "_", f"{table.database}_{table.table}")
-    return Name(places.replaced, f"{words}_{datetime.now(UTC):{_STAMP}}")
+    return Name(places.replaced, f"{_words(table)}_{datetime.now(UTC):{_STAMP}}")
+
+
+def is_copy_of(kept: Name, table: Name) -> bool:
+    return bool(re.fullmatch(rf"{_words(table)}_\d{{8}}_\d{{6}}_\d{{6}}", kept.table))
 
 
 def drop_expired(target: Target, days: float) -> None:
@@ -22,3 +25,7 @@ def drop_expired(target: Target, days: float) -> None:
     for (name,) in engine.rows(f"SELECT name FROM system.tables WHERE database = '{database}'"):
         if (stamp := re.search(r"\d{8}_\d{6}_\d{6}$", name)) and stamp[0] < cutoff:
             engine.execute(f"DROP TABLE IF EXISTS {Name(database, name).sql} {target.on_all_nodes()} SYNC")
+
+
+def _words(table: Name) -> str:
+    return re.sub(r"\W", "_", f"{table.database}_{table.table}")

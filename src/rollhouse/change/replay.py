@@ -93,7 +93,7 @@ def _fingerprint(journal: Journal, settings: Settings, change: Change, source: N
     reading = settings.source(source).model_dump(exclude=_NO_EFFECT_ON_ROWS)
     activity = journal.activity.get(source, Activity())
     taken = [activity.stored, activity.rejected] if log.rebuilds_table else None
-    inputs = [change.fingerprint, source, reading, log.identity, allow_drop, taken]
+    inputs = [change.fingerprint, source, reading, log.identity, allow_drop, taken, journal.erased_columns.all()]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 

@@ -128,7 +128,7 @@ def _say_status(found: Status) -> None:
         [
             (
                 s.name,
-                s.state,
+                "silent" if s.is_silent and s.state == "on" else s.state,
                 round(s.rate),
                 s.lag,
                 s.lag_seconds and round(s.lag_seconds),

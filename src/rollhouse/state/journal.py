@@ -17,6 +17,7 @@ from rollhouse.state.values import (
     Claim,
     DdlPosition,
     EarlyEnd,
+    ErasedColumn,
     Fault,
     FileProgress,
     LogPosition,
@@ -24,6 +25,7 @@ from rollhouse.state.values import (
     OpenCommit,
     Partition,
     Played,
+    QueryCost,
     SeenFile,
     Snapshot,
     Staleness,
@@ -124,6 +126,12 @@ class Journal(Storage):
         self.paused_views = Records[Name, str](self, "paused view", BY_TABLE)
         """The CREATE statement of each."""
 
+        self.erased_columns = Records(self, "erased column", BY_TEXT, _fields(ErasedColumn))
+        self.erased_values = Records[str, int](self, "erased value", BY_TEXT)
+        """By a column's salt and the salted hash of a value, the length of that value."""
+        self.unfinished_erasures = Records[str, float](self, "erasing", BY_TEXT)
+        """By the same key, when an erasure began that has not ended."""
+
         # What a table's rows can be trusted for
         self.written_directly = Names(self, "written directly")
         """Tables with rows that came neither from a view nor from a log that can be replayed."""
@@ -144,6 +152,14 @@ class Journal(Storage):
         """The spans of time for which a table may be wrong, and cannot be computed again."""
         self.verdicts = Records(self, "verification", BY_TABLE, _fields(Verdict))
         self.last_scheduled_verify = Record[float](self, "warehouse", "verified")
+
+        self.unverified = Names(self, "unverified")
+        """The tables that views had filled before Rollhouse managed them, until `verify` finds them exact."""
+
+        # Queries
+        self.query_shapes = Records(self, "query shape", BY_TEXT, _fields(QueryCost))
+        self.last_reads = Records[Name, float](self, "last read", BY_TABLE)
+        self.reads_noted_from = Record[float](self, "warehouse", "reads noted from")
 
         # Operation
         self.alerts = Records[str, dict[str, Any]](self, "alert", BY_TEXT)

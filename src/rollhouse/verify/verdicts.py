@@ -23,16 +23,21 @@ def verify_and_record(
     names: Sequence[Name],
     progress: Progress,
     recent: Mapping[Name, ExpiryCutoff] | None = None,
-) -> dict[Name, TableVerdict]:
+    *,
+    within: Mapping[Name, str] = {},
+    locates: bool = False,
+) -> dict[Name, TableResult]:
     """Verify the tables in `names`, or all, and record the verdicts if the target may be written to.
 
     With `recent`, only the keys from each input table's cutoff on are compared. That can make a table stale, but clears
-    none.
+    none. The same goes for `within`. See `compare_tables` for that and for `locates`.
     """
-    journal, pipeline, is_partial = target.journal, target.deployed(), recent is not None
+    journal, pipeline, is_partial = target.journal, target.deployed(), recent is not None or bool(within)
     stale_before = stale_tables(journal, pipeline)
     is_mutating = bool(stale_before and wait_for_mutations(target, pipeline.tables))
-    results = compare_tables(target, settings, names, progress, cutoffs=recent or {}, operator=">=")
+    results = compare_tables(
+        target, settings, names, progress, cutoffs=recent or {}, operator=">=", within=within, locates=locates
+    )
     if target.may_write():
         with target.between_batches(to_repair=True):
             stale = stale_tables(journal, pipeline)
@@ -48,7 +53,10 @@ def verify_and_record(
             marks = _verdict_marks(journal, results, is_partial=is_partial)
             journal.commit([*stale_marks(journal, pipeline, changes), *marks])
     stale, gaps = stale_tables(journal, pipeline), journal.gaps.all()
-    return {name: _with_notes(each.verdict, stale.get(name), gaps.get(name, ())) for name, each in results.items()}
+    return {
+        name: each._replace(verdict=_with_notes(each.verdict, stale.get(name), gaps.get(name, ())))
+        for name, each in results.items()
+    }
 
 
 def _clears(result: TableResult, staleness: Staleness) -> bool:
@@ -65,6 +73,8 @@ def _verdict_marks(journal: Journal, results: Mapping[Name, TableResult], *, is_
         is_proved = status == "exact" and result.has_all_columns and not result.since and not is_partial
         if is_proved and not journal.activity.has(name):
             marks.append(journal.written_directly.remove(name))
+        if status == "exact" and not is_partial and journal.unverified.has(name):
+            marks.append(journal.unverified.remove(name))
         # A look at recent keys cannot overrule "differing", and says nothing if they could not be checked.
         if name not in earlier or (earlier[name].status != "differing" and status != "not checkable"):
             marks.append(journal.verdicts.set(name, Verdict(status, time.time())))

@@ -85,8 +85,8 @@ def start_capturing(engine: Engine, change: Change) -> None:
     """Take the snapshots, and create the views that collect arrivals. The caller holds the fence."""
     old = change.differences.old
     read = {chain.table.name for fill in change.fills.values() for chain in fill.chains if not chain.is_shadow}
-    for name in read | {name for name, fill in change.fills.items() if fill.carried}:
-        snapshot(engine, old.tables[name], change.places.snapshot(name), old.storage_table(name))
+    for name in read | {name for name, fill in change.fills.items() if fill.carried} | change.patches.keys():
+        snapshot(engine, old.tables[name], engine.places.snapshot(name), old.storage_table(name))
     for sql in _views(engine, change):
         engine.execute(sql)
 

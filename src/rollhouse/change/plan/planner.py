@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.coverage_starts import CoverageStarts, starts_at
 from rollhouse.change.plan.differences import Differences, drift
-from rollhouse.change.plan.fills import CarryOver, Fill, FillPlanner, RowOrigins
+from rollhouse.change.plan.fills import CarryOver, Edits, Fill, FillPlanner, RowOrigins
 from rollhouse.change.plan.history import History
 from rollhouse.change.plan.steps import StepWriter
 from rollhouse.errors import ChangeRefusedError
@@ -61,7 +61,7 @@ def plan_change(
     )
     stale = stale_tables(journal, diff.old)
     history = History(target, settings, diff, change.answers, is_repair=is_repair)
-    origins = _row_origins(journal, diff, stale, is_repair=is_repair)
+    origins = row_origins(journal, diff, stale, is_repair=is_repair)
     change.fills = _decide_fills(diff, forced, origins, _read_nothing if is_replay else history.carry_over)
     # A table that is not recomputed lacks the events that came while its view was missing.
     incomplete = wanted.below(view.destination for view in diff.missing_views if view.destination not in change.fills)
@@ -69,6 +69,7 @@ def plan_change(
     StepWriter(target.engine, journal, settings.database, history, change).write()
     change.views_to_resume = _views_to_resume(change)
     change.marks += CoverageStarts(journal, diff, history).marks(change.fills)
+    change.marks += _erased_column_marks(journal, diff)
     change.marks += [*_staleness_marks(journal, change, stale), *_row_count_marks(journal, diff.old, wanted)]
     return change
 
@@ -79,9 +80,7 @@ def _fingerprint(diff: Differences, forced: Mapping[Name, str]) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
-def _row_origins(
-    journal: Journal, diff: Differences, stale: Mapping[Name, Staleness], *, is_repair: bool
-) -> RowOrigins:
+def row_origins(journal: Journal, diff: Differences, stale: Mapping[Name, Staleness], *, is_repair: bool) -> RowOrigins:
     return RowOrigins(
         written_directly=journal.written_directly.all()
         | {view.destination for view in diff.old.views.values() if diff.is_foreign(view)}
@@ -100,7 +99,7 @@ def _decide_fills(
     keys_for_ever = (name for name, table in new.items() if stores_seen_keys(name) and not table.ttl_rules)
     forced = {**{n: "keys no longer expire" for n in keys_for_ever if n in old and old[n].ttl_rules}, **forced}
     while True:
-        fills = FillPlanner(diff, forced, origins, carry_over).fills
+        fills = FillPlanner(diff, forced, origins, carry_over, Edits()).fills
         # A paused view whose tables change cannot catch up from its buffer, so its destination is recomputed.
         touched = {*diff.changed, *diff.dropped, *fills}
         affected = (view for view in diff.paused.values() if {view.name, view.source, view.destination} & touched)
@@ -152,6 +151,13 @@ def _staleness_marks(journal: Journal, change: Change, stale: Mapping[Name, Stal
     cleared = dict.fromkeys(name for name in resolved if name in recomputed or name not in new.tables)
     changed = {name: spans for name, spans in gaps.items() if any(spans) or name in before}
     return [*(stale_marks(journal, old, cleared) if cleared else []), *gap_marks(journal, changed)]
+
+
+def _erased_column_marks(journal: Journal, diff: Differences) -> Iterator[Mark]:
+    """Keep erased values out of a column under its new name too."""
+    for key, column in journal.erased_columns.all().items():
+        if added := {new for names in diff.renamed.values() for new, old in names.items() if old in column.names}:
+            yield journal.erased_columns.set(key, column._replace(names=sorted({*column.names, *added})))
 
 
 def _row_count_marks(journal: Journal, old: Pipeline, new: Pipeline) -> Iterator[Mark]:

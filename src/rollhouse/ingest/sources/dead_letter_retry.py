@@ -22,7 +22,7 @@ def retry(writer: Writer, target: Target, chosen: Filter) -> LoadReport:
     with target.dead_letter_lock:
         with target.between_batches():
             newest = target.engine.value(f"SELECT max(id) FROM {target.places.dead_letter_log.sql}")
-        batches = (_ending_replay(target.journal, batch) for batch in _batches(target.engine, chosen, newest))
+        batches = (_ending_replay(target.journal, batch) for batch in batches_of(target.engine, chosen, newest))
         return total(report_of(batch, writer.write(batch)) for batch in batches)
 
 
@@ -34,7 +34,7 @@ def _ending_replay(journal: Journal, batch: Batch) -> Batch:
     )
 
 
-def _batches(engine: Engine, chosen: Filter, newest: int) -> Iterator[Batch]:
+def batches_of(engine: Engine, chosen: Filter, newest: int) -> Iterator[Batch]:
     """Yield the dead letters up to the id `newest` that have a payload, in a batch for each source and layout."""
     columns = "id, source, origin, payload, layout, virtual"
     while rows := read_page(engine, columns, f"{chosen.sql} AND id <= {newest} AND layout != ''"):
