@@ -83,9 +83,12 @@ def test_mistakes_are_refused_and_a_warehouse_may_be_two_renames_behind(deploy, 
         write(name, entries, more)
         with pytest.raises(rollhouse.RollhouseError, match=words):
             house.apply()
+    write("events", "", "ALTER TABLE events MODIFY TTL toDate('2100-01-01') + n")
+    house.apply()
     write("shop.last", "raw = 'events'\nshop.last = 'raw'", "CREATE VIEW events AS SELECT n FROM shop.last")
     house.apply()
     assert (total(house, "shop.last"), total(house, "events"), house.plan().steps) == (5, 5, ())
+    assert {name[:10] for (name,) in house.sql("SHOW TABLES FROM rollhouse_replaced")} == {"shop_last_"}
 
 
 def test_a_rename_while_events_come_by_every_way(serve, broker, tmp_path):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from rollhouse.change import replaced_tables
 from rollhouse.change.plan.coverage_starts import starts_at
 from rollhouse.change.plan.renames import Renames
 from rollhouse.change.plan.steps import UNCHECKED, drop
@@ -86,6 +87,7 @@ class TableRenames:
             *(drop(interim.definitions[former.get(name, name)]) for name in reversed(again)),
             *_moves(tables),
             *(Ddl(name, self.wanted.definitions[name].sql) for name in again),
+            *replaced_tables.renames(self.target, tables),
             *_dead_letter_updates(self.target.places.dead_letter_log, tables),
         ]
 
