@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from rollhouse.reports import SourceStatus, Status, StatusProblem
 
 
-def problems_in(status: Status, max_lag_seconds: float) -> Iterator[StatusProblem]:
+def problems_in(status: Status, max_lag_seconds: float, command: str = "apply") -> Iterator[StatusProblem]:
+    """`command` is the one that began the change in progress, if there is any."""
     for source in status.sources:
         yield from _of_source(source, max_lag_seconds)
     for view in status.views:
@@ -23,7 +24,8 @@ def problems_in(status: Status, max_lag_seconds: float) -> Iterator[StatusProble
             text = f"the disk {disk.name} has only {disk.free_bytes >> 20:,} MiB free; intake stops when it is full"
             yield StatusProblem("low_disk", disk.name, text)
     if any(not each.is_running for each in status.backfills):
-        yield StatusProblem("interrupted_change", "", "a change was interrupted; `rollhouse apply` goes on with it")
+        text = f"a change was interrupted; `rollhouse {command}` goes on with it"
+        yield StatusProblem("interrupted_change", "", text)
     elif status.drift and not status.backfills:
         text = f"the warehouse differs from the files: {status.drift[0]}; see `rollhouse plan`"
         yield StatusProblem("drift", "", text)

@@ -218,7 +218,9 @@ class StatusReader:
             yield BackfillStatus(table=self._short(name), done=done, total=total, is_running=not is_free)
 
     def _problems(self, status: Status) -> Iterator[StatusProblem]:
-        yield from problems_in(status, self._project.settings.max_lag_seconds)
+        replay = self._target.journal.begun_replay.get()
+        command = f"replay {self._short(Name.parse(replay.source, ''))}" if replay else "apply"
+        yield from problems_in(status, self._project.settings.max_lag_seconds, command)
         for kind, check in list(self.own_checks.items()):
             if text := check():
                 yield StatusProblem(kind, "", text)

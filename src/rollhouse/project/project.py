@@ -42,7 +42,7 @@ class Project:
         self.folder, self.plugin, self._engine, self._check = folder, plugin, engine, check
         self.origin = Origin(folder, target)
         self.settings = settings
-        """The last valid content of `rollhouse.toml`."""
+        """The last valid content of `rollhouse.toml`, with the overrides of the target."""
         self.running_schema: Schema | None = None
         """The schema that this process's sources follow: the last that it applied, or read when they started."""
 
@@ -58,11 +58,10 @@ class Project:
         return schema
 
     def read_with_problems(self, known: KnownDefinitions = lambda _: None, *, is_isolated: bool = False) -> Schema:
-        settings, target = self.settings, self.origin.target
-        placeholders = settings.placeholders | (target.placeholders if target else {})
+        settings = self.settings
         if self.origin.paths:  # The other settings are about the project's own tables.
-            settings = Settings(database=settings.database, timezone=settings.timezone)
-        settings = settings.model_copy(update={"placeholders": placeholders})
+            bare = Settings(database=settings.database, timezone=settings.timezone)
+            settings = bare.model_copy(update={"placeholders": settings.placeholders})
         generated = self.plugin.generate(settings)
         schema = read_schema(self._engine, self.sql_files, settings, generated, is_isolated=is_isolated, known=known)
         problems = (*schema.problems, *self._check(schema))
@@ -70,10 +69,14 @@ class Project:
 
     def resolve(self, text: str, pipeline: Pipeline) -> Name:
         """Return the object that a user means by `text`. A name in `pipeline` wins over an alias of the plug-in."""
-        name = self.settings.name(text)
+        name = self.present_name(self.settings.name(text), pipeline)
         if name in pipeline.definitions:
             return table_for_inserts(pipeline, name)
         return self.plugin.table_for(self.settings, text) or name
+
+    def present_name(self, name: Name, pipeline: Pipeline) -> Name:
+        """Return the new name of a table that `renamed_tables` has renamed in `pipeline`, or else `name`."""
+        return next((each for each in (name, *self.settings.later_names(name)) if each in pipeline.tables), name)
 
     def is_reserved(self, name: Name) -> bool:
         """Tell whether only Rollhouse writes to the object."""

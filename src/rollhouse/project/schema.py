@@ -15,6 +15,7 @@ from rollhouse.project.files import Orphan, SchemaFiles, add_generated, as_deplo
 from rollhouse.project.isolation import isolate
 from rollhouse.project.kafka_tables import FormatSettings, Subscription, as_null_table
 from rollhouse.project.migrations import Migrations, Removal
+from rollhouse.project.overrides import section_of
 from rollhouse.project.player import play
 from rollhouse.project.plugin import GeneratedSource
 from rollhouse.project.rehearsal import circle, exists, fingerprint, rehearse
@@ -150,7 +151,12 @@ def _check_settings(schema: Schema, settings: Settings) -> None:
     for text, source in settings.sources.items():
         table = schema.pipeline.tables.get(settings.name(text))
         if table is None:
-            raise SettingsError(f"{FILE}: sources.{text}: no file declares a table {settings.name(text)}")
+            raise SettingsError(f"{FILE}: {section_of(settings, text)}: no file declares a table {settings.name(text)}")
+        if (source.brokers or source.topics or source.group) and table.name not in schema.subscriptions:
+            raise SettingsError(
+                f"{FILE}: {section_of(settings, text)}: brokers, topics and group have no effect, since {table.name} "
+                "is neither a Kafka table nor an aggregate with a topic"
+            )
         for setting in ("fields", "encodings", "primary_key"):
             if unknown := [name for name in getattr(source, setting) if name not in table.columns]:
                 raise SettingsError(f"{FILE}: sources.{text}.{setting}: {table.name} has no column {unknown[0]!r}")
@@ -168,6 +174,25 @@ def _check_settings(schema: Schema, settings: Settings) -> None:
         table = schema.pipeline.tables.get(settings.name(text))
         if unknown := [name for name in columns if table is None or name not in table.columns]:
             raise SettingsError(f"{FILE}: renamed.{text}: there is no column {unknown[0]!r}; write new = 'old'")
+    _check_renamed_tables(schema, settings)
+
+
+def _check_renamed_tables(schema: Schema, settings: Settings) -> None:
+    """An old name cannot take events for another table, so each entry is either still to do or done."""
+    olds = list(map(settings.name, settings.renamed_tables.values()))
+    for text, old in zip(settings.renamed_tables, olds, strict=True):
+        new, start = settings.later_names(old)[-1], f"{FILE}: renamed_tables.{text}"
+        if olds.count(old) > 1:
+            raise SettingsError(f"{start}: {old} has two new names")
+        if new in olds:
+            raise SettingsError(f"{start}: the names go round in a circle; use EXCHANGE TABLES in a migration")
+        if new not in schema.migrations.objects:
+            raise SettingsError(f"{start}: no file declares {new}; write new = 'old', and rename it in the SQL too")
+        if old in schema.pipeline.tables or old in schema.pipeline.views:
+            raise SettingsError(
+                f"{start}: {old} is still declared. To use the name again, apply the rename without it, and then "
+                "remove this entry"
+            )
 
 
 def _columns_of(engine: Engine, name: Name, declared: Mapping[Name, Statement]) -> Statement | None:

@@ -32,8 +32,9 @@ from rollhouse.ingest.writer import Writer
 from rollhouse.monitor.graph import Graph
 from rollhouse.monitor.status import StatusReader
 from rollhouse.monitor.trace import trace
+from rollhouse.project.overrides import settings_for
 from rollhouse.project.project import Origin, Project
-from rollhouse.project.settings import Settings, TargetSettings, read_settings
+from rollhouse.project.settings import Settings, TargetSettings
 from rollhouse.query.client_sql.statements import ClientSql
 from rollhouse.query.client_sql.trees import Trees
 from rollhouse.query.datasets import Datasets
@@ -115,7 +116,7 @@ class Owner:
 
     def refresh(self) -> None:
         """Read `rollhouse.toml` again, and catch up with what other processes have done."""
-        settings = read_settings(self.project.folder)
+        settings = settings_for(self.project.folder, self.project.origin.target)
         self.target.refresh()
         self.target.check_settings(settings)
         self.project.settings = settings
@@ -275,7 +276,7 @@ class Owner:
         self._usage.save(only_if_due=True)
         self._plugin.maintain(self._settings)
         if self.target.is_shared:
-            self.sources.follow()  # Another process may have paused one.
+            self.sources.catch_up()
         if any(name.database == self.target.places.replaced for name in self.target.pipeline.tables):
             replaced_tables.drop_expired(self.target, self._settings.keep_replaced_days)
 

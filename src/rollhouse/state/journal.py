@@ -13,6 +13,8 @@ from rollhouse.state.values import (
     AnsweredRequest,
     BackfillPosition,
     BegunChange,
+    BegunReplay,
+    Claim,
     DdlPosition,
     EarlyEnd,
     ErasedColumn,
@@ -29,6 +31,7 @@ from rollhouse.state.values import (
     Staleness,
     TakenFile,
     TopicId,
+    TopicsReplay,
     Verdict,
 )
 
@@ -59,6 +62,8 @@ class Journal(Storage):
         """The objects that Rollhouse created or adopted. It changes no others."""
         self.functions = Records[str, bool](self, "function", BY_TEXT)
         """The same for the functions of CREATE FUNCTION."""
+        self.claim = Record[Claim](self, "warehouse", "claim")
+        """It keeps other projects on the server from taking the same names meanwhile."""
         self.played = Record[Played](self, "warehouse", "played")
         self.applied = Record[tuple[str, str]](self, "warehouse", "applied", tuple)
         """The fingerprints of the statements that were last applied, and of the definitions that came of them."""
@@ -110,6 +115,10 @@ class Journal(Storage):
         """The rows that a backfill has read, and all that it has to."""
         self.finished_backfills = Records[Name, bool](self, "change", BY_TABLE, prefix="frozen ")
         """The backfills that have ended, and whose result has a snapshot."""
+        self.begun_replay = Record(self, "change", "replay", _fields(BegunReplay))
+        """Set if `begun_change` is a replay."""
+        self.replayed_topics = Record[TopicsReplay](self, "change", "replayed topics")
+        self.replayed_notification = Record[int](self, "change", "replayed notification")
         self.populating = Record(self, "change", "populating", _list_of(Name))
         """The objects that are being created and filled below a table with other writers."""
         self.pending_mutations = Records(self, "chore", BY_TEXT, _fields(Name))
@@ -192,6 +201,10 @@ class Journal(Storage):
                         cleared.append(records.remove(key))
                     if new := new_names.get(table):
                         moved.append(records.set(_with_table(key, new), value))
+        for key, answer in self.requests.all().items():
+            if (new_key := renamed_request_key(key, new_names)) != key:
+                cleared.append(self.requests.remove(key))
+                moved.append(self.requests.set(new_key, answer))
         return list({(mark.kind, mark.key): mark for mark in (*cleared, *moved)}.values())
 
     def without_files(self, table: Name) -> list[Mark]:
@@ -199,6 +212,19 @@ class Journal(Storage):
         kinds: list[Records[tuple[Name, str], Any]] = [self.files, self.taken_files, self.seen_files]
         marks = [each.remove(key) for each in kinds for key in each.all() if str(key[0]) == str(table)]
         return [*marks, self.file_ledgers.remove(table)]
+
+
+def request_key(table: Name, claims: Mapping[str, str], key: str) -> str:
+    """Return the key in `requests` of an Idempotency-Key, which counts for one table and sender."""
+    return json.dumps([str(table), claims, key])
+
+
+def renamed_request_key(key: str, new_names: Mapping[Name, Name]) -> str:
+    """Return the key in `requests` that the same request has once the tables are renamed."""
+    for old, new in new_names.items():
+        if key.startswith(start := f"[{json.dumps(str(old))}, "):
+            return f"[{json.dumps(str(new))}, {key.removeprefix(start)}"
+    return key
 
 
 def _with_table(key: Any, table: Name) -> Any:

@@ -187,6 +187,13 @@ class DdlPosition(NamedTuple):
     """A hash of its subject on each node, which tells afterwards whether it took effect."""
 
 
+class Claim(TypedDict):
+    """What an `apply` is about to create or adopt on a server."""
+
+    objects: list[tuple[str, str]]
+    functions: list[str]
+
+
 class BegunChange(TypedDict):
     """A change whose tables are being filled."""
 
@@ -194,6 +201,23 @@ class BegunChange(TypedDict):
     facts: dict[str, Any]
     """The answers that its plan was made from, so that it resumes with the same plan."""
     tables: list[str]
+
+
+class BegunReplay(NamedTuple):
+    source: str
+    newest_dead_letter: int
+    """The id of the last one before it began."""
+
+
+class TopicsReplay(TypedDict):
+    """What a replay has to read of Kafka topics, and how far it has got."""
+
+    partitions: list[tuple[str, int, int | None, int, int | None]]
+    """Each has its topic and number, the first offset that must be there, its end, and the next offset to replay."""
+    topic_ids: dict[str, tuple[str, str]]
+    messages: int
+    """How many it has to find."""
+    replayed: int
 
 
 class BackfillPosition(NamedTuple):

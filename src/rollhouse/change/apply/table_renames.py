@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from rollhouse.change import replaced_tables
 from rollhouse.change.plan.coverage_starts import starts_at
 from rollhouse.change.plan.renames import Renames
 from rollhouse.change.plan.steps import UNCHECKED, drop
@@ -86,12 +87,14 @@ class TableRenames:
             *(drop(interim.definitions[former.get(name, name)]) for name in reversed(again)),
             *_moves(tables),
             *(Ddl(name, self.wanted.definitions[name].sql) for name in again),
+            *replaced_tables.renames(self.target, tables),
             *_dead_letter_updates(self.target.places.dead_letter_log, tables),
         ]
 
     def _refuse_inexact(self) -> None:
         target, wanted, old_names = self.target, self.wanted, self._new_names.keys()
         deployed, managed, first = target.deployed(), target.journal.managed.all(), min(old_names)
+        paused = target.paused_views()
         again = [wanted.definitions[name] for name in self._made_again]
         fed = {
             *self.renames.former_names,
@@ -105,7 +108,7 @@ class TableRenames:
                 for name in wanted.below(target.written_by_others(self.settings))
                 if name in fed
             ),
-            *(f"{declared_name(n)} is paused" for n, each in target.paused_views().items() if needs(each) & old_names),
+            *(f"{declared_name(n)} is paused" for n, each in paused.items() if {n, *needs(each)} & old_names),
             *(
                 f"{name}, which Rollhouse does not manage, names it"
                 for name, each in deployed.definitions.items()
