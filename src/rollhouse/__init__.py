@@ -13,6 +13,7 @@ from rollhouse.errors import (
 )
 from rollhouse.reports import (
     BackfillStatus,
+    BackupReport,
     CaseResult,
     DatasetInfo,
     DeadLetter,
@@ -38,6 +39,7 @@ from rollhouse.warehouse import Warehouse, check_files, open
 __all__ = [
     "Answer",
     "BackfillStatus",
+    "BackupReport",
     "CaseResult",
     "ChangeRefusedError",
     "DatasetInfo",

@@ -52,6 +52,22 @@ def total(reports: Iterable[LoadReport]) -> LoadReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BackupReport:
+    """A backup that was written or restored."""
+
+    place: str
+    moment: datetime
+    """It has every batch that was committed before this, and none after."""
+    tables: int
+    rows: int
+    bytes: int
+    copied_bytes: int
+    """For `backup`, those that were not in the place already."""
+    notes: tuple[str, ...] = ()
+    """What it does not hold."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeadLetter:
     id: int
     time: datetime
@@ -234,6 +250,8 @@ class Status:
     tables: tuple[TableStatus, ...]
     backfills: tuple[BackfillStatus, ...]
     drift: tuple[str, ...]
+    last_backup: datetime | None = None
+    """The moment that the last backup holds."""
 
     @property
     def ok(self) -> bool:

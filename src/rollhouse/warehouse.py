@@ -15,6 +15,7 @@ from rollhouse.errors import InputError
 from rollhouse.ingest.sources import loading
 from rollhouse.ingest.sources.load_options import Load
 from rollhouse.reports import (
+    BackupReport,
     CaseResult,
     DatasetInfo,
     DeadLetter,
@@ -277,6 +278,20 @@ class Warehouse:
         With `repair`, those that differ are rebuilt, with all below them, and compared again.
         """
         return self._owner.verify(_listed(tables), repair, progress=progress)
+
+    def backup(self, destination: str | os.PathLike[str], *, progress: Progress = _silent) -> BackupReport:
+        """Copy one moment to a folder or `s3://` while events flow. Only what is not there already is copied."""
+        from rollhouse.backup.repository import Repository
+
+        to = Repository(os.fspath(destination))
+        return self._owner.backup(to.place, begin=to.begin, has=to.has, put=to.put, finish=to.finish, progress=progress)
+
+    def restore(self, source: str | os.PathLike[str], *, progress: Progress = _silent) -> BackupReport:
+        """Fill this warehouse, which has to be empty, from a backup. If that is interrupted, call it again."""
+        from rollhouse.backup.repository import Repository
+
+        stored = Repository(os.fspath(source))
+        return self._owner.restore(stored.manifest(), stored.place, get=stored.get, progress=progress)
 
     def dead_letters(self, *, source: str | None = None, reason: str | None = None) -> Iterator[DeadLetter]:
         """Yield the events that were not stored, oldest first. `reason` is text that the reason contains."""

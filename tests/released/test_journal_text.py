@@ -22,6 +22,10 @@ RECORDS = [
     ("functions", ["f", True], "function", "f", "true"),
     ("played", [{"files": ["1.sql"], "renames": {"db.a db.b 1": "1.sql"}, "earlier": [["id", "0.sql"]]}], "warehouse", "played", '{"files": ["1.sql"], "renames": {"db.a db.b 1": "1.sql"}, "earlier": [["id", "0.sql"]]}'),
     ("applied", [("files", "objects")], "warehouse", "applied", '["files", "objects"]'),
+    ("last_backup", [(1.5, "/a b")], "warehouse", "backed up", '[1.5, "/a b"]'),
+    ("restoring", ["id"], "warehouse", "restoring", '"id"'),
+    ("restored", [values.RestorePosition("id", 3, [1.5])], "warehouse", "restored", '["id", 3, [1.5]]'),
+    ("identity", ["id"], "warehouse", "id", '"id"'),
     ("last_part", [7], "parts", "committed", "7"),
     ("open_commit", [values.OpenCommit("s", "id", [["t", "d", "p"]], [])], "stage", "open", '["s", "id", [["t", "d", "p"]], []]'),
     ("attempts", ["id", 1.5], "attempt", "id", "1.5"),
@@ -62,6 +66,7 @@ RECORDS = [
     ("verdicts", [T, values.Verdict("exact", 1.5)], "verification", "db.a table", '["exact", 1.5]'),
 ]  # fmt: skip
 NAME_SETS = {"managed": "object", "written_directly": "written directly", "leftover_rows": "leftover rows"}
+NAME_SETS |= {"restored_tables": "restored table"}
 
 
 @pytest.fixture

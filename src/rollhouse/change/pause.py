@@ -24,7 +24,7 @@ def drop_buffer(places: Places, view: Name) -> list[Ddl]:
     """Return the DDL that drops a paused view's buffer, and the view that fills it."""
     return [
         Ddl(name, f"DROP TABLE IF EXISTS {name.sql} SYNC")
-        for name in (_buffering_view(places, view), _buffer(places, view))
+        for name in (_buffering_view(places, view), buffer_of(places, view))
     ]
 
 
@@ -66,7 +66,7 @@ def _pause_view(target: Target, view: View) -> None:
     target.refuse_hidden_secrets([Ddl(view.name, view.definition.sql)])
     source, buffer, feeder = (
         target.pipeline.table(view.source),
-        _buffer(target.places, view.name),
+        buffer_of(target.places, view.name),
         _buffering_view(target.places, view.name),
     )
     read = source.inputs(view.select.columns)
@@ -84,7 +84,7 @@ def _pause_view(target: Target, view: View) -> None:
 
 def _resume_view(target: Target, definition: Statement) -> None:
     """Run a view over its buffer while intake goes on, and at the fence over only the parts that arrived meanwhile."""
-    engine, pipeline, buffer = target.engine, target.pipeline, _buffer(target.places, definition.name)
+    engine, pipeline, buffer = target.engine, target.pipeline, buffer_of(target.places, definition.name)
     view = build_pipeline({**pipeline.definitions, definition.name: definition}, pipeline.destinations).views[
         definition.name
     ]
@@ -123,7 +123,8 @@ def _resume_view(target: Target, definition: Statement) -> None:
             engine.execute(f"SYSTEM START MERGES {buffer.sql}")
 
 
-def _buffer(places: Places, view: Name) -> Name:
+def buffer_of(places: Places, view: Name) -> Name:
+    """Return the table in which rows wait for a paused view."""
     return Name(places.paused, f"rows for {view}")
 
 

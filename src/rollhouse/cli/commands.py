@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rollhouse.cli import check, dead_letters, deploy, ingest, operate, query, start
+from rollhouse.cli import backup, check, dead_letters, deploy, ingest, operate, query, start
 from rollhouse.cli.help import Command, Group
 
 _dead_letters = typer.Typer(name="dead-letters", cls=Group, callback=dead_letters.summary, invoke_without_command=True)
@@ -21,6 +21,7 @@ _JOBS: dict[str, list[Callable[..., None] | typer.Typer]] = {
     "Deploy it": [deploy.plan, deploy.apply],
     "Take in events": [ingest.load, ingest.run, ingest.token],
     "Ask questions": [query.query, query.sql, query.suggest],
+    "Keep it safe": [backup.backup, backup.restore],
     "Keep it right": [operate.status, operate.verify, operate.pause, operate.resume, operate.replay, _dead_letters],
 }
 """The headings of `--help`, in the order of use. Typer lists a command that has subcommands after all others."""

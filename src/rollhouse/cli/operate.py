@@ -9,7 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from rollhouse.cli.options import HERE, Json, Project
-from rollhouse.cli.output import progress_bar, say, say_error, say_json, say_plan, say_table, say_verification
+from rollhouse.cli.output import (
+    progress_bar,
+    say,
+    say_error,
+    say_json,
+    say_plan,
+    say_table,
+    say_verification,
+    size_in_words,
+)
 from rollhouse.errors import RollhouseError
 from rollhouse.reports import Status
 from rollhouse.warehouse import Warehouse
@@ -146,7 +155,7 @@ def _say_status(found: Status) -> None:
             (
                 t.name,
                 t.rows,
-                _size(t.bytes),
+                size_in_words(t.bytes),
                 t.parts,
                 t.newest,
                 t.expired_rows,
@@ -158,6 +167,7 @@ def _say_status(found: Status) -> None:
     _say_section("table, not known to be right", [(t.name, gap) for t in found.tables for gap in t.gaps])
     _say_section("backfill, rows done, of", [(each.table, each.done, each.total) for each in found.backfills])
     _say_section("drift", [(each,) for each in found.drift])
+    _say_section("last backup", [(_ago(found.last_backup),)] if found.last_backup else [])
 
 
 def _say_section(header: str, rows: list[tuple[Any, ...]]) -> None:
@@ -177,8 +187,3 @@ def _ago(moment: datetime | None) -> str:
         (n, u) for n, u in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")) if seconds >= 2 * n or n == 1
     )
     return f"{seconds // size:.0f} {unit} ago" if moment else ""
-
-
-def _size(count: int) -> str:
-    power = min(max(0, count.bit_length() - 1) // 10, 4)
-    return f"{count / 1024**power:.{bool(power):d}f} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"

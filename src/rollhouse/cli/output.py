@@ -48,6 +48,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def size_in_words(count: int) -> str:
+    power = min(max(0, count.bit_length() - 1) // 10, 4)
+    return f"{count / 1024**power:.{bool(power):d}f} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
+
+
 def say_table(columns: Sequence[str], rows: Sequence[Sequence[Any]], text_of: Callable[[Any], str]) -> None:
     """Print rows in aligned columns, with numbers on the right."""
     cells = [list(columns), *([plain(text_of(value)).replace("\n", "\\n") for value in row] for row in rows)]

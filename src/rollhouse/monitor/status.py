@@ -90,6 +90,7 @@ class StatusReader:
             tables=tuple(self._tables([pipeline.tables[n] for n in sorted(names & pipeline.tables.keys())], pipeline)),
             backfills=tuple(self._backfills()),
             drift=tuple(drift),
+            last_backup=_moment((target.journal.last_backup.get() or [0])[0]),
         )
 
     def _sources(

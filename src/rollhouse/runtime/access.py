@@ -119,7 +119,7 @@ class Access:
 
     def _handle(self, method: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         assert self.owner
-        self.owner.refresh()
+        self.owner.refresh(to_restore=method == "restore")
         return getattr(self.owner, method)(*args, **keywords)
 
     def _start_host(self) -> None:

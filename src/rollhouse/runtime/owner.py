@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollhouse.change import pause, replaced_tables, replay
 from rollhouse.change.repair import resume, verify_and_repair
@@ -36,6 +36,7 @@ from rollhouse.query.request import read_request
 from rollhouse.query.scope import Caller
 from rollhouse.query.suggest import Wanted, suggest
 from rollhouse.reports import (
+    BackupReport,
     CaseResult,
     DatasetInfo,
     DeadLetter,
@@ -55,6 +56,9 @@ from rollhouse.sql.quoting import Name
 from rollhouse.targets.target import Target
 from rollhouse.testing import cases
 from rollhouse.testing.project_check import check_project, deploy_unchecked
+
+if TYPE_CHECKING:
+    from rollhouse.backup.manifest import Get, Manifest
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -93,11 +97,13 @@ class Owner:
         """Return the process's id, and whether it is a `run`."""
         return os.getpid(), self.sources.is_running
 
-    def refresh(self) -> None:
+    def refresh(self, *, to_restore: bool = False) -> None:
         """Read `rollhouse.toml` again, and catch up with what other processes have done."""
         settings = read_settings(self.project.folder)
         self.target.refresh()
         self.target.check_settings(settings)
+        if not to_restore:
+            self.target.refuse_if_restoring()
         self.project.settings = settings
 
     def plan(self, offline_for: TargetSettings | None = None) -> Plan:
@@ -190,6 +196,19 @@ class Owner:
     def verify(self, tables: Sequence[str], repair: bool, *, progress: Progress) -> Verification:
         names = [self._name(table) for table in tables]
         return verify_and_repair(self.target, self._settings, names, progress, repair=repair)
+
+    def backup(self, place: str, *, progress: Progress, **repository: Callable[..., Any]) -> BackupReport:
+        """`repository` has the methods that a `Destination` needs."""
+        from rollhouse.backup.save import Destination, back_up
+
+        return back_up(self.target, self.project, self.request_log, Destination(place, **repository), progress)
+
+    def restore(self, manifest: "Manifest", place: str, *, get: "Get", progress: Progress) -> BackupReport:
+        from rollhouse.backup.restore import restore
+
+        if self.sources.is_running:
+            raise InputError("`rollhouse run` is running on this warehouse; stop it, and then restore")
+        return restore(self.target, self.project, self.request_log, manifest, place, get, progress)
 
     def maintain(self) -> None:
         """Do what has to be done from time to time while `run` is running."""

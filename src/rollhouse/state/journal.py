@@ -22,6 +22,7 @@ from rollhouse.state.values import (
     OpenCommit,
     Partition,
     Played,
+    RestorePosition,
     SeenFile,
     Snapshot,
     Staleness,
@@ -143,6 +144,11 @@ class Journal(Storage):
         """The moment that the last backup holds, and where it went."""
         self.restoring = Record[str](self, "warehouse", "restoring")
         """The id of a backup that has not been restored to its end. The warehouse is of no use until it is."""
+        self.restored = Record(self, "warehouse", "restored", _fields(RestorePosition))
+        self.restored_tables = Names(self, "restored table")
+        """Their consumer groups may have read on after the backup."""
+        self.identity = Record[str](self, "warehouse", "id")
+        """It keeps another warehouse from replacing this one's backup. A restored warehouse gets its own."""
 
     def refresh(self) -> object:
         """Read what other processes have committed. The result changes when they may have changed the schema."""

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
@@ -29,6 +30,10 @@ class Storage(ABC):
 
     @abstractmethod
     def read_all(self, kind: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def frozen(self) -> AbstractContextManager[Iterable[Mark]]:
+        """Yield every record as it is now. Entering is quick, and commits go on while the records are read."""
 
     @abstractmethod
     def commit(self, marks: Iterable[Mark]) -> None:

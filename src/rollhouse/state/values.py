@@ -202,6 +202,15 @@ class BackfillPosition(NamedTuple):
     most_bytes: int
 
 
+class RestorePosition(NamedTuple):
+    """The id of a backup, and how many steps of its restore are done."""
+
+    backup: str
+    steps: int
+    requests: Sequence[float] = ()
+    """Until the restore ends, when the requests came that it may have put into the log."""
+
+
 class Verdict(NamedTuple):
     status: Any
     """A `TableVerdict`'s status."""

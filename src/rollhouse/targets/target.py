@@ -91,6 +91,7 @@ class Target(ABC):
         self._committer, self._fence = committer, fence
         self._pipeline: Pipeline | None = None
         self._batch_stage: Stage | None = None
+        self._restorer = threading.local()
 
     # What is deployed
 
@@ -98,6 +99,7 @@ class Target(ABC):
     def pipeline(self) -> Pipeline:
         """Every object in the warehouse, whoever created it. It is the same object until the schema may differ."""
         if (pipeline := self._pipeline) is None:
+            self.refuse_if_restoring()
             with self._fence.thread_lock:
                 pipeline = self._pipeline = self._pipeline or self._read_pipeline()
         return pipeline
@@ -177,6 +179,7 @@ class Target(ABC):
 
     def commit_batch(self, marks: Iterable[Mark], id: str) -> None:
         """Commit the rows in the batch stage with `marks`. The caller is `between_batches`."""
+        self.refuse_if_restoring()
         self._committer.commit(self.batch_stage(), marks)
 
     def has_committed(self, id: str) -> bool:
@@ -253,6 +256,23 @@ class Target(ABC):
 
     def stop_watching_inserts(self) -> None:  # noqa: B027
         """Undo `watch_inserts`."""
+
+    # Restoring
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Let this thread use a warehouse that is half restored."""
+        self._restorer.is_here = True
+        try:
+            yield
+        finally:
+            self._restorer.is_here = False
+
+    def refuse_if_restoring(self) -> None:
+        if self.journal.restoring.get() and not getattr(self._restorer, "is_here", False):
+            raise WarehouseError(
+                "this warehouse is only partly restored; unless `rollhouse restore` is running, run it again"
+            )
 
     # Dictionaries
 

@@ -15,6 +15,8 @@ from rollhouse.project.kafka_tables import Subscription
 from rollhouse.state.values import TopicId
 
 TopicAndPartition = tuple[str, int]
+BEGAN_AT = "rollhouse began at "
+"""It starts the metadata of an offset that is committed to the group. The first offset that was read follows."""
 
 _NO_TOPIC_ID = "A" * 22
 """Sixteen zero bytes, as a broker before Kafka 2.8 gives."""
@@ -89,14 +91,24 @@ class Client:
         found = self.consumer.offsets_for_times(asked, self.timeout) if asked else []
         return {(each.topic, each.partition): each.offset for each in found if not each.error}
 
-    def group_offsets(self, partitions: Iterable[TopicAndPartition]) -> dict[TopicAndPartition, int]:
-        """Return the consumer group's offset for each of `partitions` that has one."""
+    def group_offsets(
+        self, partitions: Iterable[TopicAndPartition], *, before_rollhouse: bool = False
+    ) -> dict[TopicAndPartition, int]:
+        """Return the consumer group's offset for each of `partitions` that has one.
+
+        With `before_rollhouse`, an offset that Rollhouse has committed gives way to the one at which it began.
+        """
         asked = [TopicPartition(*each) for each in partitions]
         found = self.consumer.committed(asked, self.timeout) if asked else []
         for each in found:
             if each.error:
                 raise KafkaException(each.error)
-        return {(each.topic, each.partition): each.offset for each in found if each.offset >= 0}
+
+        def offset(each: TopicPartition) -> int:
+            before, began, at = (each.metadata or "").partition(BEGAN_AT)
+            return int(at) if before_rollhouse and began and not before and at.isdigit() else each.offset
+
+        return {(each.topic, each.partition): offset(each) for each in found if each.offset >= 0}
 
     def topic_ids(self, topics: Iterable[str]) -> dict[str, TopicId]:
         """Return the id that each topic has now, with that of the cluster as `partitions` last saw it."""

@@ -70,7 +70,11 @@ class Resumption:
         if message := replacement(checkpoint, self._settings, topic, id):
             self._start_over(topic, id, existing, message)
         unread = [each for each in partitions if each not in checkpoint.next]
-        from_group = {} if self._subscription.ignores_group_offsets else client.group_offsets(unread)
+        # What the group has read since a backup, the restored table lacks.
+        from_group = client.group_offsets(
+            [] if self._subscription.ignores_group_offsets else unread,
+            before_rollhouse=self._journal.restored_tables.has(self._table),
+        )
 
         def starts() -> Offsets:
             return from_group | {each: checkpoint.next[each] for each in partitions if each in checkpoint.next}

@@ -13,7 +13,14 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 from rollhouse.errors import RollhouseError
 from rollhouse.ingest.batch import BATCH_BYTES, Batch
 from rollhouse.ingest.sources.kafka_batches import POLL, Checkpoint, Offsets, checkpointed
-from rollhouse.ingest.sources.kafka_client import Client, KafkaUnavailableError, TopicAndPartition, connected, describe
+from rollhouse.ingest.sources.kafka_client import (
+    BEGAN_AT,
+    Client,
+    KafkaUnavailableError,
+    TopicAndPartition,
+    connected,
+    describe,
+)
 from rollhouse.ingest.sources.kafka_config import has_incremental_rebalances
 from rollhouse.ingest.sources.kafka_resume import Resumption
 from rollhouse.ingest.sources.reporting import SourceLogger
@@ -153,7 +160,7 @@ class Session:
                 if checkpoint.tombstones > tombstones and self._logger.is_due("tombstones", every=60):
                     tombstones = checkpoint.tombstones
                     log.info("%s: %d tombstones skipped so far", self._table, tombstones)
-        self._commit_to_group(client.consumer)
+        self._commit_to_group(client.consumer, checkpoint)
 
     def _topics(self, client: Client) -> Mapping[str, list[TopicAndPartition] | KafkaError]:
         topics = client.topics(self._subscription)
@@ -182,7 +189,7 @@ class Session:
         unheard: Offsets = {}  # Where the partitions ended when the consumer had been silent for long.
         while not ending:
             if time.monotonic() - told > _TELL_GROUP_EVERY:
-                self._commit_to_group(client.consumer)
+                self._commit_to_group(client.consumer, checkpoint)
                 told = time.monotonic()
             settings = self._project.settings.source(self._table)
             most, gap = settings.batch_size, settings.batch_seconds
@@ -249,13 +256,14 @@ class Session:
     def _are_topics_the_same(self, client: Client, partitions: list[TopicAndPartition], checkpoint: Checkpoint) -> bool:
         return client.topic_ids(topic for topic, _ in partitions).items() <= checkpoint.topic_ids.items()
 
-    def _commit_to_group(self, consumer: Consumer) -> None:
+    def _commit_to_group(self, consumer: Consumer, checkpoint: Checkpoint) -> None:
         """Only the thread that polls may call this, because a consumer serves one thread at a time."""
         offsets: Offsets = {}
         while self._for_group:
             offsets |= self._for_group.popleft()
         if offsets:
-            consumer.commit(offsets=[TopicPartition(t, p, at) for (t, p), at in offsets.items()])
+            began = {each: f"{BEGAN_AT}{min(at, checkpoint.first.get(each, at))}" for each, at in offsets.items()}
+            consumer.commit(offsets=[TopicPartition(*each, at, began[each]) for each, at in offsets.items()])
 
     def _on_error(self, error: KafkaError) -> None:
         self._warn(describe(error))

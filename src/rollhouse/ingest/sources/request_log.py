@@ -1,14 +1,17 @@
 """The log on disk in which requests with `wait=false` wait for their commit: one SQLite file for each target."""
 
+import base64
 import json
 import sqlite3
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 from rollhouse.errors import WarehouseError
@@ -24,6 +27,7 @@ from rollhouse.state.values import LogPosition
 
 _MOST_REQUESTS = 5000
 """In one batch."""
+_INSERT = "INSERT INTO requests VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _TABLES = """
     CREATE TABLE IF NOT EXISTS log (id TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS requests (
@@ -46,6 +50,29 @@ _TABLES = """
 
 class LogFullError(WarehouseError):
     """As much waits for a table as may."""
+
+
+class StoredRequest(NamedTuple):
+    """A row of the log without its number, as a backup holds it."""
+
+    db: str
+    name: str
+    layout: str
+    key: str | None
+    digest: str
+    received: float
+    messages: int
+    chunks: str
+    data: str
+    """In Base64."""
+
+    def moved(self, rename: Callable[[Name], Name]) -> "StoredRequest":
+        db, name = rename(Name(self.db, self.name))
+        return self._replace(db=db, name=name)
+
+
+Positions = Mapping[tuple[Name, str], LogPosition]
+"""The journal's `request_logs`."""
 
 
 def log_path(project: Path, target: TargetSettings | None) -> Path:
@@ -108,7 +135,7 @@ class RequestLog:
                     continue
                 used[each.table], digests[each.key] = size + len(data), each.digest
                 rows.append((*each.table, each.layout.text, each.key, each.digest, now, each.size, chunks, data))
-            db.executemany("INSERT INTO requests VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            db.executemany(_INSERT, rows)
         return refused
 
     def oldest(self, table: Name) -> tuple[list[Request], LogPosition] | None:
@@ -133,9 +160,42 @@ class RequestLog:
     def remove(self, table: Name, position: LogPosition) -> None:
         """Durably remove the requests that a commit up to `position` has stored."""
         with self._use() as db:
-            if db.execute("SELECT 1 FROM requests WHERE id = ? AND received = ?", position[1:]).fetchone():
+            if _has_request_at(db, position):
                 chosen = "db = ? AND name = ? AND layout = ? AND id <= ?"
                 db.execute(f"DELETE FROM requests WHERE {chosen}", (*table, position.layout, position.number))
+
+    @contextmanager
+    def frozen(self) -> Iterator[Callable[[Positions], Iterator[StoredRequest]]]:
+        """Keep seeing the log as it is now. Yield a function that lists the requests which are past some positions."""
+        with self._use() as db:
+            db.execute("BEGIN")
+            db.execute("SELECT id FROM log").fetchall()
+
+            def waiting(positions: Positions) -> Iterator[StoredRequest]:
+                committed = {
+                    (*table, at.layout): at.number
+                    for (table, id), at in positions.items()
+                    if id == self.id and _has_request_at(db, at)
+                }
+                return (each for number, each in _stored(db) if number > committed.get(each[:3], 0))
+
+            yield waiting
+
+    def add_missing(self, requests: Iterable[StoredRequest]) -> None:
+        """Durably store those of a backup's requests that do not wait here already."""
+        with self._use() as db:
+            db.execute("BEGIN IMMEDIATE")
+            present = Counter(each for _, each in _stored(db))
+            for each in requests:
+                if present[each]:
+                    present[each] -= 1
+                else:
+                    db.execute(_INSERT, (*each[:-1], base64.b64decode(each.data)))
+
+    def remove_received_at(self, times: Iterable[float]) -> None:
+        with self._use() as db:
+            found, chosen = db.execute("SELECT id, received FROM requests").fetchall(), set(times)
+            db.executemany("DELETE FROM requests WHERE id = ?", ([id] for id, at in found if at in chosen))
 
     def lags(self) -> dict[Name, PartitionLag]:
         oldest = "SELECT received FROM requests WHERE db = totals.db AND name = totals.name ORDER BY id LIMIT 1"
@@ -155,6 +215,15 @@ class RequestLog:
                 yield self._db
         except (sqlite3.Error, OSError) as error:
             raise WarehouseError(f"cannot use {self._path}: {error}") from None
+
+
+def _has_request_at(db: sqlite3.Connection, position: LogPosition) -> bool:
+    return bool(db.execute("SELECT 1 FROM requests WHERE id = ? AND received = ?", position[1:]).fetchone())
+
+
+def _stored(db: sqlite3.Connection) -> Iterator[tuple[int, StoredRequest]]:
+    for number, *fields, data in db.execute("SELECT * FROM requests ORDER BY id"):
+        yield number, StoredRequest._make([*fields, base64.b64encode(data).decode()])
 
 
 def _encoded(chunks: Sequence[Chunk]) -> tuple[str, bytes]:

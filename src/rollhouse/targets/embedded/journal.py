@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,13 @@ class FileJournal(Journal):
         with self._use() as db:
             rows = db.execute("SELECT key, value FROM marks WHERE kind = ?", (kind,)).fetchall()
         return {key: json.loads(value) for key, value in rows}
+
+    @contextmanager
+    def frozen(self) -> Iterator[Iterable[Mark]]:
+        """A statement that has begun keeps its view of the file, so this one has a connection of its own."""
+        with closing(sqlite3.connect(self._path)) as db:
+            rows = db.execute("SELECT kind, key, value FROM marks")
+            yield (Mark(kind, key, json.loads(value)) for kind, key, value in rows)
 
     def commit(self, marks: Iterable[Mark]) -> None:
         with self._use() as db:

@@ -60,6 +60,12 @@ class ServerJournal(Journal):
     def read_all(self, kind: str) -> dict[str, Any]:
         return {key: json.loads(value) for key, (value, _) in list(self._marks[kind].items())}
 
+    @contextmanager
+    def frozen(self) -> Iterator[Iterable[Mark]]:
+        with self._reading:
+            kinds = [(kind, keys.copy()) for kind, keys in list(self._marks.items())]
+        yield (Mark(kind, key, json.loads(value)) for kind, keys in kinds for key, (value, _) in keys.items())
+
     def commit(self, marks: Iterable[Mark]) -> None:
         changes = [(kind, key, None if value is None else json.dumps(value), time.time()) for kind, key, value in marks]
         with self.exclusive():

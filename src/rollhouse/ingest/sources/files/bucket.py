@@ -21,18 +21,30 @@ _PROBE_SECONDS = 0.5
 _PAGE = 1000
 
 
+def connect(address: str) -> tuple[Any, str, str]:
+    """Return a client for an `s3://` address, the bucket's name, and the rest of the address."""
+    name, _, keys = address[len("s3://") :].partition("/")
+    if "@" in name or ":" in name:
+        raise InputError("an s3:// address has no login or port; set AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL instead")
+    with asking(address):
+        return boto3.Session().client("s3", config=_CONFIG), name, keys
+
+
+@contextmanager
+def asking(what: str, verb: str = "read") -> Iterator[None]:
+    """Turn the errors of a client into UnreachableError."""
+    try:
+        yield
+    except (BotoCoreError, Boto3Error, ClientError, OSError, ValueError) as error:
+        raise UnreachableError(f"cannot {verb} {what}: {error}") from None
+
+
 class Bucket(Store):
     may_grow = False
 
     def __init__(self, address: str) -> None:
-        self._name, _, keys = address[len("s3://") :].partition("/")
-        if "@" in self._name or ":" in self._name:
-            raise InputError(
-                "an s3:// address has no login or port; set AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL instead"
-            )
+        self._client, self._name, keys = connect(address)
         self._pattern, self._root, self._last_key, self._asked = Pattern(keys), f"s3://{self._name}/", "", 0.0
-        with self._asking(address):
-            self._client = boto3.Session().client("s3", config=_CONFIG)
 
     def list(self) -> dict[str, Listed]:
         self._last_key = ""
@@ -46,7 +58,7 @@ class Bucket(Store):
     @contextmanager
     def fetched(self, place: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="rollhouse-") as folder:
-            with self._asking("it"):
+            with asking("it"):
                 self._client.download_file(
                     self._name, place.removeprefix(self._root), str(path := Path(folder, "object"))
                 )
@@ -56,7 +68,7 @@ class Bucket(Store):
         pattern, found, self._asked = self._pattern, {}, time.monotonic()
         where: dict[str, Any] = {"Bucket": self._name, "Prefix": pattern.base + pattern.first_letters}
         where |= {"StartAfter": self._last_key} if self._last_key else {}
-        with self._asking(self._root + pattern.base):
+        with asking(self._root + pattern.base):
             for page in self._client.get_paginator("list_objects_v2").paginate(
                 **where, PaginationConfig={"PageSize": _PAGE}
             ):
@@ -68,10 +80,3 @@ class Bucket(Store):
                     last = key
                 self._last_key = last if page.get("Contents") else self._last_key
         return found
-
-    @contextmanager
-    def _asking(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (BotoCoreError, Boto3Error, ClientError, OSError, ValueError) as error:
-            raise UnreachableError(f"cannot read {what}: {error}") from None
