@@ -4,6 +4,7 @@ import platform
 
 from benchmarks import (
     backfill,
+    backup,
     check,
     clickhouse,
     cold,
@@ -45,6 +46,7 @@ MODULES = (
     datasets,
     scale,
     backfill,
+    backup,
 )
 BENCHMARKS = {each.__name__.partition(".")[2]: each.run for each in MODULES}
 

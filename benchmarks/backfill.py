@@ -13,7 +13,7 @@ from benchmarks.harness import apart, deploy
 from benchmarks.workload import TABLES
 
 RAW, ROLLUP, VIEW, _ = TABLES.split(";")
-_FILL = """INSERT INTO events SELECT toDateTime('2026-06-01') + intDiv(number * 2592000, {0}), rand(1) % 500000,
+FILL = """INSERT INTO events SELECT toDateTime('2026-06-01') + intDiv(number * 2592000, {0}), rand(1) % 500000,
     'click', '/product/' || toString(rand(2) % 5000), rand(3) % 10000, ['US', 'DE', 'FR', 'BR', 'JP'][rand(4) % 5 + 1],
     toDecimal64(rand(5) % 30000, 2) / 100 FROM numbers({0})"""
 _EVENTS = [{"event_time": "2026-07-01 00:00:00", "user_id": n, "country": "US", "revenue": 1} for n in range(500)]
@@ -31,7 +31,7 @@ def run(count, runs):
 
 
 @contextmanager
-def _intake(house):
+def intake(house):
     """Gives the seconds that each insert took."""
     waits, stop = [], threading.Event()
 
@@ -53,16 +53,16 @@ def _intake(house):
 def _once(folder, count):
     deploy(folder, RAW)
     with rollhouse.open(folder) as house:
-        house.sql(f"{_FILL.format(count)}; OPTIMIZE TABLE events FINAL; {ROLLUP.replace('hourly', 'bare')}")
+        house.sql(f"{FILL.format(count)}; OPTIMIZE TABLE events FINAL; {ROLLUP.replace('hourly', 'bare')}")
         house.insert("events", _EVENTS)
         engine = house._access.owner.target.engine  # `sql` would hold the fence, and so stop the intake.
-        with _intake(house) as usual:
+        with intake(house) as usual:
             started = time.perf_counter()
             engine.execute(f"INSERT INTO bare {VIEW.partition(' AS')[2]}")
             bare = time.perf_counter() - started
         (folder / "schema" / "main.sql").write_text(TABLES)
         phases = {}
-        with _intake(house) as waits:
+        with intake(house) as waits:
             started = time.perf_counter()
             house.apply(progress=lambda name, *_: phases.setdefault(name.split()[0], time.perf_counter()))
             ended = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Kafka and HTTP traffic with bad events, queries, schema changes, kills, broker outages and a full disk.
+"""Kafka and HTTP traffic with bad events, queries, schema changes, backups, kills, broker outages and a full disk.
 
 It ends by comparing every table with its own count. `make soak` gives it the right to mount its small disk.
 """
@@ -69,8 +69,8 @@ class Books:
 
 
 class Soak:
-    def __init__(self, project, logs, broker):
-        self.project, self.logs, self.broker = project, logs, broker
+    def __init__(self, project, logs, broker, backups):
+        self.project, self.logs, self.broker, self.backups = project, logs, broker, backups
         self.books, self.done, self.producing = Books(), threading.Event(), threading.Lock()
         self.faults, self.answers, self.peaks, self.chance = Counter(), Counter(), defaultdict(dict), random.Random(2)
         self.schemas, self.started = itertools.cycle(_SCHEMAS), time.monotonic()
@@ -149,6 +149,22 @@ class Soak:
             applying.result()
         assert (done := self.apply()).returncode == 0, done.stderr
 
+    def back_up(self):
+        """Restore the backup beside the traffic. It has to be one moment, in which every table agrees."""
+        with tempfile.TemporaryDirectory() as copy, rollhouse.open(self.project) as house:
+            before = house.sql("SELECT count() FROM archive").rows[0][0]
+            house.backup(self.backups)
+            with rollhouse.open(write_project(Path(copy), (self.project / "schema" / "main.sql").read_text())) as other:
+                other.restore(self.backups)
+                [(rows, ids)] = other.sql("SELECT count(), uniqExact(id) FROM archive").rows
+                assert before <= rows == ids == other.status().sources[0].stored and other.verify().ok
+
+    def kill_during_a_backup(self):
+        with subprocess.Popen([*COMMAND, "backup", self.backups], cwd=self.project, stderr=subprocess.PIPE) as backup:
+            time.sleep(self.chance.uniform(0.5, 2))
+            self.kill()
+            assert b"Traceback" not in backup.communicate()[1]
+
     def take_the_broker_down(self):
         with self.producing:  # A producer that retries may send an event twice, which is not what is tested.
             self.broker.go_down()
@@ -169,14 +185,13 @@ class Soak:
     def go(self, seconds):
         """The last third has no kills, so that a leak would show."""
         faults = [self.change, self.take_the_broker_down, self.fill_the_disk, self.fill_the_disk_during_a_change]
+        faults, kills = [*faults, self.back_up], [self.kill, self.kill_during_a_change, self.kill_during_a_backup]
         with ThreadPoolExecutor(8) as pool:
             workers = [pool.submit(each) for each in (self.produce, self.ask, self.watch, *[self.post] * 4)]
             try:
                 while (elapsed := time.monotonic() - self.started) < seconds and not any(w.done() for w in workers):
                     time.sleep(self.chance.uniform(2, 12))
-                    fault = self.chance.choice(
-                        faults + [self.kill, self.kill_during_a_change] * (elapsed < seconds * 2 / 3)
-                    )
+                    fault = self.chance.choice(faults + kills * (elapsed < seconds * 2 / 3))
                     print(f"{elapsed:5.0f} s, {self.books.events:,} events: {fault.__name__}", flush=True)
                     fault()
                     self.faults[fault.__name__] += 1
@@ -226,7 +241,7 @@ def main():
         write_dataset(project, "bets", 'table = "archive"\ntime = "at"\nmeasures.bets = "count()"')
         broker = stack.enter_context(closing(Broker()))
         broker.create_topic("events", 16)
-        soak = Soak(project, logs, broker)
+        soak = Soak(project, logs, broker, stack.enter_context(tempfile.TemporaryDirectory()))
         stack.callback(lambda: soak.run.kill())
         soak.go(seconds)
         soak.judge()

@@ -1,4 +1,4 @@
-"""Inserts, edits, pauses and kills in any order. Every table ends equal to a recomputation in Python."""
+"""Inserts, edits, pauses, restores and kills in any order. Every table ends equal to a recomputation in Python."""
 
 import os
 import shutil
@@ -177,6 +177,24 @@ class Changes(RuleBasedStateMachine):
             self.project.send()
         self.project.house.resume(view)
         self.paused.remove(view)
+
+    @rule(moment=st.integers(0, 30))
+    def back_up_lose_and_restore(self, moment):
+        """The events that come after the backup's moment are lost with the warehouse, and sent again."""
+        project, place, kept = self.project, self.project.folder / "backup", []
+
+        def send_once_it_copies(name, *_):
+            if name.startswith("copying") and not kept:
+                kept.extend(project.bets)
+                project.send()
+
+        project.house.backup(place, progress=send_once_it_copies)
+        project.house.close()
+        shutil.rmtree(project.folder / ".rollhouse")
+        project.house = rollhouse.open(project.folder)
+        if moment % 3 != 1 or project.dies(moment, "restore", str(place)):
+            project.house.restore(place)
+        project.house.insert("bets", project.bets[len(kept) :])
 
     @precondition(lambda self: not self.paused)
     @invariant()

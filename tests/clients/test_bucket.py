@@ -1,4 +1,4 @@
-"""`load` and `files` on SeaweedFS's S3, through a link that cuts connections."""
+"""`load`, `files` and `backup` on SeaweedFS's S3, through a link that cuts connections."""
 
 import gzip
 import json
@@ -11,8 +11,9 @@ from pathlib import Path
 import boto3
 import pytest
 from botocore.exceptions import BotoCoreError, ClientError
-from support import cli, count, wait_for
+from support import cli, count, wait_for, write_project
 
+import rollhouse
 from rollhouse.ingest.sources.files import bucket
 
 pytestmark = pytest.mark.clients
@@ -141,3 +142,26 @@ def test_a_bucket_is_followed_through_cuts_and_a_kill(deploy, start, s3):
     put("in/m.csv", rows([*range(100_000), 100_002]))
     start()
     wait_for(lambda: house.sql("SELECT count(), uniqExact(n) FROM t").rows, [(100_003, 100_003)])
+
+
+def test_a_backup_goes_to_a_bucket_and_comes_back(s3, tmp_path):
+    put, address, link = s3
+    place, total = f"{address}/nightly/", "SELECT count(), sum(n) FROM t"
+    with rollhouse.open(write_project(tmp_path / "a", TABLE)) as house:
+        house.apply()
+        house.sql("INSERT INTO t SELECT number * 7919 % 1000003 FROM numbers(300000)")
+        first = house.backup(place)
+        house.insert("t", [{"n": 1}])
+        assert house.backup(place).copied_bytes < first.bytes / 50
+    with rollhouse.open(write_project(tmp_path / "b", TABLE)) as house:
+        for other, words in [(f"{address}/other", "no finished backup"), ("s3://missing/x", "no finished backup")]:
+            with pytest.raises(rollhouse.InputError, match=words):
+                house.restore(other)
+        link.cuts = 1
+        house.restore(place)
+        assert (link.cuts, house.sql(total).rows) == (0, [(300001, 1 + sum(n * 7919 % 1000003 for n in range(300000)))])
+        put("nightly/backup.json", b"{}")
+        with pytest.raises(rollhouse.InputError, match="is damaged"):
+            house.backup(place)
+    refused = cli(tmp_path / "b", "backup", place, env={"AWS_SECRET_ACCESS_KEY": "wrong-secret"}, expect=2)
+    assert "wrong-secret" not in refused.stderr

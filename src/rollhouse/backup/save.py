@@ -18,7 +18,6 @@ from rollhouse.backup.report import report_on
 from rollhouse.backup.snapshot import Snapshot, StoredPart, snapshot_of
 from rollhouse.errors import ChangeRefusedError, InputError, WarehouseError
 from rollhouse.ingest.sources.request_log import RequestLog
-from rollhouse.model.coverage import Span
 from rollhouse.model.pipeline import Table, stores_seen_keys
 from rollhouse.project.project import Project
 from rollhouse.reports import BackupReport, Progress
@@ -99,7 +98,7 @@ def _records(target: Target, project: Project, marks: Iterable[Mark]) -> Records
     records, pipeline = RecordsCopy(marks), target.deployed()
     below = pipeline.below(target.written_by_others(project.settings))
     fed = (name for name in below if pipeline.views_into(name) and not stores_seen_keys(name))
-    unsure = dict.fromkeys(fed, Staleness("others wrote to the tables above it during the backup", Span()))
+    unsure = dict.fromkeys(fed, Staleness("others wrote to the tables above it during the backup"))
     records.commit(stale_marks(records, pipeline, combined(stale_tables(records, pipeline), unsure)))
     return records
 
