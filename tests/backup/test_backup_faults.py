@@ -8,6 +8,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
+from confluent_kafka import Consumer, TopicPartition
 from support import (
     COMMAND,
     assert_bets_exact,
@@ -203,10 +204,10 @@ def test_a_killed_backup_leaves_the_earlier_one_and_no_snapshot(made, tmp_path):
 
 
 def test_sources_go_on_from_a_backup_that_was_taken_under_run(tmp_path, start, broker):
-    """The second partition has no checkpoint in the backup, and the group has read it since."""
+    """The backup has no checkpoint for the second partition, nor for the second topic. The group has read both since."""
     broker.create_topic("events", 2)
     queue = "CREATE TABLE queue (n UInt8) ENGINE = MergeTree ORDER BY n"
-    with embedded(tmp_path, bets_schema(kafka_engine()) + queue) as house:
+    with embedded(tmp_path, bets_schema(kafka_engine("events,more")) + queue) as house:
         house.apply()
         house.pause("queue")
 
@@ -226,9 +227,13 @@ def test_sources_go_on_from_a_backup_that_was_taken_under_run(tmp_path, start, b
         house.backup(tmp_path / "backup")
         with pytest.raises(rollhouse.InputError, match="stop it"):
             house.restore(tmp_path / "backup")
-        produce(broker, "events", lines(BETS[60:]), partition=1)
+        broker.create_topic("more", 1)
+        produce(broker, "events", lines(BETS[60:75]), partition=1)
+        produce(broker, "more", lines(BETS[75:]))
         wait_for(lambda: len(stored(house, "archive", "id")), 90)
     run.stop()
+    with closing(Consumer({"bootstrap.servers": broker.address, "group.id": "readers"})) as other:
+        other.commit(offsets=[TopicPartition("events", 1, 15)], asynchronous=False)
     # The log of requests outlives the rest, as it does when a server is lost, but lacks one of the backup's.
     with closing(sqlite3.connect(tmp_path / ".rollhouse/requests/embedded.db")) as log, log:
         log.execute("DELETE FROM requests WHERE id = 1")

@@ -37,6 +37,7 @@ RECORDS = [
     ("replaying", [T, True], "replaying", "db.a table", "true"),
     ("offsets", [values.Partition(T, "topic", 3), 0], "offset", '["db.a table", "topic", 3]', "0"),
     ("first_offsets", [values.Partition(T, "topic", 3), 5], "first offset", '["db.a table", "topic", 3]', "5"),
+    ("group_starts", [values.Partition(T, "topic", 3), -1], "group start", '["db.a table", "topic", 3]', "-1"),
     ("topic_ids", [(T, "topic"), values.TopicId("c", "t")], "topic id", "db.a table topic", '["c", "t"]'),
     ("early_ends", [values.Partition(T, "topic", 3), values.EarlyEnd(5, "c", "t")], "early end", '["db.a table", "topic", 3]', '[5, "c", "t"]'),
     ("message_counts", [T, values.MessageCounts(9, 1)], "messages", "db.a table", "[9, 1]"),

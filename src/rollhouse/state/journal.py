@@ -81,6 +81,8 @@ class Journal(Storage):
         self.offsets = Records[Partition, int](self, "offset", _BY_PARTITION)
         """The next offset to read."""
         self.first_offsets = Records[Partition, int](self, "first offset", _BY_PARTITION)
+        self.group_starts = Records[Partition, int](self, "group start", _BY_PARTITION)
+        """The group's offset for a partition that had no checkpoint, or -1 if it had none."""
         self.topic_ids = Records(self, "topic id", _BY_TABLE_AND_TEXT, _fields(TopicId))
         """By table and topic name, the topic that the offsets belong to. The first release stored none."""
         self.early_ends = Records(self, "early end", _BY_PARTITION, _fields(EarlyEnd))

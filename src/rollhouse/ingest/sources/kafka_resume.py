@@ -22,6 +22,7 @@ from rollhouse.targets.target import Target
 
 log = logging.getLogger("rollhouse")
 
+_EARLIEST = -1
 _SET_EARLIEST = "set on_log_reset = 'earliest' for this source in rollhouse.toml"
 
 
@@ -70,11 +71,7 @@ class Resumption:
         if message := replacement(checkpoint, self._settings, topic, id):
             self._start_over(topic, id, existing, message)
         unread = [each for each in partitions if each not in checkpoint.next]
-        # What the group has read since a backup, the restored table lacks.
-        from_group = client.group_offsets(
-            [] if self._subscription.ignores_group_offsets else unread,
-            before_rollhouse=self._journal.restored_tables.has(self._table),
-        )
+        from_group, noted = ({}, []) if self._subscription.ignores_group_offsets else self._group_starts(unread, id)
 
         def starts() -> Offsets:
             return from_group | {each: checkpoint.next[each] for each in partitions if each in checkpoint.next}
@@ -84,10 +81,25 @@ class Resumption:
             raise OvertakenError(f"{topic} was created again just now")
         for each, (_, high) in logs.items():
             self._handle_early_end(each, id, starts()[each], high, existing)
-        if checkpoint.topic_ids.get(topic) != id:
-            self._commit(*checkpoint.adopt(self._journal, self._table, topic, id))
+        if noted or checkpoint.topic_ids.get(topic) != id:
+            marks, expects = checkpoint.adopt(self._journal, self._table, topic, id)
+            self._commit([*marks, *noted], expects)
         self._skip_deleted({each: (starts()[each], low) for each, (low, _) in logs.items() if starts()[each] < low})
         return starts()
+
+    def _group_starts(self, unread: list[TopicAndPartition], id: TopicId) -> tuple[Offsets, list[Mark]]:
+        """Return the group's offsets for partitions without a checkpoint, and the marks that note them.
+
+        A restored table lacks what the group has read since the backup, so it starts where the group was before.
+        """
+        records, is_restored = self._journal.group_starts, self._journal.restored_tables.has(self._table)
+        keys = {each: Partition(self._table, *each) for each in unread}
+        known = (each for each in unread if is_restored and self.checkpoint.topic_ids.get(each[0]) == id)
+        before = {each: at for each in known if (at := records.get(keys[each])) is not None}
+        found = self._client.group_offsets(keys.keys() - before.keys(), before_rollhouse=is_restored) | before
+        marks = (records.set(key, found.get(each, _EARLIEST)) for each, key in keys.items())
+        starts = {each: at for each, at in found.items() if at != _EARLIEST}
+        return starts, [mark for mark in marks if not self._journal.holds(mark)]
 
     def _start_over(self, topic: str, id: TopicId, partitions: list[TopicAndPartition], message: str) -> None:
         """Move every partition of a new topic to offset 0, if the settings allow that."""
