@@ -1,6 +1,7 @@
 """What a backup holds comes back on every kind of target, and the pipeline goes on from there."""
 
 import json
+import socket
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
@@ -129,9 +130,10 @@ def test_a_cluster_of_one_shard_writes_and_takes_one(node, tmp_path, monkeypatch
         assert (house.sql("SELECT v FROM last FINAL").rows, house.plan().steps) == ([(11,)], ())
 
 
-def test_secrets_come_from_the_files(tmp_path, monkeypatch):
+def test_secrets_come_from_the_files(tmp_path, monkeypatch, request):
     sql = "CREATE TABLE t (x String, y String DEFAULT hex(SHA256(concat('${SALT}', x)))) ENGINE = MergeTree ORDER BY x;"
-    sql += "CREATE TABLE far (x UInt8) ENGINE = MySQL('127.0.0.1:1', 'db', 't', 'me', 'swordfish')"
+    request.addfinalizer((unused := socket.create_server(("127.0.0.1", 0))).close)
+    sql += f"CREATE TABLE far (x UInt8) ENGINE = MySQL('127.0.0.1:{unused.getsockname()[1]}', 'db', 't', 'me', 'swordfish')"
     settings = '[placeholders]\n"${SALT}" = { env = "SALT" }'
     monkeypatch.setenv("SALT", "peppercorn")
     with rollhouse.open(write_project(tmp_path / "a", sql, settings)) as house:

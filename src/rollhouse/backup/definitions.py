@@ -1,6 +1,6 @@
 """The CREATE statements in a backup. A secret is never stored: a restore takes such a statement from the files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import cache
 
 from rollhouse.backup.manifest import Definition, Manifest
@@ -9,7 +9,10 @@ from rollhouse.errors import ChangeRefusedError
 from rollhouse.model.pipeline import declared_name
 from rollhouse.project import placeholders
 from rollhouse.project.project import Project
+from rollhouse.project.rehearsal import rehearse
+from rollhouse.sql.engine import Engine
 from rollhouse.sql.functions import Function
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.secrets import HIDDEN, hide_secrets, may_stand_for
@@ -17,11 +20,16 @@ from rollhouse.sql.statement import Statement
 from rollhouse.targets.target import Target
 
 
-def to_store(project: Project, statement: Statement, *, is_paused: bool) -> Definition:
-    moved = statement.renamed(Relocation(project.settings.database, STAND_IN))
-    if has_secret := HIDDEN in (sql := _hidden(project, moved.sql)):
-        sql = _hidden(project, _comparable(moved))
-    return Definition(name=moved.name, sql=sql, has_secret=has_secret, is_paused=is_paused)
+def to_store(
+    engine: Engine, project: Project, statements: Mapping[Name, Statement], paused: Set[Name]
+) -> list[Definition]:
+    portable, found = _portable(engine, project), []
+    for name, each in statements.items():
+        moved = portable(each)
+        if has_secret := HIDDEN in (sql := _hidden(project, moved.sql)):
+            sql = _hidden(project, _comparable(moved))
+        found.append(Definition(name=moved.name, sql=sql, has_secret=has_secret, is_paused=name in paused))
+    return found
 
 
 def functions_to_store(target: Target, project: Project) -> list[Definition]:
@@ -31,17 +39,23 @@ def functions_to_store(target: Target, project: Project) -> list[Definition]:
     return [Definition(name=Name("", name), sql=sql, has_secret=HIDDEN in sql) for name, sql in hidden]
 
 
-def to_deploy(parser: Parser, project: Project, manifest: Manifest) -> dict[Name, Statement]:
+def to_deploy(engine: Engine, project: Project, manifest: Manifest) -> dict[Name, Statement]:
     """Return the backup's objects as they are to be in the project's database."""
     moved, found = Relocation(STAND_IN, project.settings.database), dict[Name, Statement]()
-    declared = cache(lambda: project.read_schema().pipeline.definitions)
+    declared = cache(lambda: (project.read_schema().pipeline.definitions, _portable(engine, project)))
     for each in manifest.definitions:
         if (name := moved(each.name)) in found:
             raise ChangeRefusedError(f"two objects of the backup would be called {name}; choose another `database`")
-        if each.has_secret:
-            found[name] = _from_files(declared, name, each, project.settings.database)
-        else:
-            found[name] = Statement.parse(parser, each.sql, "").renamed(moved)
+        if not each.has_secret:
+            found[name] = Statement.parse(engine.parser, each.sql, "").renamed(moved)
+            continue
+        files, portable = declared()
+        if name not in files or not may_stand_for(each.sql, _comparable(portable(files[name]))):
+            raise ChangeRefusedError(
+                f"{declared_name(name)} has a secret, which a backup does not hold, and the project's files do not "
+                f"declare it as it was then; nothing was changed. It was: {each.sql.replace(STAND_IN, moved.new)}"
+            )
+        found[name] = files[name]
     return found
 
 
@@ -50,16 +64,17 @@ def functions_to_deploy(parser: Parser, manifest: Manifest) -> list[Function]:
     return [Function.of(parser.parse(each.sql)) for each in manifest.functions if not each.has_secret]
 
 
-def _from_files(
-    declared: Callable[[], Mapping[Name, Statement]], name: Name, stored: Definition, database: str
-) -> Statement:
-    found = declared().get(name)
-    if not (found and may_stand_for(stored.sql, _comparable(found.renamed(Relocation(database, STAND_IN))))):
-        raise ChangeRefusedError(
-            f"{declared_name(name)} has a secret, which a backup does not hold, and the project's files do not declare "
-            f"it as it was then; nothing was changed. It was: {stored.sql.replace(STAND_IN, database)}"
-        )
-    return found
+def _portable(engine: Engine, project: Project) -> Callable[[Statement], Statement]:
+    """Return what gives a statement its form in a backup.
+
+    An engine adds settings to each table that it creates. They are left out, for an older one may not know them.
+    """
+    probe = Statement.parse(engine.parser, "CREATE TABLE t (x UInt8) ENGINE = MergeTree ORDER BY x", "default")
+    added = {
+        k: v for each in rehearse(engine, {probe.name: probe}).definitions.values() for k, v in each.settings.items()
+    }
+    moved = Relocation(project.settings.database, STAND_IN)
+    return lambda each: (each.without_settings(added) if each.kind is Kind.TABLE else each).renamed(moved)
 
 
 def _comparable(statement: Statement) -> str:

@@ -66,7 +66,7 @@ class _Restorer:
         self._stages: dict[Name, Stage] = {}
         self._refuse_unless_empty()
         self._refuse_unless_fit()
-        found, mistakes = rehearse(target.engine, definitions.to_deploy(target.engine.parser, project, manifest))
+        found, mistakes = rehearse(target.engine, definitions.to_deploy(target.engine, project, manifest))
         if mistakes:
             name, mistake = next(iter(mistakes.items()))
             mistake = mistake.replace("no file declares", "neither the backup nor this warehouse has")

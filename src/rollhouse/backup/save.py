@@ -70,10 +70,7 @@ def back_up(target: Target, project: Project, request_log: Path, to: Destination
             warehouse=identity,
             moment=moment,
             timezone=target.engine.timezone,
-            definitions=[
-                definitions.to_store(project, each, is_paused=name in contents.paused)
-                for name, each in contents.definitions.items()
-            ],
+            definitions=definitions.to_store(target.engine, project, contents.definitions, contents.paused),
             functions=definitions.functions_to_store(target, project),
             rows=_RowCopier(target, snapshot, to, earlier, moved).copy(contents.tables, progress),
             journal=put_lines(to.put, records),

@@ -165,6 +165,16 @@ class Statement(Parsed):
         tree["storage"]["settings"] = self._fragment(f"ENGINE = x SETTINGS {text}")["storage"]["settings"]
         return self._with(tree)
 
+    def without_settings(self, settings: Mapping[str, object]) -> "Statement":
+        """Return a table without those of `settings` that it has with the same value."""
+        if not (gone := {name for name, value in settings.items() if self.settings.get(name) == value}):
+            return self
+        storage = (tree := self._copy())["storage"]
+        storage["settings"]["changes"] = [each for each in storage["settings"]["changes"] if each["name"] not in gone]
+        if not storage["settings"]["changes"]:
+            del storage["settings"]
+        return self._with(tree)
+
     def as_null_table(self, extra_columns: Sequence[str] = ()) -> "Statement":
         tree = self._copy()
         fragment = self._fragment(f"({', '.join(extra_columns) or 'x UInt8'}) ENGINE = Null")
