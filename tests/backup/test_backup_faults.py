@@ -249,3 +249,31 @@ def test_sources_go_on_from_a_backup_that_was_taken_under_run(tmp_path, start, b
         wait_for(lambda: stored(house, "queue", "n"), [1, 1, 2, 3])
         wait_for(lambda: len(stored(house, "archive", "id")), 90)
         assert_bets_exact(house, BETS)
+
+
+@pytest.mark.server
+def test_a_server_sheds_a_killed_backup_and_takes_a_restore_through_faults(made, request, tmp_path, start):
+    if not request.config.getoption("server"):
+        pytest.skip("it is slow, so only `make test-server` runs it")
+    front, snapshots = (
+        request.getfixturevalue("front"),
+        "SELECT count() FROM system.tables WHERE name LIKE 'backup for%'",
+    )
+    write_project(tmp_path, bets_schema(), f'targets.t = {{ url = "{front.url}", lease_seconds = 1 }}')
+    with rollhouse.open(tmp_path, target="t") as house:
+        house.apply()
+        worker, answers = start(options=["--target", "t"]), set()
+
+        def send(name, *_):
+            if name.startswith("restoring"):
+                answers.add(worker.post("bets", lines(BETS[-1:])[0]).status_code)
+
+        front.control(rules=[[pattern, "lost", 2] for pattern in ("MOVE PARTITION", "FORMAT Native", "^CREATE MATER")])
+        house.restore(made / "late", progress=send)
+        assert answers == {503}
+        assert worker.post("bets", b"\n".join(lines(BETS[60:]))).status_code == 200
+        kill(tmp_path, "backup.stores _Folder write 2", "backup", tmp_path / "backup", "--target", "t")
+        assert front.sql(snapshots) != "0\n"
+        house.backup(tmp_path / "backup")
+        assert front.sql(snapshots) == "0\n"
+        assert_bets_exact(house, BETS)

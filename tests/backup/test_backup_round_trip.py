@@ -30,6 +30,8 @@ CREATE TABLE sports (id UInt64, label String) ENGINE = Memory;
 ALTER TABLE sports RENAME COLUMN label TO name;
 CREATE DICTIONARY sport_names (id UInt64, name String) PRIMARY KEY id
 SOURCE(CLICKHOUSE(TABLE 'sports')) LAYOUT(FLAT()) LIFETIME(0);
+CREATE TABLE ticks (n UInt8) ENGINE = MergeTree ORDER BY n;
+CREATE MATERIALIZED VIEW ticking REFRESH EVERY 1 YEAR APPEND TO ticks AS SELECT 1 AS n;
 CREATE FUNCTION doubled AS x -> 2 * x;
 """
 SCHEMA = bets_schema().replace("ORDER BY id", "ORDER BY id TTL at + INTERVAL 30 DAY") + STATES + OTHERS
@@ -61,7 +63,8 @@ def made(tmp_path_factory):
         house.sql("DELETE FROM odd WHERE k = 3")
         write_project(folder, SCHEMA + CHECKED)
         house.apply()
-        patch.setattr(save, "FILE_BYTES", 400)
+        house.sql("SYSTEM WAIT VIEW ticking; TRUNCATE ticks; INSERT INTO ticks VALUES (7)")
+        patch.setattr(save, "FILE_BYTES", 2000)
         assert house.backup(folder / "backup").notes == ()
         return folder, sorted(house.sql(ODD))
 
@@ -83,7 +86,7 @@ def assert_goes_on(house, made):
     sums = sorted(Counter(bet["sport"] for bet in bets).items())
     found = house.sql("SELECT uniqExactMerge(ids), sumMapMerge(sums).2 FROM states").rows
     assert found == [(len(bets), [200 * n for _, n in sums])]
-    assert (house.plan().steps, house.verify().ok) == ((), True)
+    assert (house.sql("SELECT n FROM ticks").rows, house.plan().steps, house.verify().ok) == ([(7,)], (), True)
 
 
 def test_it_moves_to_a_server_and_back(made, front, tmp_path):
@@ -92,23 +95,26 @@ def test_it_moves_to_a_server_and_back(made, front, tmp_path):
         assert house.status().last_backup == restored.moment
         house.backup(tmp_path / "backup")
         assert_goes_on(house, made)
-    assert "rollhouse_scratch" not in front.sql("SELECT name FROM system.tables WHERE name LIKE 'backup%'")
+    assert front.sql("SELECT name FROM system.tables WHERE name LIKE 'backup for%'") == ""
     with rollhouse.open(write_project(tmp_path / "b", SCHEMA + CHECKED, SETTINGS), target="embedded") as house:
         house.apply()
         house.restore(tmp_path / "backup")
         assert_goes_on(house, made)
 
 
-def test_the_name_of_the_database_is_not_stored(made):
+def test_nothing_of_the_target_is_stored(made):
     manifest = json.loads(text := (made[0] / "backup/backup.json").read_text())["backup"]
     [journal] = manifest["journal"]
     records = pa.input_stream(made[0] / f"backup/data/{journal['sha256']}.zst").read().decode()
     assert "archive" in records
-    assert "first" not in text + records
+    assert not any(word in text + records for word in ("first", "DEFINER", "index_granularity = 8192"))
 
 
 @pytest.mark.server
-def test_a_cluster_of_one_shard_writes_and_takes_one(node, tmp_path, monkeypatch):
+def test_a_cluster_of_one_shard_writes_and_takes_one(request, tmp_path, monkeypatch):
+    if not request.config.getoption("server"):
+        pytest.skip("it is slow, so only `make test-server` runs it")
+    node = request.getfixturevalue("node")
     bets, sql = (
         make_bets(60),
         bets_schema() + "CREATE TABLE last (k UInt8, v UInt8) ENGINE = ReplacingMergeTree ORDER BY k",

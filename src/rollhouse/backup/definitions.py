@@ -12,7 +12,6 @@ from rollhouse.project.project import Project
 from rollhouse.project.rehearsal import rehearse
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.functions import Function
-from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import Parser
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.secrets import HIDDEN, hide_secrets, may_stand_for
@@ -47,7 +46,8 @@ def to_deploy(engine: Engine, project: Project, manifest: Manifest) -> dict[Name
         if (name := moved(each.name)) in found:
             raise ChangeRefusedError(f"two objects of the backup would be called {name}; choose another `database`")
         if not each.has_secret:
-            found[name] = Statement.parse(engine.parser, each.sql, "").renamed(moved)
+            statement = Statement.parse(engine.parser, each.sql, "").renamed(moved)
+            found[name] = statement if engine.is_configured else statement.unconfigured()
             continue
         files, portable = declared()
         if name not in files or not may_stand_for(each.sql, _comparable(portable(files[name]))):
@@ -67,14 +67,14 @@ def functions_to_deploy(parser: Parser, manifest: Manifest) -> list[Function]:
 def _portable(engine: Engine, project: Project) -> Callable[[Statement], Statement]:
     """Return what gives a statement its form in a backup.
 
-    An engine adds settings to each table that it creates. They are left out, for an older one may not know them.
+    An engine adds settings to each table, and its user to some views. They are left out, for another may lack them.
     """
     probe = Statement.parse(engine.parser, "CREATE TABLE t (x UInt8) ENGINE = MergeTree ORDER BY x", "default")
     added = {
         k: v for each in rehearse(engine, {probe.name: probe}).definitions.values() for k, v in each.settings.items()
     }
-    moved = Relocation(project.settings.database, STAND_IN)
-    return lambda each: (each.without_settings(added) if each.kind is Kind.TABLE else each).renamed(moved)
+    moved, user = Relocation(project.settings.database, STAND_IN), engine.login.user if engine.login else "default"
+    return lambda each: each.without_defaults(added, user).renamed(moved)
 
 
 def _comparable(statement: Statement) -> str:

@@ -57,7 +57,11 @@ def remove_tiers(tree: Node) -> None:
             storage.pop(key, None)
 
 
-def remove_definer(tree: Node) -> None:
+def has_definer(tree: Node, user: str) -> bool:
     definer = tree.get("sql_security", {}).get("definer")
-    if definer and not any(node.get("name", node.get("value", {}).get("value")) == "default" for node in walk(definer)):
+    return bool(definer) and any(node.get("name", node.get("value", {}).get("value")) == user for node in walk(definer))
+
+
+def remove_definer(tree: Node) -> None:
+    if tree.get("sql_security", {}).get("definer") and not has_definer(tree, "default"):
         del tree["sql_security"]

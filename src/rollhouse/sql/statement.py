@@ -7,7 +7,7 @@ from rollhouse.sql.parsed import Kind, Parsed, rename_all, set_name, target_of
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.sql.references import Rename, may_qualify, redirect, resolve_merges
 from rollhouse.sql.secrets import HIDDEN, restore_secrets
-from rollhouse.sql.tree import Node, arguments, items, name_parts, walk
+from rollhouse.sql.tree import Node, arguments, items, name_parts, value_of, walk
 
 _EMPTY_DICTIONARY = "CREATE DICTIONARY d (k UInt8) PRIMARY KEY k SOURCE(NULL()) LAYOUT(FLAT()) LIFETIME(0)"
 
@@ -165,14 +165,16 @@ class Statement(Parsed):
         tree["storage"]["settings"] = self._fragment(f"ENGINE = x SETTINGS {text}")["storage"]["settings"]
         return self._with(tree)
 
-    def without_settings(self, settings: Mapping[str, object]) -> "Statement":
-        """Return a table without those of `settings` that it has with the same value."""
-        if not (gone := {name for name, value in settings.items() if self.settings.get(name) == value}):
-            return self
-        storage = (tree := self._copy())["storage"]
-        storage["settings"]["changes"] = [each for each in storage["settings"]["changes"] if each["name"] not in gone]
-        if not storage["settings"]["changes"]:
-            del storage["settings"]
+    def without_defaults(self, settings: Mapping[str, object], definer: str) -> "Statement":
+        """Return a copy without what an engine adds by itself: these table `settings`, and this `definer`."""
+        tree = self._copy()
+        storage = tree.get("storage") or target_of(tree).get("inner_engine") or {}
+        if changes := storage.get("settings", {}).get("changes"):
+            changes[:] = [each for each in changes if (each["name"], value_of(each["value"])) not in settings.items()]
+            if not changes:
+                del storage["settings"]
+        if remote.has_definer(tree, definer):
+            del tree["sql_security"]
         return self._with(tree)
 
     def as_null_table(self, extra_columns: Sequence[str] = ()) -> "Statement":
