@@ -143,6 +143,7 @@ def test_what_cannot_be_restored_is_refused_before_anything_is_written(made, fro
 def test_neither_rows_nor_a_backup_are_overwritten(made, tmp_path):
     before = files(made / "late")
     with embedded(tmp_path) as house:
+        house.apply()
         house.restore(made / "early")
         with pytest.raises(rollhouse.ChangeRefusedError, match="only an empty warehouse"):
             house.restore(made / "late")
@@ -271,7 +272,7 @@ def test_a_server_sheds_a_killed_backup_and_takes_a_restore_through_faults(made,
         front.control(rules=[[pattern, "lost", 2] for pattern in ("MOVE PARTITION", "FORMAT Native", "^CREATE MATER")])
         house.restore(made / "late", progress=send)
         assert answers == {503}
-        assert worker.post("bets", b"\n".join(lines(BETS[60:]))).status_code == 200
+        wait_for(lambda: worker.post("bets", b"\n".join(lines(BETS[60:]))).status_code, 200)
         kill(tmp_path, "backup.stores _Folder write 2", "backup", tmp_path / "backup", "--target", "t")
         assert front.sql(snapshots) != "0\n"
         house.backup(tmp_path / "backup")

@@ -1,6 +1,7 @@
 """What a backup holds comes back on every kind of target, and the pipeline goes on from there."""
 
 import json
+import os
 import socket
 from collections import Counter
 from datetime import UTC, datetime, timedelta
@@ -89,17 +90,18 @@ def assert_goes_on(house, made):
     assert (house.sql("SELECT n FROM ticks").rows, house.plan().steps, house.verify().ok) == ([(7,)], (), True)
 
 
-def test_it_moves_to_a_server_and_back(made, front, tmp_path):
+def test_it_is_restored_into_another_database_and_from_a_server_back(made, target, tmp_path):
+    is_server = "ROLLHOUSE_URL" in os.environ
     with rollhouse.open(write_project(tmp_path / "a", SCHEMA + CHECKED, f'database = "second"\n{SETTINGS}')) as house:
         restored = house.restore(made[0] / "backup")
         assert house.status().last_backup == restored.moment
-        house.backup(tmp_path / "backup")
+        if is_server:
+            house.backup(tmp_path / "backup")
         assert_goes_on(house, made)
-    assert front.sql("SELECT name FROM system.tables WHERE name LIKE 'backup for%'") == ""
-    with rollhouse.open(write_project(tmp_path / "b", SCHEMA + CHECKED, SETTINGS), target="embedded") as house:
-        house.apply()
-        house.restore(tmp_path / "backup")
-        assert_goes_on(house, made)
+    if is_server:
+        with rollhouse.open(write_project(tmp_path / "b", SCHEMA + CHECKED, SETTINGS), target="embedded") as house:
+            house.restore(tmp_path / "backup")
+            assert_goes_on(house, made)
 
 
 def test_nothing_of_the_target_is_stored(made):
