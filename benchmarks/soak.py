@@ -157,7 +157,7 @@ class Soak:
             with rollhouse.open(write_project(Path(copy), (self.project / "schema" / "main.sql").read_text())) as other:
                 other.restore(self.backups)
                 [(rows, ids)] = other.sql("SELECT count(), uniqExact(id) FROM archive").rows
-                assert before <= rows == ids == other.status().sources[0].stored and other.verify().ok
+                assert before <= rows == ids == other.sql("SELECT sum(n) FROM daily").rows[0][0] and other.verify().ok
 
     def kill_during_a_backup(self):
         with subprocess.Popen([*COMMAND, "backup", self.backups], cwd=self.project, stderr=subprocess.PIPE) as backup:
