@@ -24,6 +24,7 @@ from targets.test_crashes import STRIDE
 
 import rollhouse
 from rollhouse.backup import save, snapshot
+from rollhouse.backup.manifest import Manifest
 
 BETS = make_bets(90)
 # Dies just after its nth call of a method.
@@ -112,6 +113,9 @@ def test_what_changes_while_the_parts_are_linked_is_in_the_backup(tmp_path, monk
 
 
 def test_what_cannot_be_restored_is_refused_before_anything_is_written(made, front, tmp_path):
+    def in_tokyo(data):
+        return Manifest.from_bytes(data, "").model_copy(update={"timezone": "Asia/Tokyo"}).to_bytes()
+
     def damaged(pattern, change):
         shutil.rmtree(place := tmp_path / "damaged", ignore_errors=True)
         path = max(shutil.copytree(made / "late", place).glob(pattern))
@@ -129,6 +133,8 @@ def test_what_cannot_be_restored_is_refused_before_anything_is_written(made, fro
         ]:
             with pytest.raises(rollhouse.InputError, match=words):
                 house.restore(damaged(pattern, change))
+        with pytest.raises(rollhouse.ChangeRefusedError, match="time zone Asia/Tokyo"):
+            house.restore(damaged("*.json", in_tokyo))
         with pytest.raises(rollhouse.InputError, match="nothing to back up"):
             house.backup(made / "late")
         front.sql("CREATE TABLE daily (x UInt8) ENGINE = Memory")
@@ -278,3 +284,9 @@ def test_a_server_sheds_a_killed_backup_and_takes_a_restore_through_faults(made,
         house.backup(tmp_path / "backup")
         assert front.sql(snapshots) == "0\n"
         assert_bets_exact(house, BETS)
+        with (tmp_path / "rollhouse.toml").open("a") as settings:
+            settings.write("\nsources.bets.other_writers = true")
+        assert "others write to bets" in house.backup(tmp_path / "backup").notes[0]
+    with embedded(tmp_path / "copy") as house:
+        house.restore(tmp_path / "backup")
+        assert all(table.stale for table in house.status().tables)
