@@ -37,6 +37,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "apache_kafka: runs only with --kafka")
     config.addinivalue_line("markers", "clients: runs only with --clients")
     config.addinivalue_line("markers", "server: belongs to --server, although its fixtures do not show it")
+    config.addinivalue_line("markers", "slow: runs only with --server, to keep `make test` short")
 
 
 def pytest_generate_tests(metafunc):
@@ -53,9 +54,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("clients")]
     if config.getoption("server"):
         items[:] = filter(is_for_a_server, items)
+    else:
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def is_for_a_server(item):
+    if item.get_closest_marker("slow"):
+        return True
     if item.get_closest_marker("embedded"):
         return False
     return bool({"target", "front", "node"} & {*item.fixturenames} or item.get_closest_marker("server"))

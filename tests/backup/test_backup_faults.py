@@ -89,6 +89,7 @@ def test_a_second_backup_copies_what_is_new_or_damaged(tmp_path, monkeypatch):
         assert house.sql("SELECT sum(sipHash64(n, x)) FROM t").rows == expected
 
 
+@pytest.mark.slow
 def test_what_changes_while_the_parts_are_linked_is_in_the_backup(tmp_path, monkeypatch):
     sql = "".join(f"CREATE TABLE {t} (p UInt8, n UInt8) ENGINE = MergeTree PARTITION BY p ORDER BY p;" for t in "abc")
     changes = (
@@ -183,6 +184,7 @@ def test_a_killed_restore_is_of_no_use_until_it_is_run_again(made, target, tmp_p
         assert_bets_exact(house, BETS)
 
 
+@pytest.mark.slow
 def test_a_restore_goes_on_after_each_of_its_commits(made, tmp_path, monkeypatch):
     with embedded(tmp_path) as house:
         house.sql("SELECT 1")
@@ -200,6 +202,7 @@ def test_a_restore_goes_on_after_each_of_its_commits(made, tmp_path, monkeypatch
         assert_bets_exact(house, BETS[:30])
 
 
+@pytest.mark.slow
 def test_a_killed_backup_leaves_the_earlier_one_and_no_snapshot(made, tmp_path):
     place = shutil.copytree(made / "early", tmp_path / "backup")
     kill(made, "backup.stores _Folder write 2", "backup", place)
@@ -210,6 +213,7 @@ def test_a_killed_backup_leaves_the_earlier_one_and_no_snapshot(made, tmp_path):
     assert files(place).keys() == files(made / "late").keys()
 
 
+@pytest.mark.slow
 def test_sources_go_on_from_a_backup_that_was_taken_under_run(tmp_path, start, broker):
     """The backup has no checkpoint for the second partition, nor for the second topic. The group has read both since."""
     broker.create_topic("events", 2)
@@ -258,14 +262,9 @@ def test_sources_go_on_from_a_backup_that_was_taken_under_run(tmp_path, start, b
         assert_bets_exact(house, BETS)
 
 
-@pytest.mark.server
-def test_a_server_sheds_a_killed_backup_and_takes_a_restore_through_faults(made, request, tmp_path, start):
-    if not request.config.getoption("server"):
-        pytest.skip("it is slow, so only `make test-server` runs it")
-    front, snapshots = (
-        request.getfixturevalue("front"),
-        "SELECT count() FROM system.tables WHERE name LIKE 'backup for%'",
-    )
+@pytest.mark.slow
+def test_a_server_sheds_a_killed_backup_and_takes_a_restore_through_faults(made, front, tmp_path, start):
+    snapshots = "SELECT count() FROM system.tables WHERE name LIKE 'backup for%'"
     write_project(tmp_path, bets_schema(), f'targets.t = {{ url = "{front.url}", lease_seconds = 1 }}')
     with rollhouse.open(tmp_path, target="t") as house:
         house.apply()

@@ -112,11 +112,8 @@ def test_nothing_of_the_target_is_stored(made):
     assert not any(word in text + records for word in ("first", "DEFINER", "index_granularity = 8192"))
 
 
-@pytest.mark.server
-def test_a_cluster_of_one_shard_writes_and_takes_one(request, tmp_path, monkeypatch):
-    if not request.config.getoption("server"):
-        pytest.skip("it is slow, so only `make test-server` runs it")
-    node = request.getfixturevalue("node")
+@pytest.mark.slow
+def test_a_cluster_of_one_shard_writes_and_takes_one(node, tmp_path, monkeypatch):
     bets, sql = (
         make_bets(60),
         bets_schema() + "CREATE TABLE last (k UInt8, v UInt8) ENGINE = ReplacingMergeTree ORDER BY k",
