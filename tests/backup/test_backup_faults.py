@@ -13,6 +13,7 @@ from support import (
     COMMAND,
     assert_bets_exact,
     bets_schema,
+    count,
     kafka_engine,
     lines,
     make_bets,
@@ -289,3 +290,27 @@ def test_a_server_sheds_a_killed_backup_and_takes_a_restore_through_faults(made,
     with embedded(tmp_path / "copy") as house:
         house.restore(tmp_path / "backup")
         assert all(table.stale for table in house.status().tables)
+
+
+@pytest.mark.slow
+def test_idempotency_keys_hold_in_a_database_of_another_name(tmp_path, start):
+    def post(run, table, wait):
+        reply = run.http.post(f"/v1/tables/{table}/rows?wait={wait}", json={"n": 1}, headers={"Idempotency-Key": "k"})
+        assert reply.is_success
+
+    sql = "CREATE TABLE stored (n UInt8) ENGINE = MergeTree ORDER BY n; CREATE TABLE waiting AS stored"
+    with embedded(tmp_path, sql) as house:
+        house.apply()
+        house.pause("waiting")
+    post(run := start(), "stored", "true"), post(run, "waiting", "false")
+    with embedded(tmp_path, sql) as house:
+        house.backup(tmp_path / "backup")
+    run.stop()
+    shutil.rmtree(tmp_path / ".rollhouse")
+    with embedded(tmp_path, sql, 'database = "other"') as house:
+        house.restore(tmp_path / "backup")
+    post(run := start(), "stored", "true"), post(run, "waiting", "false")
+    with rollhouse.open(tmp_path, target="embedded") as house:
+        house.resume("waiting")
+        wait_for(lambda: house.status().sources[1].lag, 0)
+        assert [count(house, table) for table in ("stored", "waiting")] == [1, 1]

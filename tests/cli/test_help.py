@@ -42,6 +42,7 @@ def test_the_commands_are_grouped_by_job_in_the_order_of_use():
         ("Deploy it", "plan apply"),
         ("Take in events", "load run token"),
         ("Ask questions", "query sql suggest"),
+        ("Keep it safe", "backup restore"),
         ("Keep it right", "status verify pause resume replay dead-letters"),
     ]
 

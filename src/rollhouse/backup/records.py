@@ -30,6 +30,8 @@ class RecordsCopy(Journal):
         marks = [*map(self.paused_views.remove, self.paused_views.all())]
         for (table, log), position in self.request_logs.all().items():
             marks += [self.request_logs.remove((table, log)), self.request_logs.set((moved(table), log), position)]
+        for key, answer in self.requests.all().items():
+            marks += [self.requests.remove(key), self.requests.set(moved.in_request_key(key), answer)]
         if played := self.played.get():
             played["renames"] = {moved.in_words(id): file for id, file in played["renames"].items()}
             played["earlier"] = [[moved.in_words(id), file] for id, file in played["earlier"]]

@@ -228,7 +228,7 @@ class _Restorer:
         target, journal, manifest = self._target, self._journal, self._manifest
         functions.apply(target, self._functions)
         self._put_requests(
-            [StoredRequest(*each).moved(self._moved) for each in get_lines(self._get, manifest.requests)]
+            [self._moved.in_request(StoredRequest(*each)) for each in get_lines(self._get, manifest.requests)]
         )
         records = RecordsCopy(Mark(*each) for each in get_lines(self._get, manifest.journal))
         names = {each.name for each in manifest.definitions} | records.managed.all() | records.activity.all().keys()

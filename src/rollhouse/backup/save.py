@@ -63,7 +63,7 @@ def back_up(target: Target, project: Project, request_log: Path, to: Destination
                 logged = stack.enter_context(log.frozen()) if log else None
             records = _records(target, project, marks)
             waiting = logged(records.request_logs.all()) if logged else ()
-            requests = put_lines(to.put, (each.moved(moved) for each in waiting))
+            requests = put_lines(to.put, map(moved.in_request, waiting))
         records.relocate(moved, {*contents.definitions, *records.managed.all(), *records.activity.all()})
         manifest = Manifest(
             id=uuid.uuid4().hex,

@@ -66,10 +66,6 @@ class StoredRequest(NamedTuple):
     data: str
     """In Base64."""
 
-    def moved(self, rename: Callable[[Name], Name]) -> "StoredRequest":
-        db, name = rename(Name(self.db, self.name))
-        return self._replace(db=db, name=name)
-
 
 Positions = Mapping[tuple[Name, str], LogPosition]
 """The journal's `request_logs`."""
