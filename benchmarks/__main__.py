@@ -4,6 +4,7 @@ import platform
 
 from benchmarks import (
     backfill,
+    backup,
     check,
     clickhouse,
     cold,
@@ -17,6 +18,7 @@ from benchmarks import (
     plan,
     protobuf,
     requests,
+    rewriting,
     scale,
     shapes,
     trickle,
@@ -44,9 +46,11 @@ MODULES = (
     plan,
     clickhouse,
     datasets,
+    rewriting,
     scale,
     backfill,
     corrections,
+    backup,
 )
 BENCHMARKS = {each.__name__.partition(".")[2]: each.run for each in MODULES}
 

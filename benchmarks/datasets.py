@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import rollhouse
@@ -88,7 +89,9 @@ def run(count, runs):
     print(f"  {len(busy)} of these during a load of {rate:,.0f} events/s: median {median:.1f}, p99 {p99:.1f}")
 
 
-def _measure(folder, count, runs):
+@contextmanager
+def filled(folder, count):
+    """A warehouse with so many events over 90 days, and the rollups that `suggest` prints for them."""
     (folder / "datasets").mkdir()
     (folder / "datasets" / "web.toml").write_text(_DATASET)
     deploy(folder, _RAW)
@@ -96,6 +99,11 @@ def _measure(folder, count, runs):
         deploy(folder, _RAW + house.suggest("web", dimensions=["country", "type"], grains=["hour", "day"]))
         house.sql(_FILL.format(count))
         house.sql("; ".join(f"OPTIMIZE TABLE {name} FINAL" for name in ("events", "web_by_hour", "web_by_day")))
+        yield house
+
+
+def _measure(folder, count, runs):
+    with filled(folder, count) as house:
         # `sql` opens a connection for each statement, which would count against it.
         engine = house._access.owner.target.engine
 

@@ -87,6 +87,22 @@ class Replacement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BackupReport:
+    """A backup that was written or restored."""
+
+    place: str
+    moment: datetime
+    """It has every batch that was committed before this, and none after."""
+    tables: int
+    rows: int
+    bytes: int
+    copied_bytes: int
+    """For `backup`, those that were not in the place already."""
+    notes: tuple[str, ...] = ()
+    """What it does not hold."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeadLetter:
     id: int
     time: datetime

@@ -39,6 +39,10 @@ def test_a_person_is_gone_from_every_table_and_does_not_come_back(deploy, tmp_pa
     preview = house.erase("user_id", PERSON, dry_run=True)
     assert (preview.rows["events"], preview.dead_letters, count(house, "events")) == (theirs, 2, 400)
 
+    with pytest.raises(ZeroDivisionError):
+        house.erase("user_id", PERSON, progress=lambda *_: 1 / 0)
+    assert any("an erasure was interrupted" in each for each in house.status().problems)
+
     def send():
         events.extend(more := purchases(30, len(events)))
         assert house.insert("events", more).erased == len(more) - len(others(more))
@@ -48,6 +52,7 @@ def test_a_person_is_gone_from_every_table_and_does_not_come_back(deploy, tmp_pa
     assert report.recomputed == ("by_country", "daily", "monthly")
     assert len(report.dropped) == 3
     assert PERSON not in repr(report)
+    assert not any("interrupted" in each for each in house.status().problems)
     assert_exact(house, others(events))
     assert_verified(house)
     assert [json.loads(each.payload)["user_id"] for each in house.dead_letters()] == [USERS[0]]

@@ -15,7 +15,6 @@ from support import (
     kafka_engine,
     lines,
     make_bets,
-    only_with_server,
     produce,
     wait_for,
 )
@@ -84,7 +83,7 @@ def test_a_killed_replay_goes_on_after_more_events_have_come(deploy, broker, tmp
         assert (house.verify().ok, house.plan().steps) == (True, ())
 
 
-@only_with_server
+@pytest.mark.slow
 def test_it_starts_over_if_going_on_would_give_other_rows(deploy, broker, tmp_path):
     bets, toml = make_bets(4), "[sources.bets]\nbatch_size = 2\n"
     produce(broker, "events", lines([*bets[:3], bets[3] | {"more": 1}]), partition=0)
@@ -101,7 +100,7 @@ def test_it_starts_over_if_going_on_would_give_other_rows(deploy, broker, tmp_pa
     assert_bets_exact(house, bets)
 
 
-@only_with_server
+@pytest.mark.slow
 def test_an_aggregate_goes_on_unless_it_has_taken_commits(broker, tmp_path, target):
     commits, later = make_commits(4), make_commits(1, 500)
     produce(broker, "events", lines(commits))
@@ -119,7 +118,7 @@ def test_an_aggregate_goes_on_unless_it_has_taken_commits(broker, tmp_path, targ
         assert_as_one_clean_pass(house, commits + later)
 
 
-@only_with_server
+@pytest.mark.slow
 def test_a_notification_log_goes_on(tmp_path, target, monkeypatch):
     monkeypatch.setenv("PERSISTENCE_MODULE", "eventsourcing.sqlite")
     monkeypatch.setenv("SQLITE_DBNAME", str(tmp_path / "shop.db"))
@@ -132,7 +131,7 @@ def test_a_notification_log_goes_on(tmp_path, target, monkeypatch):
         assert house.sql("SELECT sum(n), sum(cents) FROM paid").rows == [(8, 3)]
 
 
-@only_with_server
+@pytest.mark.slow
 def test_it_starts_over_if_a_proto_file_is_edited(deploy, broker, tmp_path):
     proto = 'syntax = "proto3"; message M {{ uint32 n = {}; uint32 other = {}; }}'
     (tmp_path / "m.proto").write_text(proto.format(1, 2))

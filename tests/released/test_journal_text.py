@@ -27,6 +27,10 @@ RECORDS = [
     ("last_backup", [(1.5, "/backups")], "warehouse", "backed up", '[1.5, "/backups"]'),
     ("restoring", ["id"], "warehouse", "restoring", '"id"'),
     ("applied", [("files", "objects")], "warehouse", "applied", '["files", "objects"]'),
+    ("last_backup", [(1.5, "/a b")], "warehouse", "backed up", '[1.5, "/a b"]'),
+    ("restoring", ["id"], "warehouse", "restoring", '"id"'),
+    ("restored", [values.RestorePosition("id", 3, [1.5])], "warehouse", "restored", '["id", 3, [1.5]]'),
+    ("identity", ["id"], "warehouse", "id", '"id"'),
     ("last_part", [7], "parts", "committed", "7"),
     ("open_commit", [values.OpenCommit("s", "id", [["t", "d", "p"]], [])], "stage", "open", '["s", "id", [["t", "d", "p"]], []]'),
     ("attempts", ["id", 1.5], "attempt", "id", "1.5"),
@@ -38,6 +42,7 @@ RECORDS = [
     ("replaying", [T, True], "replaying", "db.a table", "true"),
     ("offsets", [values.Partition(T, "topic", 3), 0], "offset", '["db.a table", "topic", 3]', "0"),
     ("first_offsets", [values.Partition(T, "topic", 3), 5], "first offset", '["db.a table", "topic", 3]', "5"),
+    ("group_starts", [values.Partition(T, "topic", 3), -1], "group start", '["db.a table", "topic", 3]', "-1"),
     ("topic_ids", [(T, "topic"), values.TopicId("c", "t")], "topic id", "db.a table topic", '["c", "t"]'),
     ("early_ends", [values.Partition(T, "topic", 3), values.EarlyEnd(5, "c", "t")], "early end", '["db.a table", "topic", 3]', '[5, "c", "t"]'),
     ("message_counts", [T, values.MessageCounts(9, 1)], "messages", "db.a table", "[9, 1]"),
@@ -81,6 +86,7 @@ NAME_SETS = {
     "written_directly": "written directly",
     "leftover_rows": "leftover rows",
     "unverified": "unverified",
+    "restored_tables": "restored table",
 }
 
 

@@ -12,7 +12,6 @@ from support import (
     kafka_engine,
     lines,
     make_bets,
-    only_with_server,
     produce,
     wait_for,
     write_project,
@@ -30,7 +29,7 @@ SUMS = """CREATE TABLE events (k UInt8, n UInt8) ENGINE = MergeTree ORDER BY k;
     CREATE MATERIALIZED VIEW sums ENGINE = SummingMergeTree ORDER BY k AS SELECT k, sum(n * {}) AS s FROM events GROUP BY k;"""
 
 
-@only_with_server
+@pytest.mark.slow
 def test_staging_and_production_share_a_server_and_a_topic(front, broker, tmp_path, start):
     broker.create_topic("events", 2)
     produce(broker, "events", [*lines(bets := make_bets(200)), b"broken"])
@@ -63,7 +62,7 @@ def test_staging_and_production_share_a_server_and_a_topic(front, broker, tmp_pa
     assert len({log_path(tmp_path, choose_target(tmp_path, name)) for name in ("prod", "staging")}) == 2
 
 
-@only_with_server
+@pytest.mark.slow
 def test_messages_that_another_reader_of_the_group_takes_are_lag(front, broker, serve):
     broker.create_topic("events", 2)
     config = {"bootstrap.servers": broker.address, "group.id": "readers", "auto.offset.reset": "earliest"}
@@ -83,7 +82,7 @@ def test_messages_that_another_reader_of_the_group_takes_are_lag(front, broker, 
     assert_bets_exact(house, bets)
 
 
-@only_with_server
+@pytest.mark.slow
 def test_two_projects_leave_each_other_alone(front, tmp_path):
     shop = write_project(tmp_path / "shop", SUMS.format(1), 'database = "shop"')
     logs = write_project(tmp_path / "logs", SUMS.format(1), 'database = "logs"')
@@ -136,7 +135,7 @@ def test_two_projects_leave_each_other_alone(front, tmp_path):
         assert (front.sql(totals), count(house, "default.rollhouse_dead_letters")) == ("10\t24\n", 1)
 
 
-@only_with_server
+@pytest.mark.slow
 def test_state_that_names_no_database_stays_with_its_project(front, tmp_path):
     """The first release left it so for an aggregate that `run` had created."""
     shop = write_project(tmp_path / "shop", SUMS.format(1), 'database = "shop"')

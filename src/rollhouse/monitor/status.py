@@ -221,6 +221,12 @@ class StatusReader:
         replay = self._target.journal.begun_replay.get()
         command = f"replay {self._short(Name.parse(replay.source, ''))}" if replay else "apply"
         yield from problems_in(status, self._project.settings.max_lag_seconds, command)
+        begun = self._target.journal.unfinished_erasures.all()
+        if begun and (lock := self._target.change_lock).acquire(blocking=False):
+            lock.release()
+            yield StatusProblem(
+                "interrupted_erasure", "", "an erasure was interrupted; run that `rollhouse erase` again"
+            )
         for kind, check in list(self.own_checks.items()):
             if text := check():
                 yield StatusProblem(kind, "", text)

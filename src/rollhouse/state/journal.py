@@ -26,6 +26,7 @@ from rollhouse.state.values import (
     Partition,
     Played,
     QueryCost,
+    RestorePosition,
     SeenFile,
     Snapshot,
     Staleness,
@@ -87,6 +88,8 @@ class Journal(Storage):
         self.offsets = Records[Partition, int](self, "offset", _BY_PARTITION)
         """The next offset to read."""
         self.first_offsets = Records[Partition, int](self, "first offset", _BY_PARTITION)
+        self.group_starts = Records[Partition, int](self, "group start", _BY_PARTITION)
+        """The group's offset for a partition that had no checkpoint, or -1 if it had none."""
         self.topic_ids = Records(self, "topic id", _BY_TABLE_AND_TEXT, _fields(TopicId))
         """By table and topic name, the topic that the offsets belong to. The first release stored none."""
         self.early_ends = Records(self, "early end", _BY_PARTITION, _fields(EarlyEnd))
@@ -168,6 +171,11 @@ class Journal(Storage):
         """The moment that the last backup holds, and where it went."""
         self.restoring = Record[str](self, "warehouse", "restoring")
         """The id of a backup that has not been restored to its end. The warehouse is of no use until it is."""
+        self.restored = Record(self, "warehouse", "restored", _fields(RestorePosition))
+        self.restored_tables = Names(self, "restored table")
+        """Their consumer groups may have read on after the backup."""
+        self.identity = Record[str](self, "warehouse", "id")
+        """It keeps another warehouse from replacing this one's backup. A restored warehouse gets its own."""
 
     def refresh(self) -> object:
         """Read what other processes have committed. The result changes when they may have changed the schema."""

@@ -19,7 +19,7 @@ from rollhouse.ingest.formats import (
     raw_text,
     values,
 )
-from rollhouse.ingest.formats.base import Chunk, Format, Input
+from rollhouse.ingest.formats.base import SAMPLE_BYTES, Chunk, Format, Input
 from rollhouse.ingest.formats.text import TextFormat
 
 FORMATS: list[Format] = [
@@ -52,7 +52,7 @@ class _UnnamedText(TextFormat):
     def split_text(self, head: bytes, blocks: Iterator[bytes], input: Input) -> Iterator[Chunk]:
         found = (each for each in FORMATS if isinstance(each, TextFormat) and each.recognizes(head))
         format = next(found, delimited.Csv())
-        if input.matcher.text_field and not _fits(format, head[: json_each_row.SAMPLE_BYTES], input):
+        if input.matcher.text_field and not _fits(format, head[:SAMPLE_BYTES], input):
             format = raw_text.LineAsString()
         return format.split_text(head, blocks, input)
 

@@ -3,7 +3,8 @@
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rollhouse.errors import WarehouseError
@@ -29,6 +30,12 @@ class Commits(Journal):
     def read(self, kind: str, key: str) -> Any:
         found = self._marks[kind].get(key)
         return json.loads(found[0]) if found else None
+
+    @contextmanager
+    def frozen(self) -> Iterator[Iterable[Mark]]:
+        with self._reading:
+            kinds = [(kind, keys.copy()) for kind, keys in list(self._marks.items())]
+        yield (Mark(kind, key, json.loads(value)) for kind, keys in kinds for key, (value, _) in keys.items())
 
     def read_all(self, kind: str) -> dict[str, Any]:
         return {key: json.loads(value) for key, (value, _) in list(self._marks[kind].items())}

@@ -359,7 +359,7 @@ def _for_the_rest(chunk: Chunk) -> Layout:
 
 
 def _looks_like_json(start: bytes) -> bool:
-    return _JSON.recognizes(start.removeprefix(codecs.BOM_UTF8))
+    return isinstance(_JSON, TextFormat) and _JSON.recognizes(start.removeprefix(codecs.BOM_UTF8))
 
 
 def _is_json(record: TakenFile) -> bool:
