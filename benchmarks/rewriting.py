@@ -21,7 +21,8 @@ _QUERIES = {
     f"FROM default.events WHERE {_GRAFANA} AND country IN ('DE') GROUP BY t ORDER BY t",
     "Grafana: a figure": f"SELECT uniqCombined(12)(user_id), sum(revenue) / count() FROM events WHERE {_GRAFANA}",
     "Grafana: a variable's values": "SELECT DISTINCT country FROM events ORDER BY country",
-    "Superset: revenue by day": "SELECT toStartOfDay(toDateTime(`event_time`)) AS `event_time_5fc732`, SUM(`revenue`) AS "
+    "Superset: revenue by day": "SELECT toStartOfDay(toDateTime(`event_time`)) AS `event_time_5fc732`, "
+    "SUM(`revenue`) AS "
     f"`SUM(revenue)_ad3e0c` FROM `default`.`events` WHERE {_SUPERSET} GROUP BY toStartOfDay(toDateTime(`event_time`)) "
     "ORDER BY 1 LIMIT 10000",
     "Superset: users by week": "SELECT toMonday(toDateTime(`event_time`)) AS `event_time_5fc732`, "
@@ -45,7 +46,8 @@ def run(count, runs):
     print(f"  {'':38} as written  rewritten  of that, rewriting  the first time  as written / rewritten")
     for name, (written, rewritten, rewriting, first) in found.items():
         print(
-            f"  {name:38} {written:10.1f} {rewritten:10.1f} {rewriting:19.1f} {first:15.1f} {written / rewritten:22.1f}x"
+            f"  {name:38} {written:10.1f} {rewritten:10.1f} {rewriting:19.1f} {first:15.1f} "
+            f"{written / rewritten:22.1f}x"
         )
     print(f"  the median ratio: {statistics.median(each[0] / each[1] for each in found.values()):.1f}x")
     print(f"  deciding to leave a query alone: {alone:.2f}")
@@ -62,7 +64,7 @@ def _measure(folder, count, runs):
         owner = house._access.owner
 
         def timed(sql, use_rollups):
-            """The port's steps without HTTP. Gives the milliseconds in all and before the query starts, and its rows."""
+            """As on the port. Gives the milliseconds in all and before the query starts, and its rows."""
             reading = owner.client_sql.query(sql, Options()).reading
             started = time.perf_counter()
             with closing(owner.selects.start(reading, use_rollups=use_rollups)) as output:

@@ -199,7 +199,7 @@ def test_what_cannot_be_answered_whole_is_refused(house):
         ({"grain": "7m"}, "is not a grain"),
         ({"range": "soon"}, "is not a range"),
         ({"from_": "last 7 days"}, "give it as the range"),
-        ({"from_": "now-99999y"}, "year"),
+        ({"from_": "now-99999y"}, "is not a time"),
         ({"compare": "previous", "from_": "2025-01-01"}, "both ends"),
         ({"compare": "previous", "range": "last 10 days", "grain": "week"}, "whole buckets"),
         ({"top": 3}, "top needs a dimension"),

@@ -12,6 +12,7 @@ _SHORT = {"m": "minute", "min": "minute", "h": "hour", "d": "day", "w": "week", 
 _SHORT |= {"y": "year"}
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _DIVIDING = {"minute": 60, "hour": 24}
+_LONGEST = 200 * 366 * 86400
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -31,7 +32,8 @@ class Period:
         if not (found := re.fullmatch(r"([1-9][0-9]{0,4})? ?([a-z]+?)s?", text.strip().lower())):
             return None
         unit = _SHORT.get(found[2], found[2]) if found[1] else found[2]
-        return cls(unit, int(found[1] or 1)) if unit in GRAINS else None
+        period = cls(unit, int(found[1] or 1))
+        return period if unit in GRAINS and period.seconds <= _LONGEST else None
 
     @classmethod
     def read_grain(cls, text: str) -> "Period":

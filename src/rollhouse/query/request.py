@@ -136,5 +136,3 @@ def read_request(values: Any) -> Request:
         return Request.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
         raise InputError("; ".join(complaints(error)[:5])) from None
-    except OverflowError:
-        raise InputError("a relative time is outside the years 1 to 9999") from None

@@ -166,8 +166,8 @@ class Rewriter:
             "type": "TablesInSelectQuery",
             "children": [{"type": "TablesInSelectQueryElement", "table_expression": table}],
         }
-        if kept := [each for each in withs if found.passes_on or "subquery" in each]:
-            outer["with"] = _list(kept)
+        if withs and (found.passes_on or any(each["type"] == "Subquery" for each in walk([outer, withs]))):
+            outer["with"] = _list(withs)
         node.clear()
         node.update(outer)
 
@@ -196,7 +196,7 @@ def _selects_in(tree: object, inherited: list[Node]) -> Iterator[_Found]:
         ]
         for each in others:
             yield from _select(each, shared, passes_on=False)
-    elif isinstance(tree, dict) and "field_type" not in tree:
+    elif isinstance(tree, dict) and not tree.keys() & {"field_type", "table_function"}:  # That may run elsewhere.
         yield from _selects_in([*tree.values()], inherited)
 
 
@@ -206,7 +206,9 @@ def _select(node: Node, inherited: list[Node], *, passes_on: bool) -> Iterator[_
         return
     # A result without an alias is named after its text, so its subqueries stay.
     inner = node | {"select": [each for each in items(node["select"]) if "alias" in each]}
-    yield from _selects_in([*inner.values()], [*inherited, *items(node.get("with"))])
+    hiding = {each["alias"] for each in walk(node | {"with": None}, into_subqueries=False) if "alias" in each}
+    visible = [each for each in (*inherited, *items(node.get("with"))) if each.get("alias") not in hiding]
+    yield from _selects_in([*inner.values()], visible)
     yield _Found(node, inherited, passes_on)
 
 

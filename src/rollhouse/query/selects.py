@@ -28,8 +28,8 @@ class Selects:
         self._hopeless: dict[tuple[str, str], Pipeline] = {}
 
     def start(self, reading: Reading, *, use_rollups: bool, explain: bool = False) -> "Output":
-        pipeline = self._target.pipeline
-        rewriting = self._rewrite(pipeline, reading, explain) if use_rollups and reading.is_select else Rewriting()
+        pipeline = self._target.pipeline if use_rollups and reading.is_select else None
+        rewriting = self._rewrite(pipeline, reading, explain) if pipeline else Rewriting()
         return Output(self._target, pipeline, self._usage, reading, rewriting)
 
     def _rewrite(self, pipeline: Pipeline, reading: Reading, explain: bool) -> Rewriting:
@@ -52,7 +52,7 @@ class Output:
     """A `Stream` of a query. If its rewritten form fails, or the tables have been swapped, it runs as written."""
 
     def __init__(
-        self, target: Target, pipeline: Pipeline, usage: Usage, reading: Reading, rewriting: Rewriting
+        self, target: Target, pipeline: Pipeline | None, usage: Usage, reading: Reading, rewriting: Rewriting
     ) -> None:
         self._target, self._pipeline, self._usage, self._reading = target, pipeline, usage, reading
         self.rewriting = rewriting

@@ -40,7 +40,7 @@ class Usage:
 
     def note_query(self, reading: Reading, seconds: float) -> None:
         """An object counts as read if the query has its name anywhere."""
-        unread = self._target.pipeline.definitions.keys() - self._tables
+        unread = self._target.journal.managed.all() - self._tables
         self.note_tables([each for each in unread if each.table in reading.sql and _has_word(reading.sql, each.table)])
         if seconds >= SLOW_SECONDS and len(reading.sql) <= _LONGEST:
             with self._lock:
@@ -63,7 +63,7 @@ class Usage:
 
     def _read_marks(self, tables: set[Name]) -> Iterator[Mark]:
         journal, now = self._target.journal, time.time()
-        known, objects = journal.last_reads.all(), self._target.pipeline.definitions.keys()
+        known, objects = journal.last_reads.all(), journal.managed.all()
         yield from (journal.last_reads.set(name, now) for name in tables if now - known.get(name, 0) > _READ_EVERY)
         yield from map(journal.last_reads.remove, known.keys() - objects - tables)
         yield from () if journal.reads_noted_from.get() else [journal.reads_noted_from.set(now)]

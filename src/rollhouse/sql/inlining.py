@@ -29,8 +29,8 @@ class Inliner:
     ) -> None:
         self._parser, self._columns, self._parameters = parser, columns, parameters
         own = [node for node in walk(select | {"tables": None}, into_subqueries=False) if "alias" in node]
-        self._aliases = {node["alias"]: node for node in inherited if "alias" in node and node["alias"] not in columns}
-        self._aliases |= {node["alias"]: node for node in own}
+        self._inherited = {node["alias"]: node for node in inherited if "alias" in node}
+        self._aliases = {node["alias"]: node for node in own}
         if any(self._aliases[node["alias"]] != node for node in own):
             raise NotInlinableError("it gives one alias to two expressions")
         alias = items(select["tables"])[0]["table_expression"]["database_and_table_name"].get("alias")
@@ -71,6 +71,8 @@ class Inliner:
                 raise NotInlinableError(f"the alias {parts[0]} is defined by itself")
             found: Node = self.inlined(self._aliases[parts[0]], inside)
             return found
+        if not parts[1:] and parts[0] in self._inherited:
+            return self._from_outside(parts[0], inside)
         names = {".".join(parts[len(each) :]) for each in self._qualifiers if parts[: len(each)] == each}
         if len(columns := [name for name in names if name in self._columns]) != 1 or (
             parts[1:] and parts[0] in self._aliases
@@ -78,9 +80,19 @@ class Inliner:
             raise NotInlinableError(f"{node['name']} is not one of the table's columns")
         return {"type": "Identifier", "name": columns[0]}
 
+    def _from_outside(self, name: str, inside: tuple[str, ...]) -> Node:
+        """An enclosing query's alias is taken only if no name in it could mean something of this query's."""
+        used = {
+            each["name"] for each in walk(self._inherited[name], into_subqueries=False) if each["type"] == "Identifier"
+        }
+        if name in inside or used - self._inherited.keys() or {name, *used} & {*self._columns, *self._aliases}:
+            raise NotInlinableError(f"{name} is defined outside of it, and not as a constant")
+        found: Node = self.inlined(self._inherited[name], inside)
+        return found
+
     def _arguments_of(self, function: Node) -> set[str]:
         names = {each["name"] for each in walk(arguments(function)[0]) if each["type"] == "Identifier"}
-        if any(name in self._aliases or name in self._columns for name in names):
+        if names & {*self._aliases, *self._inherited, *self._columns}:
             raise NotInlinableError("a lambda's argument is named like a column or an alias")
         return names
 

@@ -49,6 +49,10 @@ FROM_ROLLUPS = [
     "SELECT count() FROM events WHERE at <= toDateTime64('2026-03-09 23:59:59.999999', 6) AND at > toDateTime64('2026-03-02 00:00:00', 9)",
 ]
 AS_WRITTEN = {
+    "WITH 5 AS ms SELECT 0 UNION ALL SELECT sum(ms) FROM events": "defined outside",
+    "WITH 1 AS x, x + 1 AS y SELECT * FROM (SELECT 5 AS x, count() * y FROM events)": "defined outside",
+    "SELECT * FROM view(SELECT count() FROM events)": "no SELECT",
+    "SELECT count() AS ___total1, sum(amount) FROM events": "starts like",
     "SELECT url, count() FROM events GROUP BY url": "it lacks url, for GROUP BY",
     "SELECT toStartOfInterval(at, INTERVAL 604860 second) AS t, count() FROM events GROUP BY t": "do not fit",
     "SELECT kind, count() FROM events GROUP BY ROLLUP(kind)": "WITH ROLLUP",

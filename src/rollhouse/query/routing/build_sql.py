@@ -1,7 +1,6 @@
 """Write the SQL for a route. Each table gives a partial result for each total, and an outer SELECT merges them."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 from rollhouse.model.coverage import Span
 from rollhouse.model.stored_rows import final_rows
@@ -35,7 +34,6 @@ class Regrouping:
         return f"___{position}"
 
 
-@lru_cache(maxsize=1024)
 def sql_for_route(
     engine: Engine, route: Route, limit: int, offset: int = 0, regrouping: Regrouping | None = None
 ) -> tuple[str, dict[str, str]]:
@@ -57,9 +55,15 @@ def sql_for_route(
     return sql, {name: each.parameter for name, each in conditions.items() if each.type}
 
 
-@lru_cache(maxsize=1024)
 def sql_for_groups(engine: Engine, route: Route, regrouping: Regrouping | None = None) -> str:
     """Return SQL for a row for each group, in no order. Each column has `__` before its name."""
+    if regrouping:
+        return _merged(engine, route, regrouping)
+    route.sql = route.sql or _merged(engine, route, None)
+    return route.sql
+
+
+def _merged(engine: Engine, route: Route, regrouping: Regrouping | None) -> str:
     query = route.query
     if len(route.pieces) == 1 and not regrouping:
         [(match, spans)] = route.pieces

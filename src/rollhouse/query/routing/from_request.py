@@ -14,6 +14,7 @@ from rollhouse.query.previous_period import SUFFIX
 from rollhouse.query.relative_times import relative_range, relative_time
 from rollhouse.query.request import Request
 from rollhouse.query.routing.aggregate_query import AggregateQuery
+from rollhouse.query.routing.row_facts import NEAR
 from rollhouse.query.scope import Caller
 from rollhouse.query.time_axis import TimeAxis
 from rollhouse.sql.engine import Engine
@@ -67,6 +68,9 @@ def resolve_request(engine: Engine, dataset: Dataset, request: Request, caller: 
             measures[name] = dataset.measures[name].expr
         elif name not in groups and name not in earlier:
             raise UnknownNameError.among("column to order by", name, [*groups, *dataset.measures], "")
+    is_near = all(each in (BEGINNING, END) or NEAR.start <= each <= NEAR.end for each in query.span)
+    if not is_near and (request.compare or dataset.windows.keys() & measures.keys()):
+        raise InputError("windows and comparisons need a range within the years 1970 to 2104")
     return replace(
         query,
         groups=groups,

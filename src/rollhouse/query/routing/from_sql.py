@@ -118,7 +118,12 @@ class _Reader:
                     raise UnusableError("it is ordered by a constant")
         outer = {clause.replace("having", "where"): self._of_groups(node) for clause, node in outer.items()}
         outer |= {key: select[key] for key in _UNCHANGED if key in select}
-        return AggregateSelect(self._table, tuple(self._keys), where, tuple(self._aggregates), outer)
+        found = AggregateSelect(self._table, tuple(self._keys), where, tuple(self._aggregates), outer)
+        if any(name.startswith("__") for name in found.columns) or any(
+            each.get("alias", "").startswith("___") for each in walk(select)
+        ):
+            raise UnusableError("it has a name that starts like those of the rewritten query")
+        return found
 
     def _key_nodes(self, outer: Node) -> Iterator[Node]:
         select, results = self._select, items(outer["select"])

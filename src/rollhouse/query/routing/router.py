@@ -41,6 +41,8 @@ class Route:
     """For each table, why it is used or not."""
     reads_raw_rows: bool = True
     """Whether raw rows are the main source of some total."""
+    sql: str = ""
+    """That of its groups, once it has been written."""
 
 
 def valid_until(max_seconds: float) -> int:
@@ -168,7 +170,7 @@ class Router:
             raise UnusableError(f"{table.name.table} has a time outside the years 1970 to 2104")
         starts = [self._unexpired_from(own, columns), filled_from(self._journal, own.contents, columns)]
         # Rows also go by DROP PARTITION, which on a server may be sent by others.
-        for each in self._candidates.usable.values() if time and not table.ttl_rules else ():
+        for each in self._candidates.usable.values():
             if time and each.contents.totals is not None and (key := time_key(each, time, self._axis)):
                 starts.append(outlived_until(self._engine, table, time.expr, each.contents.table, key, self._now))
         return Span(max(starts))

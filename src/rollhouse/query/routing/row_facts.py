@@ -90,5 +90,5 @@ def outlived_until(engine: Engine, table: Table, time: Expr, rollup: Table, key:
     early = f"(SELECT count() FROM (SELECT 1 FROM {table.name.sql} WHERE {bucket.sql} <= {first} LIMIT 1))"
     if engine.value(f"SELECT isNull({first}) OR {early}"):
         return BEGINNING
-    oldest = engine.value(f"SELECT toInt64(toDateTime64(minOrNull({time.sql}), 0)) FROM {table.name.sql}")
-    return END if oldest is None else (int(oldest) + 1) * SECOND
+    rows, oldest = engine.rows(f"SELECT count(), toInt64(toDateTime64(min({time.sql}), 0)) FROM {table.name.sql}")[0]
+    return (int(oldest) + 1) * SECOND if rows else END

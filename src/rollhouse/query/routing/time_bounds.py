@@ -11,7 +11,7 @@ from rollhouse.query.routing.row_facts import NEAR
 from rollhouse.query.time_axis import MOMENT
 from rollhouse.sql.columns import Column
 from rollhouse.sql.engine import Engine
-from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, is_volatile, substitute
+from rollhouse.sql.expr import Call, Const, Expr, Ref, columns_of, is_repeatable, substitute
 from rollhouse.sql.quoting import literal
 
 _MIRRORED = {"less": "greater", "lessOrEquals": "greaterOrEquals", "equals": "equals"}
@@ -41,14 +41,13 @@ def read_bounds(
     """`values` has the expression of each column that is computed from others. Dates count in the project's zone."""
     found = {each: edges for each in conditions if (edges := _edges(table, time, substitute(each, values)))}
     tests = tuple(test for edges in found.values() for test, _ in edges)
-    ticks = iter(
-        _first_ticks(engine, time, tests) if any(map(is_volatile, tests)) else _cached(engine.local, time, tests)
-    )
+    is_fixed = all(map(is_repeatable, tests))
+    ticks = iter(_cached(engine.local, time, tests) if is_fixed else _first_ticks(engine, time, tests))
     span, inner, finer, others = Span(), Span(), [], set(conditions)
     per_second, last = _scale(time)
     for condition, edges in found.items():
         own = [(next(ticks), is_start) for _, is_start in edges]
-        if any(tick is None for tick, _ in own):
+        if any(tick is None or (tick == last and time.type.bare.name == "Date") for tick, _ in own):
             continue
         others.remove(condition)
         for tick, is_start in ((tick or 0, is_start) for tick, is_start in own):
