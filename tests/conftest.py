@@ -1,8 +1,6 @@
 import os
 from contextlib import ExitStack, closing
-from urllib.parse import urlsplit
 
-import httpx
 import pytest
 from apache_kafka.cluster import Cluster, Topics
 from front import Front
@@ -12,7 +10,7 @@ import rollhouse
 from rollhouse.demo.broker import Broker
 
 pytest.register_assert_rewrite("support")
-from support import Run, write_project  # noqa: E402
+from support import Run, emptied, write_project  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -77,24 +75,6 @@ def node(tmp_path_factory):
     """A front that stands for a cluster of one node."""
     with closing(Front(tmp_path_factory.mktemp("node"), as_cluster=True)) as front:
         yield front
-
-
-def emptied(url, monkeypatch):
-    monkeypatch.setenv("ROLLHOUSE_URL", url)
-    address = urlsplit(url)
-    login = address.username or "default", os.environ.get("ROLLHOUSE_TEST_PASSWORD", address.password or "")
-    monkeypatch.setenv("ROLLHOUSE_PASSWORD", login[1])
-    with httpx.Client(
-        base_url=f"{address.scheme}://{address.netloc.rpartition('@')[2]}", auth=login, trust_env=False, timeout=60
-    ) as http:
-        names = http.post(
-            "/", content="SELECT name FROM system.databases WHERE lower(name) NOT IN ('system', 'information_schema')"
-        )
-        for sql in [
-            *(f"DROP DATABASE `{name}` SYNC SETTINGS check_table_dependencies = 0" for name in names.text.splitlines()),
-            "CREATE DATABASE default",
-        ]:
-            http.post("/", content=sql).raise_for_status()
 
 
 @pytest.fixture

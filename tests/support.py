@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from urllib.parse import urlsplit
 
 import httpx
 from confluent_kafka import Producer
@@ -55,6 +56,24 @@ def wait_for(probe, expected, seconds=60):
     while (found := probe()) != expected and time.monotonic() < deadline:
         time.sleep(0.05)
     assert found == expected
+
+
+def emptied(url, monkeypatch):
+    monkeypatch.setenv("ROLLHOUSE_URL", url)
+    address = urlsplit(url)
+    login = address.username or "default", os.environ.get("ROLLHOUSE_TEST_PASSWORD", address.password or "")
+    monkeypatch.setenv("ROLLHOUSE_PASSWORD", login[1])
+    with httpx.Client(
+        base_url=f"{address.scheme}://{address.netloc.rpartition('@')[2]}", auth=login, trust_env=False, timeout=60
+    ) as http:
+        names = http.post(
+            "/", content="SELECT name FROM system.databases WHERE lower(name) NOT IN ('system', 'information_schema')"
+        )
+        for sql in [
+            *(f"DROP DATABASE `{name}` SYNC SETTINGS check_table_dependencies = 0" for name in names.text.splitlines()),
+            "CREATE DATABASE default",
+        ]:
+            http.post("/", content=sql).raise_for_status()
 
 
 def let_workers_read_the_settings():

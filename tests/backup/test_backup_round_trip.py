@@ -8,8 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 import pytest
-from conftest import emptied
-from support import add_up, assert_bets_exact, bets_schema, count, lines, make_bets, write_project
+from support import add_up, assert_bets_exact, bets_schema, count, emptied, lines, make_bets, write_project
 
 import rollhouse
 from rollhouse.backup import save

@@ -24,7 +24,6 @@ RECORDS = [
     ("functions", ["f", True], "function", "f", "true"),
     ("played", [{"files": ["1.sql"], "renames": {"db.a db.b 1": "1.sql"}, "earlier": [["id", "0.sql"]]}], "warehouse", "played", '{"files": ["1.sql"], "renames": {"db.a db.b 1": "1.sql"}, "earlier": [["id", "0.sql"]]}'),
     ("claim", [{"objects": [["db", "t"]], "functions": ["f"]}], "warehouse", "claim", '{"objects": [["db", "t"]], "functions": ["f"]}'),
-    ("last_backup", [(1.5, "/backups")], "warehouse", "backed up", '[1.5, "/backups"]'),
     ("restoring", ["id"], "warehouse", "restoring", '"id"'),
     ("applied", [("files", "objects")], "warehouse", "applied", '["files", "objects"]'),
     ("last_backup", [(1.5, "/a b")], "warehouse", "backed up", '[1.5, "/a b"]'),

@@ -3,8 +3,7 @@
 from unittest.mock import Mock
 
 import pytest
-from conftest import emptied
-from support import assert_bets_exact, bets_schema, count, make_bets, write_project
+from support import assert_bets_exact, bets_schema, count, emptied, make_bets, write_project
 
 import rollhouse
 from rollhouse.sql.quoting import Name

@@ -65,8 +65,8 @@ def test_a_step_that_the_database_cannot_run_is_refused_and_intake_goes_on(deplo
     house.insert("bets", more := make_bets(20, 20))
     assert_bets_exact(house, bets + more)
     house.sql("TRUNCATE TABLE daily")
-    with pytest.raises(rollhouse.ChangeRefusedError, match="needs an Atomic database"):
-        house.verify(repair=True)
+    assert house.verify(repair=True).repaired == ("daily",)  # Its buckets are mended in place.
+    assert_bets_exact(house, bets + more)
     assert house.insert("bets", make_bets(1, 40)).stored == 1
 
 

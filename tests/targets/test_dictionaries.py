@@ -1,8 +1,7 @@
 """As whom a dictionary on a server reads its table, and what the user needs for that."""
 
 import pytest
-from conftest import emptied
-from support import write_project
+from support import emptied, write_project
 
 import rollhouse
 from rollhouse.sql.logins import Login

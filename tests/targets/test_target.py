@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 
 import pytest
-from conftest import emptied
-from support import write_project
+from support import emptied, write_project
 
 import rollhouse
 from rollhouse.project.settings import Settings, read_settings

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import tomlkit
 from pydantic import Field
 
 from rollhouse.check.findings import PROVED, STALE, can_be_silenced
@@ -76,6 +75,8 @@ def marked(
 
 def accept(folder: Path, files: Collection[str], findings: Sequence[Finding], was_looked_for: WasLookedFor) -> None:
     """Write the file anew, with each of `findings` that can be accepted."""
+    import tomlkit  # Not at the top, for it would delay the start of `run`.
+
     kept = [each for each in _read(folder) if not (each.is_about(folder, files) and was_looked_for(each))]
     new = (Entry.of(each) for each in findings if can_be_silenced(each.rule))
     entries = {(*each.key, each.file): each for each in (*kept, *new)}

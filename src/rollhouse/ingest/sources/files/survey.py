@@ -12,8 +12,6 @@ from copy import copy
 from pathlib import Path
 from typing import IO, Any
 
-from xopen import xopen
-
 from rollhouse.errors import InputError
 from rollhouse.ingest.batch import MAX_EVENT_BYTES
 from rollhouse.ingest.sources.files.prefixes import TAIL_BYTES, Growing, heads_of
@@ -31,6 +29,8 @@ class ChangedError(InputError):
 @contextmanager
 def unpacked(path: Path) -> Iterator[IO[bytes]]:
     """Open a file that may be compressed. Any failure to read it becomes an InputError."""
+    from xopen import xopen  # Not at the top, for it would delay the start of `run`.
+
     try:
         with xopen(path, "rb", threads=0) as stream:
             yield stream
