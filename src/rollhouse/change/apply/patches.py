@@ -1,6 +1,6 @@
 """Fill shadow tables by patches: link the old parts, remove some rows, and compute only those again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,24 +15,43 @@ from rollhouse.reports import Progress
 from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name, literal, quote_all
 from rollhouse.state.records import Mark
+from rollhouse.targets.stage import NO_MERGES
 from rollhouse.targets.target import Target
-from rollhouse.verify.parts import snapshot
 from rollhouse.verify.slices import Slices, Slicing, slicing_of
+
+_LINKED_AT_ONCE = 200
 
 
 def link_without(engine: Engine, table: Table, source: Name, condition: str, into: Name) -> None:
-    """Give `into` the rows of `source` that do not meet `condition`. Only the parts that have others are written anew.
+    """Give `into` the rows of the snapshot `source` that do not meet `condition`. Only parts with others are rewritten.
 
-    That happens in a table of its own, which takes the old parts and the text of the condition with it.
+    That happens in a table of its own, which takes the old parts and the text of the condition with it. It gets only
+    the partitions that need it, for the engine pauses up to a second after every few parts that a mutation has passed.
     """
+    own = f"active AND database = {literal(source.database)} AND table = {literal(source.table)}"
+    partitions = engine.rows(
+        f"SELECT partition_id, max(has_lightweight_delete) FROM system.parts WHERE {own} GROUP BY 1"
+    )
+    masked = {id for id, has_mask in partitions if has_mask}
+    meeting = engine.rows(f"SELECT DISTINCT _partition_id FROM {source.sql} WHERE {condition}")
+    touched = masked | {id for (id,) in meeting}
+    _link(engine, source, {id for id, _ in partitions} - touched, into)
+    if not touched:
+        return
     work = Name(into.database, f"kept for {into.table}")
-    snapshot(engine, table, work, source)
-    if condition != "0":
+    engine.execute(table.definition.named(work).with_settings(NO_MERGES).sql)
+    _link(engine, source, touched, work)
+    if meeting:
         engine.execute(f"ALTER TABLE {work.sql} DELETE WHERE {condition} SETTINGS mutations_sync = 1")
-    parts = f"system.parts WHERE active AND database = {literal(work.database)} AND table = {literal(work.table)}"
-    if engine.value(f"SELECT countIf(has_lightweight_delete) FROM {parts}"):
+    if masked:
         engine.execute(f"ALTER TABLE {work.sql} APPLY DELETED MASK SETTINGS mutations_sync = 1")
     engine.execute(f"ALTER TABLE {into.sql} ATTACH PARTITION ALL FROM {work.sql}; DROP TABLE {work.sql} SYNC")
+
+
+def _link(engine: Engine, source: Name, partitions: Set[str], into: Name) -> None:
+    commands = [f"ATTACH PARTITION ID {literal(id)} FROM {source.sql}" for id in sorted(partitions)]
+    for start in range(0, len(commands), _LINKED_AT_ONCE):
+        engine.execute(f"ALTER TABLE {into.sql} {', '.join(commands[start : start + _LINKED_AT_ONCE])}")
 
 
 def with_all_versions(engine: Engine, table: Table, rows: Name, condition: str) -> str:

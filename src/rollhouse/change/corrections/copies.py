@@ -19,6 +19,7 @@ from rollhouse.project.settings import Settings
 from rollhouse.sql.expr import columns_of
 from rollhouse.sql.quoting import Name, literal
 from rollhouse.targets.target import Target
+from rollhouse.verify.parts import snapshot
 
 
 def erase_from_replaced(
@@ -83,7 +84,8 @@ def _rewrite_without(target: Target, table: Table, condition: str) -> None:
     """Exchange a table that nothing writes to for one without some rows. A mutation would keep them on disk a while."""
     engine = target.engine
     with engine.scratch("Atomic") as scratch:
-        new = Name(scratch, "new")
+        old, new = Name(scratch, "old"), Name(scratch, "new")
+        snapshot(engine, table, old, table.name)
         engine.execute(table.definition.named(new).sql)
-        link_without(engine, table, table.name, condition, new)
+        link_without(engine, table, old, condition, new)
         engine.execute(f"EXCHANGE TABLES {table.name.sql} AND {new.sql} {UNCHECKED}")
