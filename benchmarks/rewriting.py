@@ -55,7 +55,7 @@ def run(count, runs):
 
 def _with_range(sql, n):
     """Grafana's range moves by seconds, and Superset's here by days."""
-    first, last = f"2026-06-{n % 3 + 1:02} 00:00:00", f"2026-08-{n % 28 + 2:02} 00:00:00"
+    first, last = f"2026-06-{n % 9 + 1:02} 00:00:00", f"2026-08-{n % 28 + 2:02} 00:00:00"
     return sql.format(start=1780478400 + 37 * n, end=1787852700 + 37 * n, first=first, last=last)
 
 
@@ -72,8 +72,9 @@ def _measure(folder, count, runs):
             return 1000 * (time.perf_counter() - started), 1000 * (ready - started), data
 
         found = {}
-        for name, sql in _QUERIES.items():
-            pairs = [[timed(_with_range(sql, n), each) for each in (False, True)] for n in range(runs + 1)]
+        for number, (name, sql) in enumerate(_QUERIES.items()):
+            ranges = range(number * (runs + 1), (number + 1) * (runs + 1))
+            pairs = [[timed(_with_range(sql, n), each) for each in (False, True)] for n in ranges]
             if any(written[2] != rewritten[2] for written, rewritten in pairs):
                 raise SystemExit(f"the answers to {name!r} differ")
             samples = [(written[0], rewritten[0], rewritten[1] - written[1]) for written, rewritten in pairs]

@@ -1,5 +1,6 @@
 """Turn the conditions that bound a time column into a span. The engine finds each edge by trying the condition."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -78,6 +79,8 @@ def _edges(table: Table, time: Column, condition: Expr) -> list[tuple[Expr, bool
 def _first_ticks(engine: Engine, time: Column, tests: tuple[Expr, ...]) -> list[int | None]:
     """Return the first tick since 1970 at which each test holds, by a binary search. None if it is ever NULL."""
     last = _scale(time)[1]
+    if time.type.bare.name == "DateTime" and tests and (ticks := _named_ticks(engine, tests)):
+        return ticks
 
     def at(test: Expr, tick: str) -> str:
         return substitute(test, {MOMENT.name: Const(_value(time, tick))}).sql
@@ -88,8 +91,25 @@ def _first_ticks(engine: Engine, time: Column, tests: tuple[Expr, ...]) -> list[
         f"if(ifNull({at(test, f'least(low + step - 1, {last - 1})')}, 0), low, low + step), {steps}, toInt64(0)))"
         for test in tests
     )
-    ticks: list[int | None] = engine.rows(f"SELECT {', '.join(searches)}")[0] if tests else []
+    ticks = engine.rows(f"SELECT {', '.join(searches)}")[0] if tests else []
     return [each if each is None else min(int(each), last) for each in ticks]
+
+
+def _named_ticks(engine: Engine, tests: tuple[Expr, ...]) -> list[int | None] | None:
+    """Spare the search if each test compares a DateTime column with `toDateTime(x)`, as dashboards write it."""
+    limits, steps = [], []
+    for test in tests:
+        match test:
+            case Call(name=name, args=(value, Call(name="toDateTime", args=(limit,)))) if value == MOMENT:
+                limits.append(limit.sql)
+                steps.append(int(name == "greater"))
+            case _:
+                return None
+    if all(re.fullmatch(r"[1-3][0-9]{9}", each) for each in limits):
+        seconds = [*map(int, limits)]
+    else:
+        seconds = engine.rows(f"SELECT {', '.join(f'toInt64(toDateTime({each}))' for each in limits)}")[0]
+    return [None if second is None else second + step for second, step in zip(seconds, steps, strict=True)]
 
 
 _cached = lru_cache(maxsize=1024)(_first_ticks)
