@@ -13,7 +13,7 @@ CHDB_25.8 := 4.0.2
 	touch $@
 
 demo: .venv/installed
-	$(BIN)/rollhouse demo
+	$(BIN)/rollhouse demo $(PORT:%=--port %)
 
 # The tests start hundreds of processes, which should not each compile the source.
 test: .venv/installed

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import socket
 import stat
 import subprocess
@@ -126,4 +127,5 @@ def test_run_starts_its_sources_without_the_libraries_that_they_do_not_need():
 
 
 def test_the_demo_ends_exact(tmp_path):
-    assert "\nExact: the producer sent" in cli(tmp_path, "demo", "--duration", "1").stdout
+    said = cli(tmp_path, "demo", "--duration", "1").stdout
+    assert re.search(r"\nExact: the producer sent [\d,]+ orders and [1-9][\d,]* changes", said)

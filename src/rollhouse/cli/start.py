@@ -22,22 +22,24 @@ def demo(
     duration: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="By default until Ctrl-C, or 10 without a terminal.")
     ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The console's port. 0 takes a free one.")] = 0,
 ) -> None:
     """Watch a live pipeline, with nothing to set up.
 
-    Generated orders stream from a test broker through a chain of rollups in a temporary folder. The demo prints the
-    console's address, and at its end compares the totals with the producer's.
+    Generated orders stream from a test broker through a chain of rollups in a temporary folder, and are then paid,
+    reduced, shipped or deleted. The demo prints the console's address, and at its end compares the totals with the
+    producer's.
 
     Examples:
         rollhouse demo
-        rollhouse demo --duration 30
+        rollhouse demo --duration 30 --port 8640
     """
     from rich.live import Live
     from rich.table import Table
 
     from rollhouse.demo.shop import running_shop, totals
 
-    with running_shop() as (shop, house, address):
+    with running_shop(port) as (shop, house, address):
         is_endless = duration is None and sys.stdout.isatty()
         say(f"The console is at {address}/" + ". Ctrl-C verifies the totals and ends." * is_endless)
         sys.stdout.flush()
@@ -56,15 +58,15 @@ def demo(
                     shop.send()
                 time.sleep(0.2)
                 found = totals(house)
-                table = Table("table", "stored rows", "orders", "revenue", title=f"{shop.orders:,} orders sent")
+                sent = f"{shop.placed:,} orders and {shop.changes:,} changes"
+                table = Table("table", "stored rows", "orders", "revenue", title=f"{sent} sent")
                 for name, *numbers in found:
                     table.add_row(name, *(f"{number:,}" for number in numbers))
                 live.update(table, refresh=True)
                 if not live.console.is_terminal and time.monotonic() - said > 1:
-                    say(f"sent {shop.orders:>7,}   by_day has {found[-1][2]:>7,} orders, revenue {found[-1][3]:,}")
+                    say(f"sent {sent}; by_day has {found[-1][2]:,} orders, revenue {found[-1][3]:,}")
                     said = time.monotonic()
-                broken = sum(group.count for group in house.dead_letter_groups())
-                agrees = {row[2:] for row in found} == {(shop.orders, shop.revenue)} and broken == shop.broken
+                agrees = {row[2:] for row in found} == {(shop.orders, shop.revenue)}
                 if agrees and not is_sending:
                     break
         say()
@@ -72,9 +74,8 @@ def demo(
     say_verification(verification)
     is_exact = agrees and verification.ok
     say(
-        f"\n{'Exact' if is_exact else 'NOT exact'}: the producer sent {shop.orders:,} orders worth {shop.revenue:,}, "
-        f"and by_day has {found[-1][2]:,} worth {found[-1][3]:,}. "
-        f"Of {shop.broken} broken events, {broken} are dead letters."
+        f"\n{'Exact' if is_exact else 'NOT exact'}: the producer sent {sent}, which leave {shop.orders:,} orders "
+        f"worth {shop.revenue:,}. by_day has {found[-1][2]:,} worth {found[-1][3]:,}."
     )
     raise typer.Exit(0 if is_exact else 1)
 

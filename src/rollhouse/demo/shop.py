@@ -1,8 +1,9 @@
-"""The demo's pipeline: generated orders go through a test broker into a real `rollhouse run`."""
+"""The demo's pipeline: generated orders, and changes to them, go through a test broker into a real `rollhouse run`."""
 
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,23 +18,37 @@ from confluent_kafka import Producer
 
 from rollhouse.demo.broker import Broker
 from rollhouse.errors import WarehouseError
-from rollhouse.project.template import create_project
 from rollhouse.warehouse import Warehouse
 
-_COUNTRIES = ("US", "US", "US", "DE", "DE", "JP", "BR", "IN")
-_ORDERS_PER_TICK = 1000
-_BROKEN = 3
-_TOTALS = "countMerge(orders), sumMerge(revenue)"
+_PROJECT = Path(__file__).parent / "project"
+_COUNTRIES = ("US",) * 6 + ("DE", "DE", "DE", "JP", "JP", "GB", "GB", "BR", "IN", "FR", "CA", "AU", "MX", "SE")
+_NEXT_STATUS = {"placed": "paid", "paid": "shipped"}
+_NEW_PER_TICK = 400
+_MEAN_AGE_SECONDS = 3 * 86400
+
+
+@dataclass
+class Order:
+    id: int
+    placed_at: int
+    country: str
+    cents: int
+    status: str = "placed"
+    version: int = 0
+    deleted: int = 0
 
 
 @dataclass
 class Shop:
-    """A producer of orders, a few of them broken. It keeps its own totals, to compare with the rollups'."""
+    """Places orders, and then pays, reduces, ships or deletes them. It keeps its own totals, to check the rollups'."""
 
     producer: Producer
+    placed: int = 0
+    changes: int = 0
     orders: int = 0
+    """Those that have not been deleted."""
     cents: int = 0
-    broken: int = 0
+    unshipped: list[Order] = field(default_factory=list)
     generator: random.Random = field(default_factory=lambda: random.Random(7))
 
     @property
@@ -41,35 +56,52 @@ class Shop:
         return Decimal(self.cents).scaleb(-2)
 
     def send(self) -> None:
-        for _ in range(_ORDERS_PER_TICK):
-            cents = self.generator.randrange(100, 20_000)
-            order = {
-                "placedAt": int((time.time() - self.generator.expovariate(1 / 20_000)) * 1000),
-                "customer": self.generator.randrange(20_000),
-                "country": self.generator.choice(_COUNTRIES),
-                "amount": cents / 100,
-            }
-            self.producer.produce("orders", json.dumps(order).encode())
-            self.orders, self.cents = self.orders + 1, self.cents + cents
-        if self.broken < _BROKEN:
-            self.producer.produce("orders", b'{"placedAt": "2026-02-30 10:00:00", "amount": 1}')
-            self.broken += 1
+        for order in self.generator.sample(self.unshipped, len(self.unshipped) // 20):
+            self._change(order)
+        self.unshipped = [each for each in self.unshipped if each.status in _NEXT_STATUS and not each.deleted]
+        for _ in range(_NEW_PER_TICK):
+            self._place()
         self.producer.flush(10)
+
+    def _place(self) -> None:
+        """Many are dated back, so that the charts have some days to show."""
+        chance = self.generator
+        placed_at = int(time.time() - chance.expovariate(1 / _MEAN_AGE_SECONDS))
+        order = Order(self.placed, placed_at, chance.choice(_COUNTRIES), chance.randrange(100, 20_000))
+        self.placed, self.orders, self.cents = self.placed + 1, self.orders + 1, self.cents + order.cents
+        self.unshipped.append(order)
+        self._produce(order)
+
+    def _change(self, order: Order) -> None:
+        if (fate := self.generator.random()) < 0.05:
+            order.deleted, self.orders, self.cents = 1, self.orders - 1, self.cents - order.cents
+        elif fate < 0.15:
+            discount = order.cents // 10
+            order.cents, self.cents = order.cents - discount, self.cents - discount
+        else:
+            order.status = _NEXT_STATUS[order.status]
+        order.version, self.changes = order.version + 1, self.changes + 1
+        self._produce(order)
+
+    def _produce(self, order: Order) -> None:
+        event = dict(vars(order))
+        event["amount"] = event.pop("cents") / 100
+        self.producer.produce("orders", json.dumps(event).encode(), str(order.id).encode())
 
 
 @contextmanager
-def running_shop() -> Iterator[tuple[Shop, Warehouse, str]]:
+def running_shop(port: int) -> Iterator[tuple[Shop, Warehouse, str]]:
     """Start a broker and `run` on a temporary project. Yield the producer, the warehouse and the console's address."""
     with ExitStack() as stack:
         project = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollhouse-demo-")))
-        create_project(project, "stream")
+        shutil.copytree(_PROJECT, project, dirs_exist_ok=True)
         with Warehouse(project, target="embedded") as house:
             house.apply()
         broker = stack.enter_context(closing(Broker()))
         broker.create_topic("orders", 8)
         environment = {name: value for name, value in os.environ.items() if not name.startswith("ROLLHOUSE_")}
         run = subprocess.Popen(
-            [sys.executable, "-m", "rollhouse", "run", "--port", "0"],
+            [sys.executable, "-m", "rollhouse", "run", "--port", str(port)],
             cwd=project,
             env=environment | {"ROLLHOUSE_KAFKA_BROKERS": broker.address},
             process_group=0,  # Ctrl-C must not stop `run`: the demo still verifies through it.
@@ -77,9 +109,9 @@ def running_shop() -> Iterator[tuple[Shop, Warehouse, str]]:
         )
         stack.callback(run.wait)
         stack.callback(run.terminate)
-        while "listening" not in (said := (project / "run.log").read_text()):
+        while "listening on" not in (said := (project / "run.log").read_text()):
             if run.poll() is not None:
-                raise WarehouseError(f"`rollhouse run` did not start: {said}")
+                raise WarehouseError(f"`rollhouse run` did not start: {said.strip().removeprefix('error: ')}")
             time.sleep(0.05)
         yield (
             Shop(Producer({"bootstrap.servers": broker.address, "log_level": 0})),
@@ -91,7 +123,10 @@ def running_shop() -> Iterator[tuple[Shop, Warehouse, str]]:
 def totals(house: Warehouse) -> list[tuple[str, int, int, Decimal]]:
     """Return each table's name, stored rows, orders and revenue."""
     parts = [
-        "SELECT 'orders', count(), count(), sum(amount) FROM orders",
-        *(f"SELECT '{name}', count(), {_TOTALS} FROM {name}" for name in ("by_minute", "by_hour", "by_day")),
+        "SELECT 'orders', (SELECT count() FROM orders), count(), sum(amount) FROM orders FINAL",
+        *(
+            f"SELECT '{name}', count(), sum(orders), sum(revenue) FROM {name}"
+            for name in ("by_minute", "by_hour", "by_day")
+        ),
     ]
     return [house.sql(part).rows[0] for part in parts]
