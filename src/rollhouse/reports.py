@@ -208,6 +208,8 @@ class DatasetInfo:
     dimensions: dict[str, str]
     """Each with its ClickHouse type."""
     masked: tuple[str, ...]
+    has_dates: bool = False
+    """Whether its time is a date, so that its finest grain is day."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,6 +241,8 @@ class SourceStatus:
     """For how long no event has come. None if the source has no `max_silence`, or is paused."""
     is_silent: bool = False
     """Whether that is longer than `max_silence`."""
+    reads: str | None = None
+    """Its topics, files or log. None if events are only sent to it."""
 
     @property
     def lag(self) -> int | None:
@@ -258,9 +262,21 @@ class ViewStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Compared:
+    """How much of a table its last verification was about."""
+
+    keys: int
+    compared_with: tuple[str, ...]
+    is_whole: bool
+    """Whether those were all of its keys. A scheduled check compares only the recent ones."""
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class TableStatus:
     name: str
     rows: int
+    """The stored rows, before any that a merge would combine are combined."""
     bytes: int
     parts: int
     newest: datetime | None
@@ -272,6 +288,10 @@ class TableStatus:
     """Why the table may differ from the rows above it. Datasets do not read it until it is repaired."""
     gaps: tuple[str, ...] = ()
     """The times for which a repair could not settle that. Datasets refuse them."""
+    compared: Compared | None = None
+    """None if the table has not been verified, or only by a release that did not record this."""
+    behind: str | None = None
+    """Why new events do not reach it: a view or a source above it is paused or failing."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,25 +5,34 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
-from rollhouse.errors import RollhouseError, SchemaError, SettingsError
+from rollhouse.errors import Problem, RollhouseError, SchemaError, SettingsError
+from rollhouse.ingest import dead_letters
+from rollhouse.ingest.dead_letters import Filter
 from rollhouse.ingest.field_matching import Matcher
 from rollhouse.ingest.formats.base import Chunk, Format
-from rollhouse.ingest.sources import http, inserts
+from rollhouse.ingest.sources import dead_letter_retry, http, inserts
 from rollhouse.ingest.sources.logged_requests import LoggedRequests
 from rollhouse.model.fronts import table_for_inserts
 from rollhouse.model.pipeline import is_internal
-from rollhouse.monitor import samples
+from rollhouse.monitor import masks, samples
 from rollhouse.monitor.alerts.alerter import Alerter
+from rollhouse.monitor.alerts.lifecycle import Alert
+from rollhouse.monitor.alerts.store import InJournal
+from rollhouse.monitor.alerts.webhook import address_of
 from rollhouse.monitor.graph import Graph
+from rollhouse.monitor.history import History
 from rollhouse.monitor.scheduled_verify import verify_on_schedule
 from rollhouse.project.settings import FILE, Settings
 from rollhouse.query.client_sql.statements import ClientSql, Query
+from rollhouse.query.preview import Preview, preview
 from rollhouse.query.request import Request
 from rollhouse.query.scope import Caller, writable_rows
 from rollhouse.query.selects import Output
-from rollhouse.reports import DatasetInfo, Status
+from rollhouse.reports import DatasetInfo, DeadLetter, LoadReport, Status
 from rollhouse.result import Answer
 from rollhouse.sql.insert import Insert
 from rollhouse.sql.quoting import Name
@@ -74,13 +83,11 @@ class RunningWarehouse(Warehouse):
             )
             parts = owner.request_log, self.settings, owner.writer, owner.target.journal, owner.faults
             self._logged = stack.enter_context(closing(LoggedRequests(*parts, self._present_name)))
-            arguments = owner.target, owner.project, self._stop
-            verifier = threading.Thread(target=verify_on_schedule, args=arguments, name="rollhouse-verify")
-            verifier.start()
-            stack.callback(verifier.join)
-            alerts = threading.Thread(target=alerter.watch, args=[self._stop], name="rollhouse-alerts")
-            alerts.start()
-            stack.callback(alerts.join)
+            verify: Callable[[threading.Event], None] = partial(verify_on_schedule, owner.target, owner.project)
+            for name, work in {"verify": verify, "alerts": alerter.watch, "history": self.history.record}.items():
+                thread = threading.Thread(target=work, args=[self._stop], name=f"rollhouse-{name}")
+                thread.start()
+                stack.callback(thread.join)
             stack.callback(self._stop.set)
             yield
 
@@ -156,10 +163,16 @@ class RunningWarehouse(Warehouse):
         table = owner.target.pipeline.table(insert.table)
         return inserts.split(owner.writer, owner.target.engine.local, owner.allowlist, table, insert, most_bytes)
 
+    def preview(self, query: str) -> Preview:
+        return preview(self.client_sql, self._owner.selects, query, self.settings.database)
+
     # Datasets
 
     def datasets_for(self, caller: Caller) -> list[DatasetInfo]:
         return self._owner.datasets.describe_all(caller)
+
+    def dataset_mistakes(self) -> dict[str, tuple[Problem, ...]]:
+        return self._owner.datasets.mistakes()
 
     def dataset_for(self, caller: Caller, name: str) -> DatasetInfo:
         return self._owner.datasets.describe(name, caller)
@@ -176,27 +189,62 @@ class RunningWarehouse(Warehouse):
     def deployed_graph(self) -> Graph:
         return self._owner.status_reader.graph()
 
-    def masked_columns(self, caller: Caller) -> samples.Columns:
+    @cached_property
+    def history(self) -> History:
+        owner = self._owner
+        path = owner.request_log.parents[1] / "history" / owner.request_log.name
+        return History(path, owner.project, owner.status_reader.sources, owner.writer.commit_times)
+
+    def alerts(self) -> list[Alert] | None:
+        """Return the problems that the webhook is told of, or None if there is no webhook."""
+        return [*InJournal(self._owner.target).all().values()] if address_of(self.settings.alerts) else None
+
+    def masked_columns(self, caller: Caller) -> masks.Columns:
         """Return the columns whose values the caller may not see."""
         owner = self._owner
         if caller.may_unmask:
             return set()
-        return samples.with_related_columns(owner.target.pipeline, owner.datasets.masked_columns())
+        return masks.with_related_columns(owner.target.deployed(), owner.datasets.masked_columns())
+
+    def visibility(self, caller: Caller) -> masks.Visibility:
+        """Return whose events the caller may see, and so whose errors. That needs `admin`."""
+        try:
+            masked = self.masked_columns(caller)
+        except SchemaError:  # The file that cannot be read may have a mask.
+            masked = None
+        if masked is None or caller.needs_claims:
+            return masks.Visibility(self.settings.database, frozenset())
+        visible = masks.without_masked_values(self._owner.target.deployed(), masked) if masked else None
+        return masks.Visibility(self.settings.database, visible)
 
     def has_table(self, name: Name) -> bool:
         """Tell whether the user has a table, view or dictionary of this name."""
         return not is_internal(name) and name in self._owner.target.pipeline.definitions
 
-    def sample(self, table: Name, masked: samples.Columns) -> tuple[list[str], list[list[str | None]]]:
+    def sample(self, table: Name, masked: masks.Columns) -> tuple[list[str], list[list[str | None]]]:
         """Return the columns of `table`, and a few rows as text."""
         return samples.sample(self._owner.target, table, masked)
 
+    # Dead letters
+
+    def count_letters(self, chosen: Filter) -> tuple[int, int]:
+        """Return the number of the chosen dead letters, and their greatest id."""
+        target = self._owner.target
+        return dead_letters.count(target.engine, chosen) if target.journal.exists else (0, 0)
+
+    def newest_letters(self, chosen: Filter, limit: int, offset: int, most_bytes: int) -> list[DeadLetter]:
+        target, settings = self._owner.target, self.settings
+        found = dead_letters.newest(target.engine, chosen, limit, offset, most_bytes) if target.journal.exists else []
+        return [replace(each, source=settings.name(each.source).short(settings.database)) for each in found]
+
+    def retry_letters(self, chosen: Filter) -> LoadReport:
+        return dead_letter_retry.retry(self._owner.writer, self._owner.target, chosen)
+
+    def purge_letters(self, chosen: Filter) -> int:
+        return dead_letters.purge(self._owner.target, chosen)
+
     def _has_masks(self) -> bool:
-        """Tell whether any value is masked, or may be, since a dataset's file cannot be read."""
-        try:
-            return bool(self.masked_columns(Caller()))
-        except SchemaError:
-            return True
+        return self.visibility(Caller()).objects is not None
 
     def _maintain_requests(self) -> None:
         assert self._logged

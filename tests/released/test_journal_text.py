@@ -79,6 +79,7 @@ RECORDS = [
     ("gaps", [T, [Span(1, 2)]], "gaps", "db.a table", "[[1, 2]]"),
     ("alerts", ["lag t", asdict(Alert("lag", "t", "text", 1.5))], "alert", "lag t", '{"kind": "lag", "subject": "t", "text": "text", "since": 1.5, "phase": "pending", "told": null, "gone": null, "newest": null, "claimed_until": 0}'),
     ("verdicts", [T, values.Verdict("exact", 1.5)], "verification", "db.a table", '["exact", 1.5]'),
+    ("verdict_extents", [T, values.VerdictExtent(1.5, 2, ["t"], False, ["a note"])], "verified extent", "db.a table", '[1.5, 2, ["t"], false, ["a note"]]'),
 ]  # fmt: skip
 NAME_SETS = {
     "managed": "object",

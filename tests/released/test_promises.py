@@ -110,6 +110,16 @@ def test_a_request_log_of_format_1_is_committed_whole(deploy, start, tmp_path):
         assert [letter.origin for letter in house.dead_letters()] == ["HTTP request, line 2", "HTTP request, line 3"]
 
 
+@pytest.mark.embedded
+def test_a_history_of_format_1_is_read(deploy, start, tmp_path):
+    deploy("CREATE TABLE t (n UInt8) ENGINE = MergeTree ORDER BY n").close()
+    (tmp_path / ".rollhouse/history").mkdir()
+    with closing(sqlite3.connect(tmp_path / ".rollhouse/history/embedded.db")) as file:
+        file.executescript((RELEASED / "history_1.sql").read_text())
+    point = start().http.get("/v1/history").json()["sources"]["t"][0]
+    assert point | {"start": 0} == {"start": 0, "rate": 5, "lag": 7, "lag_seconds": 1.5, "commit_seconds": 0.25, "slowest_commit_seconds": 0.5, "dead_letters": 2}  # fmt: skip
+
+
 def test_a_view_with_final_is_known_by_the_form_in_which_it_was_stored(deploy, tmp_path):
     tables, view = orders.BY_STATUS.split("CREATE MATERIALIZED")
     house = deploy(orders.ORDERS + tables)

@@ -21,6 +21,7 @@ from rollhouse.project.settings import read_settings
 from rollhouse.web import tokens
 from rollhouse.web.service import serve as serve_here
 from rollhouse.web.token_checker import TokenChecker
+from rollhouse.web.tokens import RefusedTokenError
 
 OLD, NEW, COMMENT = "o" * 32, "n" * 32, "# a comment that is as long as a secret"
 
@@ -44,7 +45,7 @@ def test_the_claims_of_each_provider_become_ours(provider, tmp_path, monkeypatch
         threading.Thread(target=checker.provider.follow, args=[stop], daemon=True).start()
         try:
             return {name: value for name, value in asyncio.run(checker.claims_of(token)).items() if value is not None}
-        except jwt.InvalidTokenError as error:
+        except (jwt.InvalidTokenError, RefusedTokenError) as error:
             return str(error)
 
     token, org = provider.token, {"claims": {"tenant": "https://a.io/org"}}

@@ -10,6 +10,7 @@ import typer
 
 from rollhouse.cli.options import HERE, Json, Project
 from rollhouse.cli.output import (
+    counted,
     progress_bar,
     say,
     say_error,
@@ -20,7 +21,7 @@ from rollhouse.cli.output import (
     size_in_words,
 )
 from rollhouse.errors import RollhouseError
-from rollhouse.reports import Status
+from rollhouse.reports import Status, TableStatus
 from rollhouse.warehouse import Warehouse
 
 ViewOrTable = Annotated[str, typer.Argument(help="A materialized view, or a table that takes events.")]
@@ -138,7 +139,7 @@ def _say_status(found: Status) -> None:
             (
                 s.name,
                 "silent" if s.is_silent and s.state == "on" else s.state,
-                round(s.rate),
+                f"{s.rate:,.0f}" if s.rate >= 10 else f"{s.rate:g}",
                 s.lag,
                 s.lag_seconds and round(s.lag_seconds),
                 _ago(s.last_commit),
@@ -161,15 +162,22 @@ def _say_status(found: Status) -> None:
                 t.parts,
                 t.newest,
                 t.expired_rows,
-                f"{t.verification or ''} {_ago(t.verified)}",
+                _verified(t),
             )
             for t in found.tables
         ],
     )
+    _say_section("table, behind because", [(t.name, t.behind) for t in found.tables if t.behind])
     _say_section("table, not known to be right", [(t.name, gap) for t in found.tables for gap in t.gaps])
     _say_section("backfill, rows done, of", [(each.table, each.done, each.total) for each in found.backfills])
     _say_section("drift", [(each,) for each in found.drift])
     _say_section("last backup", [(_ago(found.last_backup),)] if found.last_backup else [])
+
+
+def _verified(table: TableStatus) -> str:
+    is_partial = table.verification == "exact" and table.compared and not table.compared.is_whole
+    extent = f" in part ({counted(table.compared.keys, 'key')})" if is_partial and table.compared else ""
+    return f"{table.verification or ''}{extent} {_ago(table.verified)}"
 
 
 def _say_section(header: str, rows: list[tuple[Any, ...]]) -> None:

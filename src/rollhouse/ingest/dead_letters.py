@@ -29,6 +29,13 @@ class Filter:
     """Text that the reason contains, in any letter case."""
     after: int = 0
     """Only those with a greater id."""
+    until: int | None = None
+    """Only those with this id or a smaller one."""
+    cause: str | None = None
+    text: str | None = None
+    """Text in the cause, or in the reason, origin or bytes of a letter whose source is `searchable`."""
+    searchable: frozenset[Name] | None = None
+    """None means all."""
 
     @property
     def sql(self) -> str:
@@ -39,6 +46,18 @@ class Filter:
             conditions.append(f"NOT startsWith(source, '{CHANGE_PREFIX}')")
         if self.reason:
             conditions.append(f"positionCaseInsensitiveUTF8(reason, {literal(self.reason)}) > 0")
+        if self.until is not None:
+            conditions.append(f"id <= {self.until:d}")
+        if self.cause is not None:
+            conditions.append(f"cause = {literal(self.cause)}")
+        if self.text:
+            cause, *rest = (
+                f"positionCaseInsensitiveUTF8({column}, {literal(self.text)}) > 0"
+                for column in ("cause", "reason", "origin", "payload")
+            )
+            sources = literal(sorted(map(str, self.searchable or ())))
+            allowed = "1" if self.searchable is None else f"has(CAST({sources}, 'Array(String)'), source)"
+            conditions.append(f"({cause} OR {allowed} AND ({' OR '.join(rest)}))")
         return " AND ".join(conditions)
 
 
@@ -82,19 +101,33 @@ def page(engine: Engine, chosen: Filter) -> list[DeadLetter]:
     ]
 
 
+def newest(engine: Engine, chosen: Filter, limit: int, offset: int, most_bytes: int) -> list[DeadLetter]:
+    """Return a page of the chosen dead letters, newest first, with no more than `most_bytes` of each payload."""
+    view = engine.places.dead_letters.sql
+    ids = f"SELECT id FROM {view} WHERE {chosen.sql} ORDER BY id DESC LIMIT {limit:d} OFFSET {offset:d}"
+    columns = f"id, time, source, origin, cause, reason, substring(payload, 1, {most_bytes:d}) AS payload"
+    return [
+        DeadLetter(**row) for row in _read(engine, f"SELECT {columns} FROM {view} WHERE id IN ({ids}) ORDER BY id DESC")
+    ]
+
+
+def count(engine: Engine, chosen: Filter) -> tuple[int, int]:
+    """Return the number of the chosen dead letters, and their greatest id."""
+    [[number, last]] = engine.rows(f"SELECT count(), max(id) FROM {engine.places.dead_letters.sql} WHERE {chosen.sql}")
+    return int(number), int(last)
+
+
 def purge(target: Target, chosen: Filter) -> int:
     """Delete the chosen dead letters, and return their number."""
     engine, log = target.engine, target.places.dead_letter_log
     with target.dead_letter_lock:
-        count, newest = engine.rows(
-            f"SELECT count(), max(id) FROM {engine.places.dead_letters.sql} WHERE {chosen.sql}"
-        )[0]
+        number, last = count(engine, chosen)
         # The merge removes the payloads of dead letters that were retried.
         engine.execute(
             f"OPTIMIZE TABLE {log.sql} FINAL; ALTER TABLE {log.sql} DELETE "
-            f"WHERE NOT retried AND id <= {newest} AND {chosen.sql} SETTINGS mutations_sync = 1"
+            f"WHERE NOT retried AND id <= {last} AND {chosen.sql} SETTINGS mutations_sync = 1"
         )
-    return int(count)
+    return number
 
 
 def read_page(engine: Engine, columns: str, where: str) -> list[dict[str, Any]]:

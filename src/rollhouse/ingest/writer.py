@@ -13,6 +13,7 @@ from queue import Queue
 from rollhouse.errors import EngineError, RollhouseError, WarehouseError
 from rollhouse.ingest import dead_letters, poison_events, unique
 from rollhouse.ingest.batch import Batch, Layout, Receipt
+from rollhouse.ingest.commit_times import CommitTimes
 from rollhouse.ingest.convert.rows import Rows
 from rollhouse.ingest.converters import Converted, Converters
 from rollhouse.ingest.erased import Sieve
@@ -54,6 +55,7 @@ class Writer:
         self._target, self._converters, self._gate = target, converters, gate
         self._engine, self._journal = target.engine, target.journal
         self._sieve = Sieve(target)
+        self.commit_times = CommitTimes()
         self._last_stored: dict[Name, tuple[bytes, Layout]] = {}
         """For each source, a message that its views took."""
         self._parts_counted = time.monotonic()
@@ -117,11 +119,13 @@ class Writer:
         return self._converters.convert(batch, check_all=check_all)
 
     def _commit(self, converted: Converted) -> Receipt:
-        commit = _Commit(converted)
+        commit, started = _Commit(converted), time.monotonic()
         try:
-            return self._target.retrying(lambda: self._attempt(commit))
+            receipt = self._target.retrying(lambda: self._attempt(commit))
         finally:
             commit.converted.rows.close()
+        self.commit_times.note(converted.batch.table, time.monotonic() - started)
+        return receipt
 
     def _attempt(self, commit: _Commit) -> Receipt:
         """Stage and commit the rows. If a view fails on some, reject those; if the table has changed, convert again."""

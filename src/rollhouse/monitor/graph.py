@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rollhouse.errors import UnknownNameError
 from rollhouse.model.pipeline import Pipeline, declared_name, stores_seen_keys
+from rollhouse.project.kafka_tables import VIRTUAL_COLUMNS
+from rollhouse.project.schema import Schema
 from rollhouse.sql.parsed import Kind
 from rollhouse.sql.parser import Parser
-from rollhouse.sql.quoting import Name
 from rollhouse.sql.secrets import hide_secrets
 
 
@@ -38,9 +39,10 @@ class Graph:
     edges: list[Edge]
 
     @classmethod
-    def of(cls, parser: Parser, pipeline: Pipeline, database: str, topics: Collection[Name]) -> "Graph":
-        """Return the graph of `pipeline`, with names relative to `database`. `topics` are shown as Kafka tables."""
+    def of(cls, parser: Parser, pipeline: Pipeline, database: str, schema: Schema) -> "Graph":
+        """Return the graph of `pipeline`, with names relative to `database`, and Kafka tables as `schema` has them."""
         nodes, edges = [], []
+        topics = {name: schema.subscriptions[name].declared for name in schema.kafka_tables}
         for name, each in sorted(pipeline.definitions.items()):
             if stores_seen_keys(name):
                 continue
@@ -52,8 +54,10 @@ class Graph:
             if not each.destination:
                 feeders = [other for other in pipeline.definitions.values() if other.destination == name]
                 kind = "Kafka" if name in topics else each.engine.removesuffix("MergeTree") or each.engine
-                columns = {column.name: column.type.sql for column in each.columns}
-                sql = hide_secrets(";\n\n".join(parser.pretty([one.as_declared().sql for one in (each, *feeders)])))
+                virtual = VIRTUAL_COLUMNS if name in topics else {}
+                columns = {column.name: column.type.sql for column in each.columns if column.name not in virtual}
+                statements = [one.as_declared().sql for one in (topics.get(name) or each, *feeders)]
+                sql = schema.hiding(hide_secrets(";\n\n".join(parser.pretty(statements))), only_secrets=True)
                 nodes.append(
                     Node(name.short(database), kind if each.kind is Kind.TABLE else each.kind.value, columns, sql)
                 )

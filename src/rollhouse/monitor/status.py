@@ -5,9 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from rollhouse.change.apply import kafka_engine
 from rollhouse.errors import RollhouseError, SchemaError
@@ -15,13 +13,13 @@ from rollhouse.ingest import dead_letters
 from rollhouse.ingest.sources import request_log
 from rollhouse.ingest.sources.readers import Sources
 from rollhouse.ingest.sources.reporting import Faults
-from rollhouse.model.coverage import expired_by
-from rollhouse.model.pipeline import Pipeline, Table, declared_name, stores_seen_keys
+from rollhouse.model.pipeline import Pipeline, declared_name, stores_seen_keys
 from rollhouse.monitor.disks import read_disks
 from rollhouse.monitor.drift import SchemaFiles
 from rollhouse.monitor.graph import Graph
 from rollhouse.monitor.problems import problems_in
 from rollhouse.monitor.silence import silent_since
+from rollhouse.monitor.tables import moment, read_tables
 from rollhouse.project.project import Project
 from rollhouse.project.schema import EMPTY_SCHEMA, Schema
 from rollhouse.query.datasets import Datasets
@@ -31,14 +29,12 @@ from rollhouse.reports import (
     SourceStatus,
     Status,
     StatusProblem,
-    TableStatus,
     ViewStatus,
 )
 from rollhouse.sql.parsed import Kind
-from rollhouse.sql.quoting import Name, literal, quote
+from rollhouse.sql.quoting import Name
 from rollhouse.state.values import Activity
 from rollhouse.targets.target import Target
-from rollhouse.verify.stale import describe_gap, stale_tables
 
 _FRESH_SECONDS = 1
 """How old a status may be for a caller that accepts a recent one."""
@@ -75,14 +71,22 @@ class StatusReader:
             assert self._last
             return self._last[1]
 
+    def sources(self) -> list[SourceStatus]:
+        """Return only the sources' part of the status, which reads none of the user's tables."""
+        with self._lock:
+            pipeline, schema = self._target.deployed(), self._files.read()
+        return list(
+            self._sources(pipeline, self._project_objects(pipeline, schema), schema, self._dead_letter_groups())
+        )
+
     def graph(self) -> Graph:
         target = self._target
         with self._lock:
             pipeline, schema = target.deployed(), self._files.read()
             if not (self._graph and self._graph[0] is target.pipeline and self._graph[1] is schema):
                 definitions = {name: pipeline.definitions[name] for name in self._project_objects(pipeline, schema)}
-                ours, topics = replace(pipeline, definitions=definitions), schema.kafka_tables if schema else ()
-                graph = Graph.of(target.engine.parser, ours, self._project.settings.database, topics)
+                ours, database = replace(pipeline, definitions=definitions), self._project.settings.database
+                graph = Graph.of(target.engine.parser, ours, database, schema or EMPTY_SCHEMA)
                 self._graph = target.pipeline, schema, graph
             return self._graph[2]
 
@@ -96,16 +100,24 @@ class StatusReader:
         pipeline, schema = target.deployed(), self._files.read()
         names = self._project_objects(pipeline, schema)
         drift = self._files.describe_drift(pipeline, target.journal.managed.all())
-        groups = dead_letters.groups(target.engine, dead_letters.Filter()) if target.journal.exists else []
+        groups, settings = self._dead_letter_groups(), self._project.settings
+        sources = tuple(self._sources(pipeline, names, schema, groups))
+        views = tuple(self._views(pipeline, names, groups))
+        fed = [(each.name, each.name, each.state) for each in sources]
+        fed += [(each.destination, each.name, each.state) for each in views]
+        behind = {settings.name(table): f"{feeder} is {state}" for table, feeder, state in fed if state != "on"}
         return Status(
-            sources=tuple(self._sources(pipeline, names, schema, groups)),
-            views=tuple(self._views(pipeline, names, groups)),
-            tables=tuple(self._tables([pipeline.tables[n] for n in sorted(names & pipeline.tables.keys())], pipeline)),
+            sources=sources,
+            views=views,
+            tables=tuple(read_tables(target, pipeline, names, settings.database, behind)),
             backfills=tuple(self._backfills()),
             drift=tuple(drift),
-            last_backup=_moment((target.journal.last_backup.get() or [0])[0]),
+            last_backup=moment((target.journal.last_backup.get() or [0])[0]),
             disks=read_disks(target.engine, self._project.settings.alerts.min_free_disk_mb),
         )
+
+    def _dead_letter_groups(self) -> list[DeadLetterGroup]:
+        return dead_letters.groups(self._target.engine, dead_letters.Filter()) if self._target.journal.exists else []
 
     def _sources(
         self, pipeline: Pipeline, names: set[Name], schema: Schema | None, groups: list[DeadLetterGroup]
@@ -146,12 +158,13 @@ class StatusReader:
                 stored=activity.stored,
                 rejected=activity.rejected,
                 duplicates=activity.duplicates,
-                last_commit=_moment(activity.last_commit),
+                last_commit=moment(activity.last_commit),
                 dead_letters=sum(group.count for group in letters),
                 partitions=tuple(partitions),
                 last_dead_letter=max((group.latest for group in letters), default=None),
                 silence_seconds=silence,
                 is_silent=silence is not None and silence > limits[name],
+                reads=source.description if source else None,
             )
 
     def _views(self, pipeline: Pipeline, names: set[Name], groups: list[DeadLetterGroup]) -> Iterator[ViewStatus]:
@@ -171,40 +184,6 @@ class StatusReader:
                     state="paused" if name in paused else "failing" if failures.get(name) else "on",
                     error=failures.get(name) or (rejected.example if rejected else None),
                 )
-
-    def _tables(self, tables: list[Table], pipeline: Pipeline) -> Iterator[TableStatus]:
-        engine = self._target.engine
-        storage = {each.name: self._target.parts_table(each.name) for each in tables if each.has_parts}
-        parts = self._target.system_parts()
-        query = (
-            "SELECT database, table, sum(rows), sum(bytes_on_disk), count(), "
-            f"max(delete_ttl_info_min BETWEEN 1 AND now()) FROM {parts} WHERE active AND rows > 0 "
-            f"AND has({literal([*map(tuple, storage.values())])}, (database, table)) GROUP BY database, table"
-        )
-        sizes = {Name(database, table): rest for database, table, *rest in (engine.rows(query) if storage else ())}
-        verdicts, recorded = self._target.journal.verdicts.all(), stale_tables(self._target.journal, pipeline)
-        gaps = self._target.journal.gaps.all()
-        own = {name: each.reason for name, each in recorded.items() if pipeline.views_into(name)}
-        stale = {name: f"it is below {top.table}" for top in own for name in pipeline.below([top])} | own
-        for table in (each for each in tables if each.has_parts):
-            count, size, part_count, has_expired = sizes.get(storage[table.name], (0, 0, 0, 0))
-            expired = [expired_by(each, int(time.time())).sql for each in table.ttl_rules if not each.is_group_by]
-            newest = f"toInt64(toDateTime64(max({quote(table.time.name)}), 0))" if table.time else "0"
-            waiting = f"countIf({' OR '.join(expired)})" if expired and has_expired else "0"
-            found = engine.rows(f"SELECT {newest}, {waiting} FROM {table.name.sql} LIMIT 1")[0] if count else [0, 0]
-            verdict, when = verdicts.get(table.name, (None, 0))
-            yield TableStatus(
-                name=self._short(table.name),
-                rows=count,
-                bytes=size,
-                parts=part_count,
-                newest=_moment(found[0]),
-                expired_rows=found[1],
-                verification=verdict,
-                verified=_moment(when),
-                stale=stale.get(table.name),
-                gaps=tuple(map(describe_gap, gaps.get(table.name, ()))),
-            )
 
     def _backfills(self) -> Iterator[BackfillStatus]:
         """Yield the tables of the change that has begun. If nobody holds the change lock, it was interrupted."""
@@ -237,7 +216,3 @@ class StatusReader:
 
     def _short(self, name: Name) -> str:
         return name.short(self._project.settings.database)
-
-
-def _moment(second: Any) -> datetime | None:
-    return datetime.fromtimestamp(second, UTC) if second else None

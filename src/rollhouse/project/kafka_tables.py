@@ -70,6 +70,8 @@ class Subscription:
     """What a plan and the log of `run` should say about it."""
     ignores_group_offsets: bool = False
     """Whether a partition that has no checkpoint is read from its start."""
+    declared: Statement | None = field(default=None, repr=False, compare=False)
+    """The Kafka table, to be shown in place of the Null table that is deployed for it."""
 
     @property
     def is_for_engine(self) -> bool:
@@ -125,7 +127,7 @@ class Subscription:
         more = words[len(_REQUIRED) :]
         if more[1:] and more[1]:
             settings, more = {"kafka_schema": more[1]} | settings, more[2:]
-        return cls(table.name, brokers, names, group, format, client, settings, bool(more))
+        return cls(table.name, brokers, names, group, format, client, settings, bool(more), declared=table)
 
 
 def declared_settings(table: Statement) -> dict[str, str]:

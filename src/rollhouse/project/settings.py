@@ -414,14 +414,15 @@ def known_zone(zone: str) -> str:
     """Return a time zone's name in its proper letter case. Raises ValueError if there is no such zone."""
     if zone == "UTC":
         return zone
-    if zone.lower() not in _zones():
+    if zone.lower() not in zone_names():
         raise ValueError(f"{zone!r:.60} is not a time zone; write a name such as UTC or Europe/Prague")
-    return _zones()[zone.lower()]
+    return zone_names()[zone.lower()]
 
 
 @cache
-def _zones() -> dict[str, str]:
-    return {known.lower(): known for known in zoneinfo.available_timezones() - {"localtime"}}
+def zone_names() -> dict[str, str]:
+    """Return the name of each time zone, by that name in lower case."""
+    return {known.lower(): known for known in zoneinfo.available_timezones() - {"localtime", "Factory"}}
 
 
 @lru_cache(maxsize=8)

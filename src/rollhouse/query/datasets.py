@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollhouse.check.scopes import Scope as ScopeToCheck
-from rollhouse.errors import EngineError, ForbiddenError, InputError, SchemaError
+from rollhouse.errors import EngineError, ForbiddenError, InputError, Problem, SchemaError
 from rollhouse.model.pipeline import Pipeline
 from rollhouse.project.project import Project
 from rollhouse.query.answering import Answering
@@ -39,6 +39,7 @@ class Datasets:
         self._plugin = plugin
         self._bound = lru_cache(maxsize=256)(self._bind)
         self._rollups, self._usage = rollups, usage
+        self._logged: dict[str, str] = {}
 
     def all(self) -> Iterator[Dataset]:
         return map(self.named, dataset_files(self._project.folder))
@@ -82,6 +83,7 @@ class Datasets:
             measures={name: each.type.bare.sql for name, each in dataset.measures.items()},
             dimensions={name: each.type.bare.sql for name, each in dataset.dimensions.items()},
             masked=tuple(name for name, each in dataset.dimensions.items() if each.mask and not caller.may_unmask),
+            has_dates=bool(dataset.time and dataset.time.type.bare.name in ("Date", "Date32")),
         )
 
     def describe_all(self, caller: Caller) -> list[DatasetInfo]:
@@ -93,7 +95,19 @@ class Datasets:
             except ForbiddenError:
                 continue
             except SchemaError as error:
-                log.warning("the dataset %s is left out: %s", name, error)
+                if self._logged.get(name) != str(error):  # The console asks again every few seconds.
+                    self._logged[name] = str(error)
+                    log.warning("the dataset %s is left out: %s", name, error)
+        return found
+
+    def mistakes(self) -> dict[str, tuple[Problem, ...]]:
+        """Return what is wrong in the file of each dataset that cannot be used."""
+        found = {}
+        for name in dataset_files(self._project.folder):
+            try:
+                self.named(name)
+            except SchemaError as error:
+                found[name] = error.problems
         return found
 
     def answer(self, name: str, request: Request, caller: Caller) -> Answer:

@@ -15,14 +15,16 @@ def relative_time(text: str, now: datetime) -> datetime | None:
     >>> now = datetime.fromisoformat("2026-03-10T09:30Z")
     >>> [f"{relative_time(each, now):%d %H:%M}" for each in ("yesterday", "-6h", "2 days ago", "now-1d/d")]
     ['09 00:00', '10 03:30', '08 09:30', '09 00:00']
+    >>> f"{relative_time('now/6h', now):%H:%M}", relative_time("now/7h", now)
+    ('06:00', None)
     """
     text = re.sub(r"(.+) ago", r"-\1", _plain(text))
-    found = re.fullmatch(r"(now|yesterday|today|tomorrow)? ?(?:([-+]) ?(\d+ ?[a-z]+))?(?:/([a-z]+))?", text)
+    found = re.fullmatch(r"(now|yesterday|today|tomorrow)? ?(?:([-+]) ?(\d+ ?[a-z]+))?(?:/(\d*[a-z]+))?", text)
     if not (found and (found[1] or found[2])):
         return None
     origin, sign, length, rounding = found.groups()
     when = _DAY.floor(_DAY.after(now, _DAYS[origin])) if origin in _DAYS else now
-    period, unit = Period.read(length or "day"), Period.read(f"1{rounding or 'd'}")
+    period, unit = Period.read(length or "day"), _grain(rounding or "d")
     if not (period and unit):
         return None
     when = period.after(when, int(f"{sign}1")) if sign else when
@@ -56,6 +58,13 @@ def unit_to_date(text: str) -> Period | None:
     text = _plain(text).replace("-", " ")
     found = Period.read(_TO_DATE.get(text) or (text.removesuffix(" to date") if text.endswith(" to date") else ""))
     return found if found and found.count == 1 else None
+
+
+def _grain(text: str) -> Period | None:
+    try:
+        return Period.read_grain(text if text[0].isdecimal() else f"1{text}")
+    except ValueError:
+        return None
 
 
 def _plain(text: str) -> str:

@@ -243,7 +243,7 @@ class Owner:
 
     def graph(self, format: str) -> str:
         schema = self.project.read_schema()
-        graph = Graph.of(self.target.engine.parser, schema.pipeline, self._settings.database, schema.kafka_tables)
+        graph = Graph.of(self.target.engine.parser, schema.pipeline, self._settings.database, schema)
         return json.dumps(asdict(graph)) if format == "json" else graph.render(format)
 
     def trace(self, event: bytes, table: str | None) -> Trace:

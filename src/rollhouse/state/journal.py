@@ -34,6 +34,7 @@ from rollhouse.state.values import (
     TopicId,
     TopicsReplay,
     Verdict,
+    VerdictExtent,
 )
 
 FORMAT_VERSION = 1
@@ -154,6 +155,7 @@ class Journal(Storage):
         self.gaps = Records(self, "gaps", BY_TABLE, _list_of(Span))
         """The spans of time for which a table may be wrong, and cannot be computed again."""
         self.verdicts = Records(self, "verification", BY_TABLE, _fields(Verdict))
+        self.verdict_extents = Records(self, "verified extent", BY_TABLE, _fields(VerdictExtent))
         self.last_scheduled_verify = Record[float](self, "warehouse", "verified")
 
         self.unverified = Names(self, "unverified")

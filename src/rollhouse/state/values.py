@@ -243,6 +243,17 @@ class Verdict(NamedTuple):
     at: float
 
 
+class VerdictExtent(NamedTuple):
+    """How much of a table a `Verdict` is about."""
+
+    at: float
+    """That of the verdict."""
+    keys: int
+    compared_with: list[str]
+    is_whole: bool
+    notes: list[str]
+
+
 @dataclass(frozen=True)
 class Staleness:
     """Why a table is stale, and for which time."""

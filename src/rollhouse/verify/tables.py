@@ -45,6 +45,7 @@ class TableResult(NamedTuple):
     has_all_columns: bool = False
     """No column was left out, or compared as an estimate."""
     outcome: Outcome | None = None
+    has_all_keys: bool = False
 
 
 def verify(target: Target, settings: Settings, only: Sequence[Name], progress: Progress) -> dict[Name, TableVerdict]:
@@ -109,7 +110,8 @@ def compare_tables(
         if verdict.status == "differing" and has_new_rows:
             note = "it differs, but rows arrived while it was being compared"
             verdict = replace(verdict, status="not checkable", notes=(note, *verdict.notes))
-        results[check.table.name] = TableResult(verdict, check.since, check.comparison.has_all_columns, outcome)
+        has_all_columns, has_all_keys = check.comparison.has_all_columns, not check.conditions
+        results[check.table.name] = TableResult(verdict, check.since, has_all_columns, outcome, has_all_keys)
     return {name: results[name] for name in sorted(results)}
 
 

@@ -10,7 +10,7 @@ from rollhouse.reports import Progress, TableVerdict
 from rollhouse.sql.quoting import Name
 from rollhouse.state.journal import Journal
 from rollhouse.state.records import Mark
-from rollhouse.state.values import DIFFERED, Staleness, Verdict
+from rollhouse.state.values import DIFFERED, Staleness, Verdict, VerdictExtent
 from rollhouse.targets.target import Target
 from rollhouse.verify.parts import wait_for_mutations
 from rollhouse.verify.stale import describe_gap, stale_marks, stale_tables
@@ -77,7 +77,9 @@ def _verdict_marks(journal: Journal, results: Mapping[Name, TableResult], *, is_
             marks.append(journal.unverified.remove(name))
         # A look at recent keys cannot overrule "differing", and says nothing if they could not be checked.
         if name not in earlier or (earlier[name].status != "differing" and status != "not checkable"):
-            marks.append(journal.verdicts.set(name, Verdict(status, time.time())))
+            found, now = result.verdict, time.time()
+            extent = VerdictExtent(now, found.keys, [*found.compared_with], result.has_all_keys, [*found.notes])
+            marks += [journal.verdicts.set(name, Verdict(status, now)), journal.verdict_extents.set(name, extent)]
     return marks
 
 

@@ -88,6 +88,7 @@ class TableCheck:
             cutoff = cutoffs.get(chain.table.name)
             if cutoff and (condition := keys_after(cutoff, self.table, keys, chain.lineage, operator)):
                 self.conditions.append(condition)
+                self.notes += [f"only keys that reach past {cutoff.text}"] if operator == ">=" else []
 
     def limit_to(self, condition: str | None) -> None:
         if condition:

@@ -15,7 +15,7 @@ from rollhouse.errors import ForbiddenError, InputError, RollhouseError, Unanswe
 from rollhouse.ingest.sources.http import KeyReusedError
 from rollhouse.ingest.sources.request_log import LogFullError
 from rollhouse.running import RunningWarehouse
-from rollhouse.web import datasets, ingest, monitoring
+from rollhouse.web import commands, console_files, datasets, dead_letters, ingest, monitoring
 from rollhouse.web.guard import Guard, refuse_foreign
 from rollhouse.web.limits import Limits
 from rollhouse.web.shortcut import Shortcut
@@ -39,6 +39,9 @@ def create_app(house: RunningWarehouse, limits: Limits, checker: TokenChecker) -
     app.add_middleware(Shortcut, rows, _ERRORS, _answer)
     app.include_router(datasets.router(house, limits, checker))
     app.include_router(monitoring.router(house, checker))
+    app.include_router(dead_letters.router(house, checker))
+    app.include_router(commands.router(house, limits, checker))
+    app.include_router(console_files.router(house.settings, checker))
     if origins := house.settings.http.cors_origins:
         app.add_middleware(
             CORSMiddleware,

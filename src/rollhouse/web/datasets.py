@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
@@ -15,14 +15,13 @@ from rollhouse.query.request import read_request
 from rollhouse.query.scope import Caller
 from rollhouse.reports import DatasetInfo
 from rollhouse.running import RunningWarehouse
-from rollhouse.web import metrics
+from rollhouse.web import metrics, small_body
 from rollhouse.web.guard import Guard
 from rollhouse.web.limits import Limits
 from rollhouse.web.token_checker import TokenChecker
 
 log = logging.getLogger("rollhouse")
 
-_LARGEST_BODY = 1 << 20
 _BODY = {"content": {"application/json": {"schema": {"type": "object", "required": ["measures"]}}}, "required": True}
 
 
@@ -61,9 +60,10 @@ def router(house: RunningWarehouse, limits: Limits, checker: TokenChecker) -> AP
             raise HTTPException(404, str(error)) from None
 
     @routes.get("/v1/datasets")
-    def list_datasets(caller: Annotated[Caller, reader]) -> dict[str, list[DatasetInfo]]:
-        """The datasets that the token may ask."""
-        return {"datasets": house.datasets_for(caller)}
+    def list_datasets(caller: Annotated[Caller, reader]) -> dict[str, Any]:
+        """The datasets that the token may ask. Unless it is limited to some rows, also the mistakes in their files."""
+        mistakes = {} if caller.claims else house.dataset_mistakes()
+        return {"datasets": house.datasets_for(caller), "mistakes": mistakes}
 
     @routes.get("/v1/datasets/{name}")
     def describe_dataset(name: str, caller: Annotated[Caller, reader]) -> DatasetInfo:
@@ -78,14 +78,10 @@ def router(house: RunningWarehouse, limits: Limits, checker: TokenChecker) -> AP
         format: Literal["json", "csv", "arrow"] | None = None,
     ) -> Response:
         """Ask for `measures`, by `dimensions` and `grain`. `format` or the Accept header chooses JSON, CSV or Arrow."""
-        body = bytearray()
-        async for block in request.stream():
-            body += block
-            if len(body) > _LARGEST_BODY:
-                raise HTTPException(413, f"a request has at most {_LARGEST_BODY >> 20} MiB")
+        body = await small_body.read(request)
         accepted = request.headers.get("accept", "").lower()
         negotiated = next((each for each in output.MEDIA_TYPES if each in accepted), "json")
         with limits.query():
-            return await asyncio.wrap_future(threads.submit(answer, name, bytes(body), caller, format or negotiated))
+            return await asyncio.wrap_future(threads.submit(answer, name, body, caller, format or negotiated))
 
     return routes

@@ -13,6 +13,7 @@ import jwt
 from rollhouse.errors import SettingsError, WarehouseError
 from rollhouse.project.service_settings import SCOPES, OidcSettings, safe_address
 from rollhouse.query.declaration import CLAIMS
+from rollhouse.web.tokens import RefusedTokenError
 
 log = logging.getLogger("rollhouse")
 
@@ -43,13 +44,14 @@ class IdentityProvider:
     async def claims_of(self, token: str) -> dict[str, Any]:
         """Check a token, and return its claims under our names.
 
-        Raises `jwt.InvalidTokenError`, or WarehouseError if only the provider could tell and does not answer.
+        Raises `jwt.InvalidTokenError` or RefusedTokenError; or WarehouseError if only the provider could tell, and it
+        does not answer.
         """
         settings, unverified = self._settings, jwt.decode_complete(token, options={"verify_signature": False})
         if str(unverified["header"].get("alg")) not in _ALGORITHMS:
-            raise jwt.InvalidAlgorithmError("it is not signed with a key of the identity provider")
+            raise RefusedTokenError("it is not signed with a key of the identity provider")
         if unverified["payload"].get("iss") != settings.issuer:
-            raise jwt.InvalidIssuerError("its iss is not exactly http.oidc.issuer")
+            raise RefusedTokenError("its iss is not exactly http.oidc.issuer")
         key = await self._key(unverified["header"].get("kid"))
         claims = jwt.decode(
             token,
@@ -84,7 +86,7 @@ class IdentityProvider:
         asked = time.monotonic()
         while not (found := [key for key in self._keys if key.key_id == id or (not id and len(self._keys) == 1)]):
             if self._fetched >= asked and not self.failure:
-                raise jwt.InvalidTokenError("the identity provider has no such key")
+                raise RefusedTokenError("the identity provider has no such key")
             if self._fetched >= asked or time.monotonic() - asked > _PAUSE_SECONDS + 2 * _TIMEOUT_SECONDS:
                 raise WarehouseError("the token cannot be checked now, for the identity provider does not answer")
             self._wanted.set()
@@ -124,7 +126,7 @@ def _translated(claims: dict[str, Any], settings: OidcSettings) -> dict[str, Any
     limits = {name: each[0] if isinstance(each, list) and len(each) == 1 else each for name, each in limits.items()}
     # A token without these is limited by nothing, and a misspelt name must not make every token so.
     if settings.claims and "admin" not in scopes and all(limits[name] is None for name in settings.claims):
-        raise jwt.InvalidTokenError(f"it lacks the claim {next(iter(settings.claims.values()))}")
+        raise RefusedTokenError(f"it lacks the claim {next(iter(settings.claims.values()))}")
     return {"scope": " ".join(scopes), **limits}
 
 

@@ -1,67 +1,49 @@
-"""The routes for status, metrics and the console."""
+"""The routes that show how the warehouse is doing: status, metrics, history, alerts, the graph and sample rows."""
 
 from dataclasses import replace
-from importlib.metadata import distribution
-from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rollhouse.errors import EngineError, ForbiddenError, SchemaError, WarehouseError
+from rollhouse.errors import EngineError, WarehouseError
 from rollhouse.monitor.graph import Graph
+from rollhouse.monitor.history import DAY
+from rollhouse.monitor.masks import HIDDEN, Visibility
 from rollhouse.query.scope import Caller
-from rollhouse.reports import DeadLetterGroup, Status
+from rollhouse.reports import Status, TableStatus
 from rollhouse.running import RunningWarehouse
 from rollhouse.web import metrics
-from rollhouse.web.guard import Guard, refuse_foreign
+from rollhouse.web.guard import OperatorGuard
 from rollhouse.web.token_checker import TokenChecker
-
-_CONSOLE = Path(__file__).parent / "console"
-_HEADERS = {
-    # The chart library writes style elements, and nothing else needs an exception.
-    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
-    "frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
-_HIDDEN = "(hidden, for it may quote an event)"
 
 
 def router(house: RunningWarehouse, checker: TokenChecker) -> APIRouter:
     routes = APIRouter()
-    files = {path.name: path for path in _CONSOLE.iterdir()}
-    files["plotly.js"] = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
-
-    def operator(scope: str) -> Any:
-        def check(caller: Annotated[Caller, Depends(Guard(scope, house.settings, checker))]) -> Caller:
-            if caller.claims:
-                raise ForbiddenError(
-                    "this is about all tenants, and the token is limited to some rows; it can ask datasets"
-                )
-            return caller
-
-        return Depends(check)
-
-    reader, admin = operator("read"), operator("admin")
-
-    def may_see_events(caller: Caller) -> bool:
-        try:
-            return not (caller.needs_claims or house.masked_columns(caller))
-        except SchemaError:
-            return False
+    reader, admin = (Depends(OperatorGuard(scope, house.settings, checker)) for scope in ("read", "admin"))
 
     @routes.get("/v1/status")
     def status(caller: Annotated[Caller, reader]) -> dict[str, Any]:
         """Sources, views, tables, backfills, drift from the files, and the problems among them."""
-        found = house.recent_status()
-        return (found if may_see_events(caller) else _without_events(found)).to_dict()
+        return _within(house.visibility(caller), house.recent_status()).to_dict()
 
     @routes.get("/metrics", dependencies=[reader])
     def prometheus() -> Response:
         """The status, for Prometheus."""
         return Response(metrics.render(house.recent_status()), media_type=CONTENT_TYPE_LATEST)
+
+    @routes.get("/v1/history", dependencies=[reader])
+    def history(seconds: Annotated[int, Query(ge=60, le=DAY)] = DAY) -> dict[str, Any]:
+        """Each source's rate, lag, commit time and dead letters in the last `seconds`, in steps."""
+        step, sources = house.history.read(seconds)
+        return {"step_seconds": step, "sources": {name: [*map(vars, points)] for name, points in sources.items()}}
+
+    @routes.get("/v1/alerts", dependencies=[reader])
+    def alerts() -> dict[str, Any]:
+        """The problems that the webhook has been told of, or is about to be."""
+        found, fields = house.alerts(), ("kind", "subject", "since", "phase", "told")
+        listed = [{name: getattr(each, name) for name in fields} for each in found or ()]
+        return {"has_webhook": found is not None, "alerts": listed}
 
     @routes.get("/v1/pipeline", dependencies=[reader])
     def pipeline() -> Graph:
@@ -70,37 +52,31 @@ def router(house: RunningWarehouse, checker: TokenChecker) -> APIRouter:
 
     @routes.get("/v1/tables/{table:path}/sample")
     def sample(table: str, caller: Annotated[Caller, admin]) -> dict[str, Any]:
-        """A few rows, as text. Masked values need `unmask`."""
+        """A few rows, as text. Masked values need a token with `unmask`."""
         name = house.settings.name(table)
         if not house.has_table(name):
             raise HTTPException(404, f"there is no table {name}")
-        hidden = house.masked_columns(caller)
+        hidden = house.masked_columns(caller if checker.is_on else Caller())
         try:
             columns, rows = house.sample(name, hidden)
         except EngineError as error:
             if hidden:
-                raise WarehouseError(f"the query failed with {error.kind} {_HIDDEN}") from None
+                raise WarehouseError(f"the query failed with {error.kind} {HIDDEN}") from None
             raise
         return {"columns": columns, "rows": rows}
-
-    @routes.get("/v1/dead-letters")
-    def dead_letters(caller: Annotated[Caller, admin]) -> dict[str, list[DeadLetterGroup]]:
-        """Dead letters by source and cause. Where anything is masked, their examples need `unmask`."""
-        groups = house.dead_letter_groups()
-        hidden = "(hidden, for it may hold a masked value; this needs the scope unmask)"
-        return {"groups": groups if may_see_events(caller) else [replace(each, example=hidden) for each in groups]}
-
-    @routes.get("/", include_in_schema=False)
-    @routes.get("/console/{name}", include_in_schema=False)
-    def console(request: Request, name: str = "index.html") -> FileResponse:
-        if not checker.is_on:
-            refuse_foreign(request, house.settings.http.cors_origins)
-        if name not in files:
-            raise HTTPException(404, "there is no such file")
-        return FileResponse(files[name], headers=_HEADERS)
 
     return routes
 
 
-def _without_events(status: Status) -> Status:
-    return replace(status, views=tuple(replace(each, error=each.error and _HIDDEN) for each in status.views))
+def _within(visibility: Visibility, status: Status) -> Status:
+    """Hide the errors that may quote an event which the caller may not see."""
+
+    def table(each: TableStatus) -> TableStatus:
+        if each.compared and each.verification == "not checkable" and not visibility.includes(each.name):
+            return replace(each, compared=replace(each.compared, notes=(HIDDEN,)))
+        return each
+
+    views = (
+        each if visibility.includes(each.name) else replace(each, error=each.error and HIDDEN) for each in status.views
+    )
+    return replace(status, views=tuple(views), tables=tuple(map(table, status.tables)))

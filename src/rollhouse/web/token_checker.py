@@ -27,7 +27,7 @@ class TokenChecker:
         """Whether requests need a token. If not, only loopback is served."""
 
     async def claims_of(self, token: str) -> dict[str, Any]:
-        """Check a token and return its claims. Raises `jwt.InvalidTokenError`.
+        """Check a token and return its claims. Raises `jwt.InvalidTokenError` or `RefusedTokenError`.
 
         The token's header only chooses who checks it. Each allows its own algorithms, with its own keys.
         """

@@ -17,6 +17,10 @@ ALGORITHM = "HS256"
 warnings.filterwarnings("ignore", message="The HMAC key is .* bytes long")
 
 
+class RefusedTokenError(Exception):
+    """A token is not valid, for a reason that is in our own words."""
+
+
 def secrets_file() -> Path | None:
     return Path(name) if (name := os.environ.get("ROLLHOUSE_JWT_SECRET_FILE")) else None
 

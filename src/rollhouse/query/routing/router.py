@@ -320,7 +320,13 @@ class Router:
             gap & each for candidate in self._candidates.usable.values() for each in self._gaps(candidate)
         )
         cause = ", for a statement changed rows of that time that could not be computed again" * has_recorded_gap
+        if not cause and self._has_expired(gap):
+            cause = ", for they have expired"
         return "; ".join([f"no table holds {what} in the detail that the request needs{cause}", *reasons])
+
+    def _has_expired(self, gap: Span) -> bool:
+        own = Candidate(self._candidates.own, self._candidates.own)
+        return not self._own_expiry and self._unexpired_from(own, frozenset()) > gap.start
 
     def _text(self, span: Span) -> str:
         bounds = zip(("from", "to" if span.start != BEGINNING else "before"), span, strict=True)
