@@ -150,6 +150,7 @@ def test_a_correction_killed_all_along_its_way(project, correct):
     assert 2 < moment < 98
 
 
+@pytest.mark.embedded
 def test_renames_killed_all_along_their_way(deploy, tmp_path):
     tables = "CREATE TABLE a (x UInt8, y UInt8) ENGINE = MergeTree ORDER BY tuple(); CREATE TABLE b AS a;"
     with deploy(tables) as house:

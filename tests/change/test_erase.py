@@ -137,3 +137,20 @@ def test_no_earlier_version_of_their_rows_comes_back(deploy):
     house.erase("status", "new", progress=meanwhile(send))
     assert_orders_exact(house, kept)
     assert_verified(house)
+
+
+@pytest.mark.embedded
+def test_a_value_that_partitions_its_table_leaves_no_empty_part(deploy, tmp_path):
+    house = deploy("CREATE TABLE e (u String CODEC(NONE), v UInt8) ENGINE = MergeTree PARTITION BY u ORDER BY v")
+    house.insert("e", [{"u": "a secret person", "v": 1}, {"u": "another", "v": 2}])
+    assert house.erase("u", "a secret person").rows == {"e": 1}
+    assert (files_with(tmp_path, "a secret person"), house.sql("SELECT * FROM e").rows) == ([], [("another", 2)])
+
+
+def test_the_tables_below_one_that_is_not_reached_are_reported_too(deploy):
+    house = deploy("""CREATE TABLE e (at DateTime, u String) ENGINE = MergeTree ORDER BY at TTL at + INTERVAL 30 DAY;
+        CREATE MATERIALIZED VIEW d ENGINE = SummingMergeTree ORDER BY day AS SELECT toDate(at) AS day, count() AS n FROM e GROUP BY day;
+        CREATE MATERIALIZED VIEW m ENGINE = SummingMergeTree ORDER BY month AS SELECT toStartOfMonth(day) AS month, sum(n) AS n FROM d GROUP BY month""")
+    house.insert("e", [{"at": datetime.now(UTC) - timedelta(days), "u": "a"} for days in (1, 200)])
+    house.sql("OPTIMIZE TABLE e FINAL")
+    assert [each.partition(":")[0] for each in house.erase("u", "a").not_reached][:2] == ["d", "m"]

@@ -114,3 +114,14 @@ def test_a_repair_rewrites_only_the_parts_with_a_differing_bucket(deploy):
     assert ("filling default.daily", in_two_days) in recomputed
     assert_exact(house, events)
     assert_verified(house)
+
+
+@pytest.mark.parametrize("version", [1, 9])
+def test_an_export_may_not_share_a_sorting_key_with_a_row_outside_the_range(deploy, tmp_path, version):
+    house = deploy("CREATE TABLE o (id UInt32, ver UInt32, t DateTime) ENGINE = ReplacingMergeTree(ver) ORDER BY id")
+    house.insert("o", [{"id": 5, "ver": 5, "t": "2026-06-03 10:00:00"}])
+    (export := tmp_path / "export.csv").write_text(f"id,ver,t\n5,{version},2026-06-02 10:00:00\n")
+    with pytest.raises(rollhouse.InputError, match="1 of the export's rows have the sorting key"):
+        house.replace("o", export, from_="2026-06-02", to="2026-06-03")
+    house.replace("o", export, from_="2026-06-02", to="2026-06-04")
+    assert house.sql("SELECT id, ver FROM o FINAL").rows == [(5, version)]

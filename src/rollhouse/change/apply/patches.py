@@ -7,7 +7,7 @@ from dataclasses import replace
 from rollhouse.change.apply import backfill
 from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.fills import Fill
-from rollhouse.change.plan.patch import Patch
+from rollhouse.change.plan.patch import Patch, Removal
 from rollhouse.errors import ChangeRefusedError
 from rollhouse.model.pipeline import Table
 from rollhouse.model.stored_rows import final_rows
@@ -22,30 +22,34 @@ from rollhouse.verify.slices import Slices, Slicing, slicing_of
 _LINKED_AT_ONCE = 200
 
 
-def link_without(engine: Engine, table: Table, source: Name, condition: str, into: Name) -> None:
-    """Give `into` the rows of the snapshot `source` that do not meet `condition`. Only parts with others are rewritten.
+def link_without(engine: Engine, table: Table, source: Name, removal: Removal, into: Name) -> None:
+    """Give `into` the rows of the snapshot `source`, less some. Only the parts that have such rows are written anew.
 
     That happens in a table of its own, which takes the old parts and the text of the condition with it. It gets only
     the partitions that need it, for the engine pauses up to a second after every few parts that a mutation has passed.
     """
-    own = f"active AND database = {literal(source.database)} AND table = {literal(source.table)}"
-    partitions = engine.rows(
-        f"SELECT partition_id, max(has_lightweight_delete) FROM system.parts WHERE {own} GROUP BY 1"
-    )
-    masked = {id for id, has_mask in partitions if has_mask}
-    meeting = engine.rows(f"SELECT DISTINCT _partition_id FROM {source.sql} WHERE {condition}")
-    touched = masked | {id for (id,) in meeting}
-    _link(engine, source, {id for id, _ in partitions} - touched, into)
-    if not touched:
-        return
-    work = Name(into.database, f"kept for {into.table}")
-    engine.execute(table.definition.named(work).with_settings(NO_MERGES).sql)
-    _link(engine, source, touched, work)
-    if meeting:
-        engine.execute(f"ALTER TABLE {work.sql} DELETE WHERE {condition} SETTINGS mutations_sync = 1")
-    if masked:
-        engine.execute(f"ALTER TABLE {work.sql} APPLY DELETED MASK SETTINGS mutations_sync = 1")
-    engine.execute(f"ALTER TABLE {into.sql} ATTACH PARTITION ALL FROM {work.sql}; DROP TABLE {work.sql} SYNC")
+    work, keys = (Name(into.database, f"{what} for {into.table}") for what in ("kept", "keys"))
+    if removal.keys:  # Older servers plan a mutation's subqueries in a way that fails on some, and hangs on others.
+        engine.execute(f"CREATE TABLE {keys.sql} ENGINE = MergeTree ORDER BY tuple() AS {removal.keys}")
+        removal = replace(removal, keys=f"SELECT * FROM {keys.sql}")
+    partitions = _partitions(engine, source)
+    masked = {id for id, has_mask in partitions.items() if has_mask}
+    meeting = {id for (id,) in engine.rows(f"SELECT DISTINCT _partition_id FROM {source.sql} WHERE {removal.sql}")}
+    _link(engine, source, partitions.keys() - masked - meeting, into)
+    if masked or meeting:
+        engine.execute(table.definition.named(work).with_settings(NO_MERGES).sql)
+        _link(engine, source, masked | meeting, work)
+        for command in [f"DELETE WHERE {removal.sql}"] * bool(meeting) + ["APPLY DELETED MASK"] * bool(masked):
+            engine.execute(f"ALTER TABLE {work.sql} {command} SETTINGS mutations_sync = 1")
+        _link(engine, work, _partitions(engine, work).keys(), into)
+    engine.execute(f"DROP TABLE IF EXISTS {work.sql} SYNC; DROP TABLE IF EXISTS {keys.sql} SYNC")
+
+
+def _partitions(engine: Engine, table: Name) -> dict[str, bool]:
+    """Tell for each partition whether DELETE has masked rows in it. An empty one is left out, as it shows its key."""
+    own = f"active AND rows > 0 AND database = {literal(table.database)} AND table = {literal(table.table)}"
+    found = engine.rows(f"SELECT partition_id, max(has_lightweight_delete) FROM system.parts WHERE {own} GROUP BY 1")
+    return {id: bool(has_mask) for id, has_mask in found}
 
 
 def _link(engine: Engine, source: Name, partitions: Set[str], into: Name) -> None:
@@ -54,14 +58,16 @@ def _link(engine: Engine, source: Name, partitions: Set[str], into: Name) -> Non
         engine.execute(f"ALTER TABLE {into.sql} {', '.join(commands[start : start + _LINKED_AT_ONCE])}")
 
 
-def with_all_versions(engine: Engine, table: Table, rows: Name, condition: str) -> str:
-    """Widen `condition` to the earlier versions of each row that meets it, which would otherwise be current again."""
-    if table.keeps_every_row or table.is_rollup or condition == "0":
-        return condition
-    key = _key_text(table)
-    touched = f"{key} IN (SELECT {key} FROM {rows.sql} WHERE {condition})"
-    staying = f"SELECT {key} FROM {final_rows(engine, table, rows)} WHERE {touched} AND NOT ({condition})"
-    return f"({condition}) OR ({touched} AND {key} NOT IN ({staying}))"
+def with_all_versions(engine: Engine, table: Table, rows: Name, removal: Removal) -> Removal:
+    """Add the earlier versions of each row that meets the condition, which would otherwise be current again."""
+    if table.keeps_every_row or table.is_rollup or removal.condition == "0":
+        return removal
+    key, condition = key_text(table), removal.condition
+    touched = f"SELECT {key} FROM {rows.sql} WHERE ({condition})"
+    staying = f"SELECT {key} FROM {final_rows(engine, table, rows)} WHERE {key} IN ({touched}) AND NOT ({condition})"
+    return Removal(
+        condition, key, f"SELECT {key} AS __row FROM {rows.sql} WHERE ({condition}) AND __row NOT IN ({staying})"
+    )
 
 
 class Patcher:
@@ -113,7 +119,7 @@ class Patcher:
                 stage.insert(self._places.shadow(table.name), columns, f"{patch.added} SETTINGS max_threads = 1")
                 self._target.commit([], stage=stage)
         backfill.backfill(self._target, self._change, replace(fill, carried=None), self._progress)
-        self._note_changed(table, removed, patch.added)
+        self._note_changed(table, removed.sql, patch.added)
 
     def _slices(self, fill: Fill, patch: Patch, slicing: Slicing) -> Slices | None:
         slices = patch.slices
@@ -135,8 +141,9 @@ class Patcher:
         if fill.carried and self._change.must_be_whole:
             self._refuse_expired(replace(fill, chains=chains, where=f"{chosen} AND NOT {whole}"))
         where = self.recomputed[table.name] = f"{chosen} AND {whole}"
-        removed = f"{where} OR (NOT {whole} AND ({patch.removed}))" if fill.carried and patch.removed != "0" else where
-        link_without(engine, table, old, removed, self._places.shadow(table.name))
+        carried = patch.removed.condition if fill.carried else "0"
+        removed = f"{where} OR (NOT {whole} AND ({carried}))" if carried != "0" else where
+        link_without(engine, table, old, Removal(removed), self._places.shadow(table.name))
         backfill.backfill(
             self._target, self._change, replace(fill, chains=chains, where=where, carried=None), self._progress
         )
@@ -157,12 +164,13 @@ class Patcher:
         old, columns = self._places.snapshot(table.name).sql, quote_all(column.name for column in table.stored)
         rows = " UNION ALL ".join(filter(None, [f"SELECT {columns} FROM {old} WHERE {removed}", added]))
         if not (table.keeps_every_row or table.is_rollup):  # Another version of a row may have become the current one.
-            key = _key_text(table)
+            key = key_text(table)
             rows += f" UNION ALL SELECT {columns} FROM {old} WHERE {key} IN (SELECT {key} FROM ({rows}))"
         self._changed[table.name] = f"({rows})"
 
 
-def _key_text(table: Table) -> str:
+def key_text(table: Table) -> str:
+    """Return SQL for a value that the versions of one row have in common."""
     return f"sipHash128(tuple({', '.join(['0', *(key.sql for key in table.order_by)])}))"
 
 

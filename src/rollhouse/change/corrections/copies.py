@@ -6,6 +6,7 @@ from contextlib import closing
 from rollhouse.change import replaced_tables
 from rollhouse.change.apply.patches import link_without
 from rollhouse.change.corrections.person import Person
+from rollhouse.change.plan.patch import Removal
 from rollhouse.change.plan.steps import UNCHECKED
 from rollhouse.errors import InputError, SchemaError, WarehouseError
 from rollhouse.ingest.batch import Batch, Layout
@@ -87,5 +88,5 @@ def _rewrite_without(target: Target, table: Table, condition: str) -> None:
         old, new = Name(scratch, "old"), Name(scratch, "new")
         snapshot(engine, table, old, table.name)
         engine.execute(table.definition.named(new).sql)
-        link_without(engine, table, old, condition, new)
+        link_without(engine, table, old, Removal(condition), new)
         engine.execute(f"EXCHANGE TABLES {table.name.sql} AND {new.sql} {UNCHECKED}")

@@ -17,7 +17,7 @@ from rollhouse.change.apply import applier
 from rollhouse.change.corrections import copies
 from rollhouse.change.corrections.person import Person
 from rollhouse.change.plan.edits import PlannedEdit, editable, plan_edit
-from rollhouse.change.plan.patch import Patch
+from rollhouse.change.plan.patch import Patch, Removal
 from rollhouse.errors import InputError
 from rollhouse.ingest.converters import Converters
 from rollhouse.ingest.sources import request_log
@@ -118,7 +118,7 @@ def _plan(target: Target, settings: Settings, pipeline: Pipeline, holders: Holde
         edited |= others
     change = planned.change
     change.patches = {
-        name: Patch(removed=person.by_value(pipeline.tables[name], holders.get(name, ()))) for name in change.patches
+        name: Patch(Removal(person.by_value(pipeline.tables[name], holders.get(name, ())))) for name in change.patches
     }
     return replace(planned, change=change)
 
@@ -132,6 +132,7 @@ def _tables_not_reached(
     left: Mapping[Name, int],
 ) -> Iterator[tuple[Name, str]]:
     fills, stale = planned.change.fills, stale_tables(target.journal, pipeline)
+    carrying = [name for name, fill in fills.items() if fill.carried_rows]
     for name in pipeline.below(holders):
         table, fill = pipeline.tables.get(name), fills.get(name)
         if not table or table.is_null or stores_seen_keys(name):
@@ -142,11 +143,16 @@ def _tables_not_reached(
                 f"{left[name]:,} rows have the value, and are computed from rows that do not; erase that column too",
             )
         elif name in planned.left_alone:
-            yield name, f"it still counts them, for computing it again would lose {planned.left_alone[name]}"
+            loss = planned.left_alone[name]
+            yield name, f"it still counts them, for computing it again would lose {loss}. After a repair, erase again"
+        elif above := next((each for each in planned.left_alone if name in pipeline.below([each])), None):
+            yield name, f"it still counts them, as {above.table} above it does"
         elif not fill:
             yield name, "it still counts them, for it cannot be computed again from stored rows"
         elif fill.carried_rows:
             yield name, f"{fill.carried_rows:,} rows may still count them, in buckets whose raw rows are gone"
+        elif above := next((each for each in carrying if name in pipeline.below([each])), None):
+            yield name, f"it may still count them, as {above.table} above it may"
         elif name in stale and not fill.is_copy:
             yield name, f"it is stale until `verify --repair`: {stale[name].reason}"
     for name, table in target.deployed().tables.items():
@@ -170,4 +176,4 @@ def _outside(target: Target, holders: Holders) -> Iterator[str]:
     if any(table in holders for table, _ in (*journal.taken_files.all(), *journal.files.all())):
         yield "the files that were loaded: `load` leaves the rows out"
     if target.is_shared:
-        yield "the server's own logs, such as system.query_log"
+        yield "the server's own logs: system.query_log and others keep what was sent"

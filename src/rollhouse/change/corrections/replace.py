@@ -9,11 +9,11 @@ from contextlib import closing
 from dataclasses import replace
 
 from rollhouse.change.apply import applier
-from rollhouse.change.apply.patches import with_all_versions
+from rollhouse.change.apply.patches import key_text, with_all_versions
 from rollhouse.change.corrections.time_range import TimeRange
 from rollhouse.change.plan.change import Change
 from rollhouse.change.plan.edits import editable, plan_edit
-from rollhouse.change.plan.patch import Patch
+from rollhouse.change.plan.patch import Patch, Removal
 from rollhouse.errors import ChangeRefusedError, InputError
 from rollhouse.ingest import unique
 from rollhouse.ingest.batch import Batch, Receipt, report_of
@@ -25,6 +25,7 @@ from rollhouse.model.pipeline import Pipeline, Table, stores_seen_keys
 from rollhouse.project.settings import Settings
 from rollhouse.project.unique import seen_view
 from rollhouse.reports import LoadReport, Progress, Replacement, total
+from rollhouse.sql.engine import Engine
 from rollhouse.sql.quoting import Name, literal, quote_all
 from rollhouse.targets.stage import NO_MERGES
 from rollhouse.targets.target import Target
@@ -64,9 +65,10 @@ def replace_range(
         rows = Name(scratch, "rows")
         report = _read(target, converters, pipeline, name, table, rows, export.batches(name, converters, progress))
         chosen.refuse_rows_outside(engine, rows)
+        _refuse_versions_outside(engine, table, chosen, rows)
         added = f"SELECT {quote_all(column.name for column in table.stored)} FROM {rows.sql}"
         patches = dict.fromkeys(change.patches, Patch(time=chosen.column.name, replaced=span))
-        change.patches = patches | {table.name: Patch(removed=chosen.sql, added=added)}
+        change.patches = patches | {table.name: Patch(Removal(chosen.sql), added)}
         change.must_be_whole = True
         for seen, chain in keys.items():
             _patch_keys(target, change, seen, chain, chosen, rows)
@@ -102,6 +104,19 @@ def _stored_table(pipeline: Pipeline, named: Table) -> Table:
     if any(table.name in pipeline.below([each]) for each in above):
         raise InputError(f"{table.name} is computed from {above[0]}; replace the range there")
     return table
+
+
+def _refuse_versions_outside(engine: Engine, table: Table, chosen: TimeRange, rows: Name) -> None:
+    """A row outside the range would hide a row of the export that has its sorting key, or be hidden by it."""
+    if table.keeps_every_row or table.is_rollup:
+        return
+    key, removed = key_text(table), with_all_versions(engine, table, table.name, Removal(chosen.sql))
+    shared = f"{key} IN (SELECT {key} FROM {rows.sql}) AND NOT {removed.sql}"
+    if count := engine.value(f"SELECT uniqExact({key}) FROM {table.name.sql} WHERE {shared}"):
+        raise InputError(
+            f"nothing was changed: {count:,} of the export's rows have the sorting key of a row outside the range, "
+            "so one would replace the other; widen the range to take those in"
+        )
 
 
 def _key_chains(pipeline: Pipeline, seen: Name, table: Table) -> Iterator[ViewChain]:
@@ -168,9 +183,9 @@ def _patch_keys(target: Target, change: Change, seen: Name, chain: ViewChain, ch
             f"nothing was changed: {count:,} events outside the range have the `unique` key of a row in the export; "
             "widen the range to take them in"
         )
-    gone = keys_in(old, with_all_versions(engine, table, old, chosen.sql))
+    gone = keys_in(old, with_all_versions(engine, table, old, Removal(chosen.sql)).sql)
     patch = Patch(
-        removed=f"__key IN (SELECT __key FROM ({gone}) WHERE __key NOT IN ({new}))",
+        removed=Removal(key="__key", keys=f"SELECT __key FROM ({gone}) WHERE __key NOT IN ({new})"),
         added=f"SELECT __key, now() FROM ({new})",
     )
     change.patches = {**change.patches, seen: patch}

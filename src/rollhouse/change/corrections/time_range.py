@@ -36,9 +36,12 @@ class TimeRange:
             f"SELECT count(), min({time}), max({time}) FROM {rows.sql} WHERE NOT {self.sql}"
         )[0]
         if count:
+            zone = self.column.type.bare.zone
+            zones = f", and both are in {engine.timezone} while {self.column.name} is in {zone}"
             raise InputError(
                 f"nothing was changed: {count:,} of the export's rows are outside the range, with {self.column.name} "
                 f"from {first} to {last}. --to is the first moment after the range"
+                f"{zones if zone and zone != engine.timezone else ''}"
             )
 
 

@@ -7,11 +7,24 @@ from rollhouse.verify.slices import Slices
 
 
 @dataclass(frozen=True)
+class Removal:
+    """Some rows of a table: those that meet `condition`, and those whose `key` the query `keys` gives."""
+
+    condition: str = "0"
+    key: str = ""
+    keys: str = ""
+
+    @property
+    def sql(self) -> str:
+        return f"(({self.condition}) OR {self.key} IN ({self.keys}))" if self.keys else self.condition
+
+
+@dataclass(frozen=True)
 class Patch:
     """A table that is edited only loses and gains rows. In any other, the slices that may differ are recomputed."""
 
-    removed: str = "0"
-    """The condition of the rows to remove. In a table that is recomputed, it concerns those that cannot be."""
+    removed: Removal = field(default_factory=Removal)
+    """The rows to remove. In a table that is recomputed, it concerns those that cannot be."""
     added: str = ""
     """A query for the stored columns of the rows to add."""
     slices: Slices = field(default_factory=Slices)
