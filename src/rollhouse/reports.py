@@ -210,6 +210,8 @@ class DatasetInfo:
     masked: tuple[str, ...]
     has_dates: bool = False
     """Whether its time is a date, so that its finest grain is day."""
+    windowed: tuple[str, ...] = ()
+    """The measures that are over a window."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -227,3 +227,9 @@ def test_the_command_takes_them_all(house):
     found = json.loads(cli(house._access.project, "query", "d", "-m", "revenue", *options, "--json").stdout)
     assert found["rows"] == [{"country": EVENTS[0]["country"], "other": False, "revenue": 7, "revenue_previous": 0}]
     assert found["totals"] == {"revenue": 7, "revenue_previous": 0}
+
+
+def test_the_windows_of_a_relative_range_end_with_the_present(house):
+    assert house.query("d", ["weekly", "recent"], from_="now-40d", to="now+40d").rows == [(1, 7)]
+    by_year = house.query("d", ["weekly"], grain="year", range="this year")
+    assert [row[1:] for row in by_year.rows] == [(1,)]

@@ -106,3 +106,21 @@ def test_sums_and_counts_get_a_summing_table(deploy, tmp_path):
     assert house.query("bets", ["large"], grain="day", tenant=1).read[0].table == "bets_by_day"
     with pytest.raises(rollhouse.InputError, match="not a retention"):
         house.suggest("bets", grains=["day:6m"])
+
+
+def test_no_events_have_no_maximum(deploy, tmp_path):
+    write_dataset(
+        tmp_path, "d", 'table = "t"\ntime = "at"\nmeasures = { n = "count()", last = "max(at)", least = "min(x)" }'
+    )
+    house = deploy("CREATE TABLE t (at DateTime, x UInt8) ENGINE = MergeTree ORDER BY at")
+    house.insert("t", [{"at": "2026-03-01 00:00:00", "x": 0}])
+    assert house.query("d", from_="2026-03-02").rows == [(0, None, None)]
+    assert house.query("d", ["least"], from_="2026-03-02", filters=[("least", "<", 5)]).rows == []
+    assert house.query("d", ["n", "least"]).rows == [(1, 0)]
+
+
+def test_a_mistake_inside_an_inline_table_has_its_line(deploy, tmp_path):
+    house = deploy("CREATE TABLE t (s String) ENGINE = MergeTree ORDER BY s")
+    write_dataset(tmp_path, "d", 'table = "t"\nmeasures.n = "count()"\n[dimensions]\ns = { sql = "s", mask = 3 }')
+    with pytest.raises(rollhouse.SchemaError, match=r"datasets/d\.toml:4"):
+        house.query("d")

@@ -1,6 +1,7 @@
 """Run the queries of one dataset request, and make an `Answer` of their rows."""
 
 from dataclasses import replace
+from datetime import date
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from rollhouse.query.calendar import start_of
 from rollhouse.query.composing import Composer
 from rollhouse.query.request import Request
 from rollhouse.query.routing.aggregate_query import AggregateQuery
-from rollhouse.query.routing.build_sql import FAR_BUCKET, Regrouping, sql_for_route
+from rollhouse.query.routing.build_sql import FAR_BUCKET, Regrouping, sql_for_empty_bucket, sql_for_route
 from rollhouse.query.routing.rollups import Rollups
 from rollhouse.query.routing.router import Route
 from rollhouse.query.row_order import Row
@@ -62,11 +63,17 @@ class Answering:
         route = self._rollups.best_route(query.dataset.table, lambda _: iter([query]), seconds, as_stored=False)
         sql, parameters = sql_for_route(self._engine, route, limit, offset, regrouping)
         self._asked.append((route, sql, parameters))
-        return self._run(sql, parameters)
+        rows = self._run(sql, parameters)
+        # Without groups there is a row even for no events, in which the engine gives `max` its type's zero.
+        may_be_empty = rows and not query.groups and query.dataset.table.has_parts and any(map(_is_zero, rows[0]))
+        if may_be_empty and not all(each.traits.has_zero for each in query.totals):
+            has_events = self._run(sql, parameters, empty_result_for_aggregation_by_empty_set=1)
+            return rows if has_events else [] if query.having else [self._run(sql_for_empty_bucket(query))[0][1:]]
+        return rows
 
-    def _run(self, sql: str, parameters: dict[str, str] | None = None) -> list[Row]:
+    def _run(self, sql: str, parameters: dict[str, str] | None = None, **more: int) -> list[Row]:
         limits = self._settings.queries
-        settings = {**limits.settings, "max_execution_time": limits.max_seconds, **result.SETTINGS}
+        settings = {**limits.settings, "max_execution_time": limits.max_seconds, **result.SETTINGS, **more}
         try:
             return result.read_result(self._engine.output(sql, result.FORMAT, parameters or {}, settings)).rows
         except EngineError as error:
@@ -90,3 +97,7 @@ class Answering:
             parameters={name: value for *_, parameters in self._asked for name, value in parameters.items()},
             tables={name.short(self._settings.database): why for name, why in verdicts},
         )
+
+
+def _is_zero(value: object) -> bool:
+    return value.year <= 1970 if isinstance(value, date) else value is not None and not value

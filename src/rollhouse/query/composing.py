@@ -19,7 +19,7 @@ from rollhouse.query.routing.aggregate_query import AggregateQuery
 from rollhouse.query.routing.build_sql import Regrouping, sql_for_empty_bucket
 from rollhouse.query.row_order import Row, ordered
 from rollhouse.query.time_axis import moment_of
-from rollhouse.query.windows import last_window, over_windows
+from rollhouse.query.windows import last_window, over_windows, until_now
 from rollhouse.sql.quoting import literal
 
 Ask = Callable[[AggregateQuery, Regrouping | None, int], list[Row]]
@@ -83,6 +83,8 @@ class Composer:
         return found
 
     def _part(self, query: AggregateQuery, window: Window | None) -> list[Row]:
+        if window and (self._request.range or isinstance(self._request.end, str)):
+            query = until_now(query, window)
         if not (window and query.grain):
             return self._all(last_window(query, window) if window else query, self._of_top)
         if not (buckets := self._buckets(query, self._events(query))):

@@ -84,6 +84,7 @@ class Datasets:
             dimensions={name: each.type.bare.sql for name, each in dataset.dimensions.items()},
             masked=tuple(name for name, each in dataset.dimensions.items() if each.mask and not caller.may_unmask),
             has_dates=bool(dataset.time and dataset.time.type.bare.name in ("Date", "Date32")),
+            windowed=tuple(dataset.windows),
         )
 
     def describe_all(self, caller: Caller) -> list[DatasetInfo]:

@@ -125,10 +125,10 @@ def read_declaration(path: Path) -> Declaration:
 
 
 def mistake(path: Path, key: str, message: str) -> SchemaError:
-    """Return an error that points at the line which sets the dotted `key`."""
-    pattern = rf"\s*\[?[\w.]*?[\"']?\b{re.escape(key.rpartition('.')[2])}[\"']?\s*[=\]]"
-    lines = enumerate(path.read_bytes().decode("latin-1").splitlines(), 1)
-    line = next((number for number, text in lines if re.match(pattern, text, re.IGNORECASE)), 1)
+    """Return an error that points at the line which sets the dotted `key`, or else the inline table that has it."""
+    patterns = (rf"\s*\[?[\w.]*?[\"']?\b{re.escape(part)}[\"']?\s*[=\]]" for part in reversed(key.split(".")))
+    lines = [*enumerate(path.read_bytes().decode("latin-1").splitlines(), 1)]
+    line = next((number for each in patterns for number, text in lines if re.match(each, text, re.IGNORECASE)), 1)
     return SchemaError([Problem(f"datasets/{path.name}", line, f"{key}: {message}" if key else message)])
 
 

@@ -46,5 +46,7 @@ def preview(client_sql: ClientSql, selects: Selects, text: str, database: str) -
         truncated=not has_ended or len(lines) > _MOST_ROWS + 2,
         seconds=time.perf_counter() - started,
         rollups=sorted(name.short(database) for name in output.rewriting.tables),
-        explanation="\n".join(output.rewriting.explained(database)) if query.use_rollups else "use_rollups is off",
+        explanation="\n".join(output.rewriting.explained(database))
+        if query.use_rollups or query.is_for_writers
+        else "use_rollups is off",
     )

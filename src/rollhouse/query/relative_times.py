@@ -17,18 +17,22 @@ def relative_time(text: str, now: datetime) -> datetime | None:
     ['09 00:00', '10 03:30', '08 09:30', '09 00:00']
     >>> f"{relative_time('now/6h', now):%H:%M}", relative_time("now/7h", now)
     ('06:00', None)
+    >>> f"{relative_time('now/mo/w', now):%m-%d}"
+    '02-23'
     """
     text = re.sub(r"(.+) ago", r"-\1", _plain(text))
-    found = re.fullmatch(r"(now|yesterday|today|tomorrow)? ?(?:([-+]) ?(\d+ ?[a-z]+))?(?:/(\d*[a-z]+))?", text)
+    found = re.fullmatch(r"(now|yesterday|today|tomorrow)? ?(?:([-+]) ?(\d+ ?[a-z]+))?((?:/\d*[a-z]+)*)", text)
     if not (found and (found[1] or found[2])):
         return None
     origin, sign, length, rounding = found.groups()
     when = _DAY.floor(_DAY.after(now, _DAYS[origin])) if origin in _DAYS else now
-    period, unit = Period.read(length or "day"), _grain(rounding or "d")
-    if not (period and unit):
+    period, units = Period.read(length or "day"), [*map(_grain, rounding.split("/")[1:])]
+    if not (period and all(units)):
         return None
     when = period.after(when, int(f"{sign}1")) if sign else when
-    return unit.floor(when) if rounding else when
+    for unit in filter(None, units):
+        when = unit.floor(when)
+    return when
 
 
 def relative_range(text: str, now: datetime) -> tuple[datetime, datetime] | None:

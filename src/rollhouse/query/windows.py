@@ -27,6 +27,15 @@ class Windowed:
     """It gives as the time the position of the window's own bucket, among those that were asked for."""
 
 
+def until_now(query: AggregateQuery, window: Window) -> AggregateQuery:
+    """End a range that has the present with it, or the last window of `this month` would be of days yet to come."""
+    assert query.axis
+    now = datetime.now(ZoneInfo(query.zone))
+    if not query.span.start <= moment_of(now) < query.span.end:
+        return query
+    return replace(query, span=query.span & Span(end=query.axis.rounded(_step(query, window).ceil(now))))
+
+
 def last_window(query: AggregateQuery, window: Window) -> AggregateQuery:
     """Return a query without a grain, for the window that ends with its range, or else with the present."""
     assert query.axis
