@@ -191,6 +191,7 @@ def test_masks_follow_joins_dictionaries_and_errors(serve, tmp_path):
     }
     assert [name for name, reply in replies.items() if "secret" in reply.text or not reply.is_success] == ["failing"]
     assert ("secret" in replies["failing"].text, replies["joined"].json()["rows"]) == (False, [["7", "****"]])
+    assert replies["ud"].json() == {"columns": ["uid", "email"], "rows": [["****", "****"]]}
     write_dataset(tmp_path, "calls", mask.format("calls", "nope"))
     assert house.status().problems[0].startswith("datasets/calls.toml:3")
 

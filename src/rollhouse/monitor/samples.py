@@ -4,6 +4,7 @@ from rollhouse.model.pipeline import Table
 from rollhouse.model.stored_rows import final_rows
 from rollhouse.monitor.masks import Columns
 from rollhouse.sql.engine import Engine
+from rollhouse.sql.parsed import Kind
 from rollhouse.sql.quoting import Name, quote
 from rollhouse.targets.target import Target
 
@@ -15,16 +16,19 @@ _SETTINGS = "max_execution_time = 10"
 
 def sample(target: Target, name: Name, masked: Columns) -> tuple[list[str], list[list[str | None]]]:
     """Return the names of the columns, and some rows as text. An aggregate's state is shown as its value."""
-    columns = [column for column in target.pipeline.definitions[name].columns if column.kind != "EPHEMERAL"]
+    definition = target.pipeline.definitions[name]
+    columns = {column.name: column.type.name for column in definition.columns if column.kind != "EPHEMERAL"}
+    if definition.kind is Kind.DICTIONARY:
+        columns = {row[0]: row[1] for row in target.engine.rows(f"DESCRIBE {name.sql}")}
 
     def shown(column: str, type: str) -> str:
         value = f"finalizeAggregation({quote(column)})" if type == "AggregateFunction" else quote(column)
-        return "'****'" if (name, column) in masked else f"leftUTF8(toString({value}), 500)"
+        return "'****'" if {(name, column), (name, "*")} & masked else f"leftUTF8(toString({value}), 500)"
 
-    names, table = [column.name for column in columns], target.pipeline.tables.get(name)
+    names, table = [*columns], target.pipeline.tables.get(name)
     if not columns or (table and table.is_null):
         return names, []
-    values = ", ".join(shown(column.name, column.type.name) for column in columns)
+    values = ", ".join(shown(*column) for column in columns.items())
     rows = _current_rows(target.engine, table, masked) if table and table.has_parts else name.sql
     return names, target.engine.rows(f"SELECT {values} FROM {rows} LIMIT {_ROWS} SETTINGS {_SETTINGS}")
 

@@ -37,7 +37,7 @@ def test_the_pipeline_is_shown_as_it_is(serve, page, broker):
     (run.project / "rollhouse.toml").write_text('sources.bets.max_silence = "1h"')
     house.status()
     button(page, "Verify all").click()
-    expect(page.get_by_text(f"Verified. archive: not checkable; {LONG}, daily, hourly: exact.")).to_be_visible()
+    expect(page.get_by_text(f"Verified. archive: not checkable; {LONG}, daily, hourly: no difference")).to_be_visible()
     days = add_up(bets, lambda bet: bet["at"][:10])
     expect(daily).to_contain_text(f"exactall {len(days)} keys against hourly")
     expect(rows(page, "Sources")).to_contain_text("events from Kafka")
@@ -202,6 +202,14 @@ def test_a_token_is_asked_for_and_limits_what_is_shown(serve, page, tmp_path):
     expect(rows(page, "Rows")).to_have_text([f"{MARKUP}****221"])
     expect(page.locator(".chart .ytick text")).to_contain_text([MARKUP])
 
+    page.get_by_label("Value").focus()
+    expect(page.locator("datalist option")).to_have_count(1)
+
+    button(page, "Sign out").click()
+    expect(page.get_by_label("Token", exact=True)).to_be_focused()
+    sign_in(token("read", tenant="b"))
+    expect(rows(page, "Rows")).to_have_text(["theirs****331"])
+    expect(page.locator("datalist option")).to_have_count(0)
     button(page, "Sign out").click()
     sign_in(token("read"))
     go_to(page, "Pipeline")

@@ -45,7 +45,8 @@ async function load() {
   const { signal } = (state.loading = new AbortController());
   const place = currentPlace();
   const [page, question] = [pageAt(place), questionOf(place)];
-  if (state.loaded?.page !== page || !session.access) state.loaded = null;
+  const isElsewhere = state.loaded?.page !== page || (state.loaded.subject !== place.subject && page !== explorerPage);
+  if (isElsewhere || !session.access) state.loaded = null;
   Object.assign(state, { error: null, askedAt: null, question });
   if (session.access && !isOpen(page) && (page === pipelinePage || session.access.is_limited)) {
     const landing = ["datasets", "sql"].find((name) => isOpen(PAGES[name]));
@@ -63,11 +64,12 @@ async function load() {
 }
 
 async function loadOnce(page, place, question, signal) {
+  const isFirst = !state.loaded;
   state.askedAt = now();
   try {
     const data = await page.load(place, signal);
     if (signal.aborted) return;
-    Object.assign(state, { loaded: { page, question, data, at: now() }, error: null });
+    Object.assign(state, { loaded: { page, subject: place.subject, question, data, at: now() }, error: null });
   } catch (error) {
     if (signal.aborted) return;
     if (error.status === 401) return signOut(error.message);
@@ -76,6 +78,7 @@ async function loadOnce(page, place, question, signal) {
   }
   state.askedAt = null;
   redraw();
+  if (isFirst) scrollTo(0, history.state?.scrolled ?? 0); // The browser would try while the page is still empty.
 }
 
 // Returns why the figures on the page may no longer be true, if there is a reason.
@@ -117,6 +120,7 @@ function draw() {
   const warning = trouble(page);
   const isBehind = state.loaded && (state.loaded.question !== questionOf(place) || (page.isStill && state.askedAt));
   const isLoading = Boolean(isBehind && !warning);
+  const focused = document.activeElement;
   document.title = [place.subject, page.title, "Rollhouse"].filter(Boolean).join(" · ");
   render(
     document.querySelector("#app"),
@@ -124,6 +128,7 @@ function draw() {
     h("main", { tabindex: -1, class: warning && "outdated", "aria-busy": String(isLoading) }, content(page, place)),
     h("aside", { "aria-label": "Messages" }, outcomes(), isLoading && notice("soft", "Loading…"), warning && notice("bad", prose(warning))),
   );
+  if (!focused.isConnected) (document.querySelector("[name=token]") ?? document.querySelector("main")).focus({ preventScroll: true });
 }
 
 function switchTheme() {
@@ -136,9 +141,11 @@ function switchTheme() {
 addEventListener("hashchange", () => {
   const place = currentPlace();
   if (questionOf(place) === state.question) return redraw();
-  if (pageAt(place) !== state.loaded?.page) document.querySelector("main").focus();
+  if (pageAt(place) !== state.loaded?.page) document.querySelector("main").focus({ preventScroll: true });
   return load();
 });
+addEventListener("scrollend", () => state.loaded && history.replaceState({ scrolled: scrollY }, ""));
+history.scrollRestoration = "manual";
 document.addEventListener("visibilitychange", () => document.hidden || pageAt(currentPlace()).isStill || load());
 document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
 attach({ draw, load });

@@ -1,5 +1,7 @@
 // Every choice is in the link, as `#/page/subject?choices`. Each change is one step for the Back button.
 
+const LAST_PAGE = 20000;
+
 export function currentPlace() {
   const [path, ...query] = location.hash.slice(2).split("?");
   const decoded = (part) => new URLSearchParams(`p=${part}`).get("p");
@@ -26,7 +28,7 @@ export function choose(changes) {
 
 export const toggled = (list, item) => (list.includes(item) ? list.filter((each) => each !== item) : [...list, item]);
 
-export const pageNumber = (choices) => Math.max(1, Number.parseInt(choices.get("page")) || 1);
+export const pageNumber = (choices) => Math.min(LAST_PAGE, Math.max(1, Number.parseInt(choices.get("page")) || 1));
 
 // The choices that need nothing new from Rollhouse.
 export const LOOKS = ["hide", "zoom"];

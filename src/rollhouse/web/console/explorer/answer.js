@@ -7,14 +7,14 @@ import { count, minuteOf } from "../format.js";
 import { choose } from "../link.js";
 import { button, card, code, notice, pager, soft, table } from "../widgets.js";
 import { PAGE, queryPath, wholeRequest } from "./request.js";
-import { bucketNamer, groupName, isNumber, measureText, plainText } from "./values.js";
+import { bucketNamer, groupName, isNumber, measureText, plainText, valueIn } from "./values.js";
 
 export function rowsCard(dataset, chosen, answer, choices) {
   const columns = answer.columns.filter((name) => !(name === "other" && chosen.top));
   const nameOf = chosen.grain && bucketNamer(chosen.grain, answer.rows);
   const cell = (row, column) => {
     if (column === "time" && nameOf) return nameOf(row.time);
-    if (!chosen.dimensions.includes(column)) return measureText(dataset, column, row[column]);
+    if (!chosen.dimensions.includes(column)) return measureText(dataset, column, valueIn(row, column));
     return chosen.top ? groupName([column], row) : plainText(row[column]);
   };
   const rows = answer.rows.map((row) => columns.map((column) => cell(row, column)));
@@ -37,10 +37,11 @@ function header(dataset, name, order) {
 }
 
 // A request without a start is answered from as far back as some table has every event.
-export function expiryNotice(request, { read }) {
-  if (request.from || !read.length || read.some((each) => !each.from)) return null;
+export function expiryNotice(dataset, request, { read }) {
+  const isOneWindow = !request.grain && request.measures.every((name) => dataset.windowed.includes(name));
+  if (request.from || isOneWindow || !read.length || read.some((each) => !each.from)) return null;
   const start = read.map((each) => each.from).toSorted((a, b) => Date.parse(a) - Date.parse(b))[0];
-  return notice("warn", `This counts from ${minuteOf(start)} on. Any earlier events have expired, or were not kept.`);
+  return notice("soft", `This counts from ${minuteOf(start)} on. Any earlier events have expired, or were not kept.`);
 }
 
 export function tablesCard({ read, explain }) {

@@ -1,11 +1,10 @@
 // A chart for each measure: lines over time, or else bars.
 
-import { now } from "../api.js";
 import { barChart, coloursFor, GREY, legend, lineChart } from "../chart.js";
 import { h } from "../dom.js";
 import { card, soft } from "../widgets.js";
 import { isWithinDay } from "./request.js";
-import { bucketNamer, groupName, isNumber, measureText, PREVIOUS } from "./values.js";
+import { bucketNamer, groupName, isNumber, measureText, PREVIOUS, valueIn } from "./values.js";
 
 export function charts(dataset, request, rows, hidden) {
   const { dimensions = [], measures, grain, top, compare } = request;
@@ -35,9 +34,8 @@ function lines(dataset, { grain, fill }, rows, groups, columns) {
   const tickOf = (time) => (isWithinDay(grain) ? [time.slice(11, 16), time.slice(0, 10)] : [nameOf(time)]);
   const times = [...new Set(rows.map((row) => row.time))].map((time) => ({ time, at: Date.parse(time), tick: tickOf(time), text: nameOf(time) }));
   const line = (group, column, isDashed) => {
-    const byTime = new Map(group.rows.map((row) => [row.time, row[column]]));
-    // A bucket that has not begun has no events yet, which is not the same as zero.
-    const values = times.map(({ time, at }) => (at > now() && !isDashed && !Number(byTime.get(time)) ? null : byTime.get(time)));
+    const byTime = new Map(group.rows.map((row) => [row.time, valueIn(row, column)]));
+    const values = times.map(({ time }) => byTime.get(time));
     const texts = values.map((value) => `${column}: ${measureText(dataset, column, value)}`);
     return { ...group, isDashed, values: values.map(numberOf), texts };
   };

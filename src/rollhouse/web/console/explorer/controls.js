@@ -1,6 +1,6 @@
 // The explorer's form. Each control changes the link.
 
-import { post } from "../api.js";
+import { post, token } from "../api.js";
 import { h } from "../dom.js";
 import { choose, linkTo, toggled } from "../link.js";
 import { redraw } from "../screen.js";
@@ -12,7 +12,7 @@ const COMPARISONS = [["", "Nothing"], ["previous", "The previous period"], ["yea
 const TYPING_MS = 200;
 
 // The filter that is being written. It is not in the link until it is added.
-const draft = { field: "", op: "=", suggestions: [], asking: new AbortController(), timer: 0 };
+const draft = { owner: "", field: "", op: "=", suggestions: [], asking: new AbortController(), timer: 0 };
 
 export function controls(datasets, dataset, chosen, zones) {
   const names = datasets.map(({ name }) => [name, name]);
@@ -49,8 +49,11 @@ function timeControls(dataset, chosen, zones) {
     const isTooCoarse = grain && chosen.grain && !isWithinDay(chosen.grain);
     choose({ range: range || null, ...(isTooCoarse && { grain }), ...(!range && { compare: null }) });
   };
-  const date = (text, name) =>
-    field(text, h("input", { type: "date", value: chosen[name], onchange: (event) => choose({ [name]: event.target.value || null }) }));
+  const date = (text, name) => {
+    // While a year is typed, the field passes through 0002, 0020 and 0202.
+    const onchange = ({ target }) => target.value.startsWith("0") || choose({ [name]: target.value || null });
+    return field(text, h("input", { type: "date", max: "9999-12-31", value: chosen[name], onchange }));
+  };
   const compare = (value) => choose({ compare: value || null, order: null, ...(value && !chosen.range && { range: "168" }) });
   return [
     select("Grain", [["", "None"], ...grains], chosen.grain, (grain) => choose({ grain, order: null })),
@@ -62,9 +65,10 @@ function timeControls(dataset, chosen, zones) {
 }
 
 function filters(dataset, chosen) {
-  const dimensions = Object.keys(dataset.dimensions).filter((name) => !dataset.masked.includes(name));
+  const dimensions = Object.keys(dataset.dimensions).filter((name) => !dataset.masked.includes(name) && !/^(Array|Map|Tuple)/.test(dataset.dimensions[name]));
   const fields = [...dimensions, ...Object.keys(dataset.measures)];
-  if (!fields.includes(draft.field)) Object.assign(draft, { field: fields[0], suggestions: [] });
+  const owner = `${token.get()} ${dataset.name}`; // One person's suggestions are not for the next.
+  if (draft.owner !== owner || !fields.includes(draft.field)) Object.assign(draft, { owner, field: fields[0], suggestions: [] });
   const edit = (changes) => {
     Object.assign(draft, changes);
     redraw();
@@ -85,7 +89,8 @@ function filters(dataset, chosen) {
     h("button", null, "Add filter"),
   );
   const chips = chosen.filters.map((text) => chip(text, chosen.filters));
-  return h("fieldset", { class: "stack tight" }, h("legend", null, "Filters"), chips, adding);
+  const hint = chosen.filters.some((text) => readFilter(text).op === "!=") && soft("“is not” leaves out NULL too.");
+  return h("fieldset", { class: "stack tight" }, h("legend", null, "Filters"), chips, hint, adding);
 }
 
 function chip(text, all) {
@@ -98,10 +103,11 @@ function askForSuggestions(dataset, chosen, text) {
   clearTimeout(draft.timer);
   draft.timer = setTimeout(async () => {
     draft.asking.abort();
-    const [{ signal }, name] = [(draft.asking = new AbortController()), draft.field];
+    const { signal } = (draft.asking = new AbortController());
+    const { field: name, owner } = draft;
     // Without suggestions a value can still be typed, so a failure is not worth a message.
     const answer = await post(queryPath(dataset), suggestionRequest(dataset, chosen, name, text), signal).catch(() => null);
-    if (!answer || name !== draft.field) return;
+    if (!answer || name !== draft.field || owner !== draft.owner) return;
     draft.suggestions = answer.rows.map((each) => each[name]).filter((each) => each != null && typeof each !== "object").map(String);
     redraw();
   }, TYPING_MS);

@@ -52,7 +52,7 @@ function answer({ dataset, chosen, page, chart, forChart }, choices) {
   const [request, wider] = [wholeRequest(chosen), widening(chosen)];
   const hasEvents = page.value.rows.length > 0 || chosen.page > 1;
   return [
-    expiryNotice(request, page.value),
+    expiryNotice(dataset, request, page.value),
     wider && h("div", null, soft(`The range is widened to the edges of its buckets (${wider.text.toLowerCase()}).`)),
     hasEvents && chart?.error && notice("warn", `There is no chart: ${chart.error}.`),
     hasEvents && chart?.value?.rows.length > 0 && charts(dataset, forChart, chart.value.rows, choices.getAll("hide")),

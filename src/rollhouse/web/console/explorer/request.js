@@ -61,7 +61,7 @@ export function readChoices(dataset, choices) {
     ...Object.fromEntries(["range", "from", "to", "timezone", "compare"].map((name) => [name, timed(name)])),
     filters: choices.getAll("filter"),
     order: choices.get("order") ?? "",
-    top: dimensions.length ? (choices.get("top") ?? "") : "",
+    top: dimensions.length && /^[1-9]\d{0,2}$/.test(choices.get("top")) ? choices.get("top") : "",
     page: pageNumber(choices),
   };
 }
@@ -96,10 +96,11 @@ export function suggestionRequest(dataset, chosen, dimension, text) {
   return withoutBlanks({ measures: [measure], dimensions: [dimension], ...span(chosen), timezone: chosen.timezone, filters, order: `-${measure}`, limit: 30 });
 }
 
-// Returns the grain to whose edges a preset is widened, if it is coarser than the preset's own unit.
+// Returns the grain to whose edges a preset is widened, unless its own edges are the grain's already.
 export function widening({ range, grain }) {
   const [preset, bucket] = [RANGES.get(range), GRAINS.get(grain)];
-  return preset?.unit && bucket && coarseness(bucket.unit) > coarseness(preset.unit) ? bucket : null;
+  if (!preset?.unit || !bucket) return null;
+  return coarseness(bucket.unit) > coarseness(preset.unit) || (grain === "week" && preset.unit === "mo") ? bucket : null;
 }
 
 // A preset starts and ends on the edge of a bucket, so that rollups can answer it after the raw rows have expired.
@@ -108,7 +109,7 @@ function span(chosen) {
   const { count, unit } = RANGES.get(chosen.range) ?? {};
   if (!unit) return {};
   const edge = widening(chosen) ?? { unit, next: `1${unit}` };
-  return { from: `now${count > 1 ? `-${count - 1}${unit}` : ""}/${edge.unit}`, to: `now+${edge.next}/${edge.unit}` };
+  return { from: `now${count > 1 ? `-${count - 1}${unit}` : ""}/${unit}/${edge.unit}`, to: `now+${edge.next}/${edge.unit}` };
 }
 
 // Several "is" on one field mean any of them.

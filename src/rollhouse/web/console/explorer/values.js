@@ -1,5 +1,6 @@
 // The values of an answer in words.
 
+import { now } from "../api.js";
 import { amount, minuteOf } from "../format.js";
 import { isWithinDay } from "./request.js";
 
@@ -10,7 +11,18 @@ export function isNumber(dataset, column) {
   return Object.hasOwn(dataset.measures, measure) && /^(U?Int\d|B?Float|Decimal)/.test(dataset.measures[measure]);
 }
 
-export const plainText = (value) => (value == null ? "NULL" : typeof value === "object" ? JSON.stringify(value) : String(value) || "(empty)");
+// A text that could be taken for no value, or for the rest of the groups, gets quotes.
+export function plainText(value) {
+  if (value == null) return "NULL";
+  if (typeof value === "object") return JSON.stringify(value);
+  return ["NULL", "(empty)", "Other"].includes(value) ? `“${value}”` : String(value) || "(empty)";
+}
+
+// A bucket that has not begun has no events yet, which is not the same as zero.
+export function valueIn(row, column) {
+  const isYetToCome = Date.parse(row.time) > now() && !column.endsWith(PREVIOUS) && Number(row[column]) === 0;
+  return isYetToCome ? null : row[column];
+}
 
 // A measure has no value where there is nothing to compute it from, as with an average of no events.
 export const measureText = (dataset, column, value) => (value == null ? "–" : isNumber(dataset, column) ? amount(value) : plainText(value));
@@ -25,8 +37,6 @@ export function bucketNamer(grain, rows) {
   return (time) => time.slice(0, { year: 4, month: 7 }[grain] ?? 10);
 }
 
-// A group that is really called Other gets quotes, to tell it from the rest.
 export function groupName(dimensions, row) {
-  const name = dimensions.map((each) => plainText(row[each])).join(", ");
-  return row.other === true && !dimensions.includes("other") ? "Other" : name === "Other" ? "“Other”" : name;
+  return row.other === true && !dimensions.includes("other") ? "Other" : dimensions.map((each) => plainText(row[each])).join(", ");
 }

@@ -11,6 +11,8 @@ const PAGE = 50;
 const SHOWN = { text: 65536, hex: 4096 };
 const FILTERS = ["source", "cause", "search"];
 
+let listed = {};
+
 const bytesOf = (letter) => Uint8Array.from(atob(letter.payload_base64), (char) => char.charCodeAt(0));
 const textOf = (bytes) => new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
 
@@ -22,8 +24,11 @@ export const deadLettersPage = {
     const filter = Object.fromEntries(FILTERS.filter((name) => choices.get(name)).map((name) => [name, choices.get(name)]));
     const offset = (pageNumber(choices) - 1) * PAGE;
     const paths = ["v1/dead-letters", `v1/dead-letters/events?${new URLSearchParams({ ...filter, offset })}`];
-    const [{ groups }, found] = await Promise.all(paths.map((path) => get(path, signal)));
-    return { groups, found, filter, offset };
+    const [{ groups }, newest] = await Promise.all(paths.map((path) => get(path, signal)));
+    // New arrivals would push another link under a resting pointer, so they wait until it leaves the list.
+    const isPointedAt = matchMedia("(hover: hover)").matches && document.querySelector(".events:hover");
+    if (!isPointedAt || listed.path !== paths[1] || newest.count <= listed.found.count) listed = { path: paths[1], found: newest };
+    return { groups, found: listed.found, filter, offset };
   },
 
   view({ groups, found, filter, offset }, { choices }) {
@@ -35,7 +40,7 @@ export const deadLettersPage = {
     return [
       head,
       card("By cause", groupsTable(groups)),
-      card(["Events", ...buttons], searchForm(choices), eventsTable(found.events), pager(choices, offset + PAGE < found.count, shown)),
+      card(["Events", ...buttons], searchForm(choices), h("div", { class: "events" }, eventsTable(found.events)), pager(choices, offset + PAGE < found.count, shown)),
     ];
   },
 };

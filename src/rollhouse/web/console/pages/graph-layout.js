@@ -1,6 +1,7 @@
 // Places the tables of a pipeline in columns and rows.
 
 const LANE = 0.2;
+const LOWEST = 2; // A table stays this near to the first one below it, so that both are in sight.
 
 // Returns the `column` and `row` of each node by its name. A node is one column to the right of its furthest input, and
 // each leaf has a row of its own. An edge that skips a column gets a row too, or it would seem to start at a node that it passes.
@@ -21,7 +22,7 @@ export function layOut({ nodes, edges }) {
     const own = from.get(name) ?? [];
     const near = own.filter((edge) => columnOf(edge.destination) === columnOf(name) + 1);
     const below = near.flatMap((edge) => (places.has(edge.destination) ? [] : [place(edge.destination)]));
-    const row = below.length ? (below[0] + below.at(-1)) / 2 : rows++;
+    const row = below.length ? Math.min((below[0] + below.at(-1)) / 2, below[0] + LOWEST) : rows++;
     for (const edge of own.filter((each) => !near.includes(each))) {
       places.set(edge, { row: rows });
       rows += LANE;

@@ -10,6 +10,7 @@ import { flowOf, named, stateOf, toned, verdictOf } from "./health.js";
 const BOX = { leastWidth: 170, padding: 32, height: 76, across: 48, down: 18 };
 const ZOOM = { least: 0.1, readable: 0.7, most: 2, step: 1.25 };
 const CARD_PADDING = 36;
+const VISIBLE_HEIGHT = 630;
 const LINES = { flowing: "events flow", idle: "no events in the last minute", paused: "paused view", lookup: "only looked up" };
 const TONES = { good: "well", warn: "behind, paused or silent", bad: "wrong or failing", soft: "not known" };
 const ruler = document.createElement("canvas").getContext("2d");
@@ -26,7 +27,7 @@ export function graphCard(graph, status, choices) {
   const controls = [
     button("−", zoomTo(zoom / ZOOM.step), { "aria-label": "Zoom out" }),
     button("+", zoomTo(zoom * ZOOM.step), { "aria-label": "Zoom in" }),
-    button("Fit", zoomTo(fitting)),
+    button("Fit", zoomTo(Math.min(fitting, VISIBLE_HEIGHT / height))),
   ];
   const kindOf = lineKinds(graph, status);
   const lines = graph.edges.map((edge) => h("path", { class: kindOf(edge), d: curve(edge, boxes, lanes) }, h("title", null, edge.view)));

@@ -54,7 +54,7 @@ export function verifyButton(tables) {
     const verdicts = (await post("v1/verify", { tables })).tables;
     const groups = [...Map.groupBy(verdicts, (each) => each.status)];
     const listed = (members) => (members.length > 5 ? counted(members.length, "table") : members.map((each) => each.table).join(", "));
-    const summary = groups.map(([word, members]) => `${listed(members)}: ${word}`).join("; ") || "no view feeds a table";
+    const summary = groups.map(([word, members]) => `${listed(members)}: ${word === "exact" ? "no difference in the keys compared" : word}`).join("; ") || "no view feeds a table";
     return [verdicts.some((each) => each.status === "differing") ? "bad" : "soft", `Verified. ${summary}.`];
   };
   return may("admin") && button(tables.length ? "Verify" : "Verify all", () => act("Verifying", verify));
