@@ -1,6 +1,7 @@
 """The `Warehouse` of `rollhouse run`, which this process owns and keeps going. HTTP calls nothing else."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ from rollhouse.query.scope import Caller, writable_rows
 from rollhouse.query.selects import Output
 from rollhouse.reports import DatasetInfo, DeadLetter, LoadReport, Status
 from rollhouse.result import Answer
+from rollhouse.sql.faults import is_fatal
 from rollhouse.sql.insert import Insert
 from rollhouse.sql.quoting import Name
 from rollhouse.warehouse import Warehouse
@@ -104,6 +106,9 @@ class RunningWarehouse(Warehouse):
                 self._owner.maintain()
                 self._maintain_requests()
             except Exception as error:
+                if is_fatal(error):
+                    log.critical("the embedded engine has crashed; start `rollhouse run` again, and nothing is lost")
+                    os._exit(2)  # An orderly stop would wait for commits that cannot be made.
                 failures += 1
                 if failures % 60 == _PASSING_FAILURES:
                     unexpected = None if isinstance(error, RollhouseError) else error

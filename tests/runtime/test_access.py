@@ -129,3 +129,20 @@ def test_run_starts_its_sources_without_the_libraries_that_they_do_not_need():
 def test_the_demo_ends_exact(tmp_path):
     said = cli(tmp_path, "demo", "--duration", "1").stdout
     assert re.search(r"\nExact: the producer sent [\d,]+ orders and [1-9][\d,]* changes", said)
+
+
+CRASHING = """
+import rollhouse.cli, rollhouse.runtime.owner
+def maintain(self):
+    raise rollhouse.EngineError("The server is shutting down due to a fatal error.", "")
+rollhouse.runtime.owner.Owner.maintain = maintain
+rollhouse.cli.main()
+"""
+
+
+@pytest.mark.embedded
+def test_run_ends_once_its_engine_has_crashed(deploy, tmp_path):
+    deploy("CREATE TABLE t (x UInt8) ENGINE = Null").close()
+    command = [sys.executable, "-c", CRASHING, "run", "--port", "0"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, "engine has crashed" in done.stderr) == (2, True)

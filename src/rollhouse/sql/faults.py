@@ -19,6 +19,11 @@ def is_transient(error: BaseException) -> bool:
     return isinstance(error, EngineError) and bool(_FROM_THE_MACHINE.fullmatch(error.kind))
 
 
+def is_fatal(error: BaseException) -> bool:
+    """Tell whether the embedded engine has aborted. It then refuses everything for the life of the process."""
+    return isinstance(error, EngineError) and str(error).startswith("The server is shutting down due to a fatal error")
+
+
 def is_out_of_memory(error: EngineError) -> bool:
     return error.kind in ("MEMORY_LIMIT_EXCEEDED", "CANNOT_ALLOCATE_MEMORY")
 

@@ -1,6 +1,7 @@
 """Queries over ClickHouse's interface: their answers, streaming, limits and ends."""
 
 import json
+import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -207,3 +208,15 @@ def test_on_a_server(front, serve, tmp_path):
         wait_for(lambda: any(each.startswith("KILL QUERY") for each in front.control()["statements"]), True)
     assert cli(tmp_path, "sql", "SELECT count() FROM t", "-f", "TSV").stdout == "2\n"
     run.stop()
+
+
+@pytest.mark.embedded
+def test_queries_run_in_a_rootless_container(deploy, start):
+    """There the engine has the right to raise a thread's priority again, and yet the kernel refuses."""
+    rootless = ["unshare", "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*rootless, "true"]).returncode:
+        pytest.skip("it needs user namespaces")
+    deploy("CREATE TABLE t (x UInt8) ENGINE = Null").close()
+    run = start(prefix=rootless)
+    query = {"query": "SELECT sum(number) FROM numbers_mt(1000000)"}
+    assert [run.http.post("/v1/sql", json=query).json().get("rows") for _ in range(3)] == [[["499999500000"]]] * 3

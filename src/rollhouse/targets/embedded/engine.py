@@ -8,8 +8,9 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar
@@ -119,7 +120,7 @@ class Embedded(LocalEngine):
             "max_bytes_before_external_group_by": each // 3,
             "max_bytes_before_external_sort": each // 3,
             "min_free_disk_space_for_temporary_data": 4 * RESERVE,
-            "os_threads_nice_value_query": 10,
+            "os_threads_nice_value_query": 10 if _can_regain_priority() else 0,
         }
 
     @cached_property
@@ -201,6 +202,19 @@ class Embedded(LocalEngine):
             raise (EngineUnavailableError if other else WarehouseError)(
                 f"cannot open {self.directory}: {error}"
             ) from None
+
+
+@cache
+def _can_regain_priority() -> bool:
+    """Try it in a thread. In a rootless container the engine believes that it can, and aborts when it cannot."""
+
+    def attempt() -> None:
+        thread = threading.get_native_id()
+        for nice in (10, 0):
+            os.setpriority(os.PRIO_PROCESS, thread, nice)
+
+    with ThreadPoolExecutor(1) as pool:
+        return sys.platform == "linux" and not pool.submit(attempt).exception()
 
 
 def _import_chdb(timezone: str) -> Any:
