@@ -56,6 +56,8 @@ def test_bodies_of_each_form_and_clear_refusals(serve):
     with socket.create_connection(("127.0.0.1", run.http.base_url.port)) as endless:
         endless.sendall(b"GET /healthz HTTP/1.1\r\nPadding: " + b"x" * 70_000)
         assert b"larger than 64 KiB" in endless.recv(1000)
+    whole = run.http.get("/healthz", headers={"Padding": "x" * 70_000})
+    assert (whole.status_code, "larger than 64 KiB" in whole.text) == (400, True)
     assert "/v1/tables/{table}/rows" in run.http.get("/openapi.json").json()["paths"]
     with socket.create_connection(("127.0.0.1", run.http.base_url.port)) as stalled:
         stalled.sendall(b"POST /v1/tables/bets/rows HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")

@@ -5,6 +5,7 @@ from typing import cast
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _LARGEST_HEAD = 64 << 10
+_TOO_LARGE = f"The request's line and headers are larger than {_LARGEST_HEAD >> 10} KiB."
 _LAST_SECONDS = 2
 TRANSPORT = "rollhouse.transport"
 """The key of the connection in a request's scope."""
@@ -15,12 +16,16 @@ IS_EXPENDABLE = "rollhouse.is_expendable"
 class BoundedProtocol(HttpToolsProtocol):
     _head_bytes = 0
     """What has arrived since the last complete head or piece of a body."""
+    _is_head_too_large = False
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > _LARGEST_HEAD and not self.transport.is_closing():
-            self.send_400_response(f"The request's line and headers are larger than {_LARGEST_HEAD >> 10} KiB.")
+            self.send_400_response(_TOO_LARGE)
+
+    def send_400_response(self, msg: str) -> None:
+        super().send_400_response(_TOO_LARGE if self._is_head_too_large else msg)
 
     def shutdown(self) -> None:
         super().shutdown()
@@ -42,6 +47,10 @@ class BoundedProtocol(HttpToolsProtocol):
             self.loop.call_later(_LAST_SECONDS, self._drop_once_closed)
 
     def on_headers_complete(self) -> None:
+        """A large head may arrive in one piece. An error here makes uvicorn answer 400."""
+        if self._head_bytes > _LARGEST_HEAD < len(self.url) + sum(len(name) + len(text) for name, text in self.headers):
+            self._is_head_too_large = True
+            raise ValueError(_TOO_LARGE)
         self._head_bytes = 0
         cast(dict[str, object], self.scope)[TRANSPORT] = self.transport
         super().on_headers_complete()

@@ -16,7 +16,7 @@ _UNITS = {"s": ("seconds", 1), "ms": ("millis", 10**3), "us": ("micros", 10**6)}
 def as_json_lines(engine: LocalEngine, batches: Iterable[pa.RecordBatch]) -> Iterator[list[bytes]]:
     """Yield a line for each row, in lists of about a batch's size."""
     for batch in batches:
-        step = max(1, min(100_000, batch.num_rows * BATCH_BYTES // (2 * batch.nbytes + 1)))
+        step = rows_at_once(batch)
         for start in range(0, batch.num_rows, step):
             try:
                 table = pa.table([_plain(each) for each in batch.slice(start, step).columns], batch.schema.names)
@@ -27,6 +27,29 @@ def as_json_lines(engine: LocalEngine, batches: Iterable[pa.RecordBatch]) -> Ite
                     raise
                 raise InputError(f"cannot read the rows: {error}") from None
             yield lines
+
+
+def rows_at_once(batch: pa.RecordBatch) -> int:
+    """Return how many rows like those of `batch` make about a batch's size of JSON."""
+    size = sum(map(_unpacked_bytes, batch.columns))
+    return int(max(1, min(100_000, batch.num_rows * BATCH_BYTES // (2 * size + 1))))
+
+
+def _unpacked_bytes(array: pa.Array) -> int:
+    """A value that is stored once for many rows counts for each, as if all had the longest."""
+    from pyarrow import compute
+
+    type, types = array.type, pa.types
+    if types.is_dictionary(type) or types.is_run_end_encoded(type):
+        values = array.dictionary if types.is_dictionary(type) else array.values
+        if values.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+            return len(array) * int(compute.max(compute.binary_length(values)).as_py() or 1)
+        return len(array) * _unpacked_bytes(values) // max(1, len(values))
+    if types.is_struct(type):
+        return sum(map(_unpacked_bytes, array.flatten()))
+    if types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type):
+        return _unpacked_bytes(array.flatten())
+    return int(array.nbytes)
 
 
 def _plain(array: pa.Array) -> pa.Array:

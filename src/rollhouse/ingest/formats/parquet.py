@@ -15,6 +15,8 @@ from rollhouse.ingest.batch import Layout
 from rollhouse.ingest.formats import arrow
 from rollhouse.ingest.formats.base import Chunk, Format, Input
 
+_MEASURED_ROWS = 32
+
 
 class Parquet(Format):
     name = "Parquet"
@@ -30,7 +32,9 @@ class Parquet(Format):
                     shutil.copyfileobj(input.stream, copy)
             try:
                 file, rows = _open(path, stack), 0
-                for lines in arrow.as_json_lines(input.engine, file.iter_batches(100_000)):
+                # The sizes in the file's metadata count a repeated value once, so the first rows are measured.
+                step = next(map(arrow.rows_at_once, file.iter_batches(_MEASURED_ROWS)), 1)
+                for lines in arrow.as_json_lines(input.engine, file.iter_batches(step)):
                     first, rows = rows + 1, rows + len(lines)
                     yield Chunk(Layout(binary=True), lines, first, unit="row", done=rows / file.metadata.num_rows)
             except (pa.ArrowException, OSError) as error:

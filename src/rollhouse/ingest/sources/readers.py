@@ -10,7 +10,7 @@ from rollhouse.errors import WarehouseError
 from rollhouse.ingest.sources.reporting import Faults, SourceLogger
 from rollhouse.ingest.sources.source import Source
 from rollhouse.ingest.writer import OvertakenError, Writer
-from rollhouse.model.pipeline import is_internal
+from rollhouse.model.pipeline import Pipeline, is_internal
 from rollhouse.project.project import Project
 from rollhouse.project.schema import Schema
 from rollhouse.project.sql_files import GENERATED
@@ -69,6 +69,7 @@ class Sources:
         self._writer, self._target, self._project, self._faults, self._kinds = writer, target, project, faults, kinds
         self._readers: list[Reader] = []
         self._lock = threading.Lock()
+        self._caught_up: Pipeline | None = None
 
     def declared(self, schema: Schema) -> list[Source]:
         """Return every source, in the order of their kinds. A table may have several."""
@@ -104,11 +105,15 @@ class Sources:
                     reader.start()
 
     def catch_up(self) -> None:
-        """Follow what another process has done: pauses, and the renames that this one's settings name too."""
-        project, live = self._project, self._target.pipeline
+        """Follow what another process has done: pauses, and the renames that this one's files name too."""
+        project, live, schema = self._project, self._target.pipeline, None
         followed = project.running_schema.pipeline.tables if project.running_schema else ()
-        is_renamed = any(project.present_name(name, live) != name for name in followed)
-        self.follow(project.read_schema() if is_renamed else None)
+        if any(project.present_name(name, live) != name for name in followed):
+            schema = project.read_schema()
+        elif live is not self._caught_up and any(reader.table not in live.tables for reader in list(self._readers)):
+            self._caught_up, files = live, project.read_schema()
+            schema = files if all(source.table in live.tables for source in self.declared(files)) else None
+        self.follow(schema)
 
     def stop(self) -> None:
         """Stop all readers side by side. Each commits what it has read."""
