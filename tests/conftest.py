@@ -88,7 +88,8 @@ def front(front_process, monkeypatch):
 @pytest.fixture
 def target(request, monkeypatch):
     """ROLLHOUSE_TEST_URL names a real server, all of whose databases are dropped."""
-    if getattr(request, "param", "server" if request.config.getoption("server") else "embedded") == "embedded":
+    is_on_server = request.config.getoption("server") and not request.node.get_closest_marker("embedded")
+    if getattr(request, "param", "server" if is_on_server else "embedded") == "embedded":
         return
     if url := os.environ.get("ROLLHOUSE_TEST_URL"):
         emptied(url, monkeypatch)

@@ -124,6 +124,7 @@ def project(tmp_path):
     project.house.close()
 
 
+@pytest.mark.slow
 def test_apply_killed_all_along_its_way(project):
     for moment in range(1, 200):
         before = dict(project.options)
@@ -140,6 +141,7 @@ def test_apply_killed_all_along_its_way(project):
 
 
 @pytest.mark.parametrize("correct", [Project.erase, Project.replace])
+@pytest.mark.slow
 def test_a_correction_killed_all_along_its_way(project, correct):
     for moment in range(1, 99):
         died = correct(project, (2 * STRIDE + 1) * moment - 5)

@@ -56,6 +56,7 @@ def summary(counts, failed):
 
 
 @pytest.mark.timeout(420 + 60 * float(os.environ.get("GENERATE_MINUTES", 0)))
+@pytest.mark.slow
 def test_generated_pipelines_agree_with_one_group_by(tmp_path):
     with rollhouse.open(write_project(tmp_path, "")) as house:
         house.sql("SELECT 1")  # The first warehouse fixes the process's time zone, which has to be UTC for other tests.

@@ -144,6 +144,7 @@ def test_an_event_that_passes_the_limit_on_a_querys_memory_is_a_dead_letter(depl
 @pytest.mark.embedded
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("allowed", [200 << 20, 100 << 30])
+@pytest.mark.slow
 def test_when_the_machine_is_out_of_memory_only_an_outsize_event_is_to_blame(deploy, monkeypatch, allowed):
     used = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     limit = f"<clickhouse><max_server_memory_usage>{used + (700 << 20)}</max_server_memory_usage>"

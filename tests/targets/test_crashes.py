@@ -83,6 +83,7 @@ def survives(command, project):
 
 
 @needs_strace
+@pytest.mark.slow
 def test_load_killed_at_each_rename(deploy, tmp_path):
     deploy(BETS).close()
     steps, trace = set(), tmp_path / "trace"
@@ -99,6 +100,7 @@ def test_load_killed_at_each_rename(deploy, tmp_path):
 
 
 @needs_strace
+@pytest.mark.slow
 def test_changing_rows_killed_at_each_rename(deploy, tmp_path):
     deploy(orders.ORDERS + orders.ROLLUPS).close()
     sent, file = [], tmp_path / "orders.json"
