@@ -41,8 +41,14 @@ export function outcomes() {
 
 export function confirmed(question, consequence, verb) {
   const dialog = document.querySelector("dialog");
-  const choices = row(h("button", { autofocus: true }, "Cancel"), h("button", { value: "yes", class: "primary" }, verb));
-  render(dialog, h("form", { method: "dialog" }, h("h1", { id: "question" }, question), h("p", null, consequence), choices));
+  const choices = row(
+    h("button", { autofocus: true }, "Cancel"),
+    h("button", { value: "yes", class: "primary" }, verb),
+  );
+  render(
+    dialog,
+    h("form", { method: "dialog" }, h("h1", { id: "question" }, question), h("p", null, consequence), choices),
+  );
   dialog.returnValue = "";
   dialog.showModal();
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));

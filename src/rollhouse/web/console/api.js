@@ -49,7 +49,10 @@ async function send(path, options) {
   }
   if (reply.ok) return body;
   const reason = body.type === "application/json" && (await parsed(body)).error;
-  throw new ApiError(reply.status, reason || `the request failed with the status ${reply.status}; see the log of \`run\``);
+  throw new ApiError(
+    reply.status,
+    reason || `the request failed with the status ${reply.status}; see the log of \`run\``,
+  );
 }
 
 // An integer that a double cannot hold keeps its digits.

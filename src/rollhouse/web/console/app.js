@@ -32,7 +32,8 @@ const PAGES = {
 const state = { loaded: null, error: null, askedAt: null, question: null, loading: new AbortController() };
 
 const isOpen = (page) => may(page.scope) && (page === explorerPage || !session.access.is_limited);
-const questionOf = (place) => linkTo(place.page, place.subject, Object.fromEntries(LOOKS.map((name) => [name, null])), place.choices);
+const questionOf = (place) =>
+  linkTo(place.page, place.subject, Object.fromEntries(LOOKS.map((name) => [name, null])), place.choices);
 
 function pageAt({ page, subject }) {
   if (page === "tables" && subject) return tablePage;
@@ -84,7 +85,8 @@ async function loadOnce(page, place, question, signal) {
 // Returns why the figures on the page may no longer be true, if there is a reason.
 function trouble(page) {
   const age = state.loaded ? ` What you see is from ${ago(state.loaded.at)}.` : "";
-  if (session.isLost || state.error?.status === 0) return `Contact with Rollhouse is lost. This page keeps trying.${age}`;
+  if (session.isLost || state.error?.status === 0)
+    return `Contact with Rollhouse is lost. This page keeps trying.${age}`;
   if (state.loaded && state.error) return sentence(state.error.message) + age;
   const isOverdue = state.askedAt && now() - state.askedAt > OVERDUE_MS && !page.isStill;
   return state.loaded && isOverdue ? `Rollhouse is slow to answer.${age}` : null;
@@ -93,15 +95,23 @@ function trouble(page) {
 function content(page, place) {
   if (session.refusal !== null) return signInForm();
   if (session.access && !isOpen(page)) {
-    return failure(session.access.is_limited && may(page.scope) ? "this token is limited to some rows" : `this page needs a token with the scope \`${page.scope}\``);
+    return failure(
+      session.access.is_limited && may(page.scope)
+        ? "this token is limited to some rows"
+        : `this page needs a token with the scope \`${page.scope}\``,
+    );
   }
-  if (state.loaded?.page === page) return h("div", { key: page.title, class: "stack" }, page.view(state.loaded.data, place));
+  if (state.loaded?.page === page)
+    return h("div", { key: page.title, class: "stack" }, page.view(state.loaded.data, place));
   return state.error?.status ? failure(state.error.message) : !session.isLost && empty("Loading…");
 }
 
 function header(page) {
-  const links = Object.entries(PAGES).map(([name, each]) =>
-    session.access && isOpen(each) && h("a", { href: linkTo(name), "aria-current": each.title === page.title && "page" }, each.title),
+  const links = Object.entries(PAGES).map(
+    ([name, each]) =>
+      session.access &&
+      isOpen(each) &&
+      h("a", { href: linkTo(name), "aria-current": each.title === page.title && "page" }, each.title),
   );
   return h(
     "header",
@@ -126,9 +136,16 @@ function draw() {
     document.querySelector("#app"),
     header(page),
     h("main", { tabindex: -1, class: warning && "outdated", "aria-busy": String(isLoading) }, content(page, place)),
-    h("aside", { "aria-label": "Messages" }, outcomes(), isLoading && notice("soft", "Loading…"), warning && notice("bad", prose(warning))),
+    h(
+      "aside",
+      { "aria-label": "Messages" },
+      outcomes(),
+      isLoading && notice("soft", "Loading…"),
+      warning && notice("bad", prose(warning)),
+    ),
   );
-  if (!focused.isConnected) (document.querySelector("[name=token]") ?? document.querySelector("main")).focus({ preventScroll: true });
+  if (!focused.isConnected)
+    (document.querySelector("[name=token]") ?? document.querySelector("main")).focus({ preventScroll: true });
 }
 
 function switchTheme() {

@@ -4,7 +4,18 @@
 import { h } from "./dom.js";
 import { choose, toggled } from "./link.js";
 
-const COLOURS = ["#14a89a", "#e08a1e", "#5b8def", "#d95f8e", "#8f74e0", "#6aa84f", "#c0563a", "#2bb3d9", "#b5a12a", "#a9745b"];
+const COLOURS = [
+  "#14a89a",
+  "#e08a1e",
+  "#5b8def",
+  "#d95f8e",
+  "#8f74e0",
+  "#6aa84f",
+  "#c0563a",
+  "#2bb3d9",
+  "#b5a12a",
+  "#a9745b",
+];
 export const GREY = "#8793a3";
 export const MOST_LINES = COLOURS.length;
 const PIXELS_PER_TICK = 110;
@@ -29,7 +40,12 @@ export function legend(lines, hidden) {
   const item = ({ key, name, colour }) =>
     h(
       "button",
-      { key, type: "button", "aria-pressed": String(!hidden.includes(key)), onclick: () => choose({ hide: toggled(hidden, key) }) },
+      {
+        key,
+        type: "button",
+        "aria-pressed": String(!hidden.includes(key)),
+        onclick: () => choose({ hide: toggled(hidden, key) }),
+      },
       h("i", { style: `background:${colour}` }),
       name,
     );
@@ -79,7 +95,11 @@ export function barChart(label, names, sets) {
     const longest = Math.floor(width / 18);
     const ticktext = names.map((name) => escaped(name.length > longest ? `${name.slice(0, longest - 1)}…` : name));
     const yaxis = { tickvals: places, ticktext, autorange: "reversed", showgrid: false, zeroline: false };
-    return { height: 50 + names.length * (14 + 14 * sets.length), xaxis: { ...NUMBERS, nticks: Math.floor(width / PIXELS_PER_TICK), tickangle: 0 }, yaxis };
+    return {
+      height: 50 + names.length * (14 + 14 * sets.length),
+      xaxis: { ...NUMBERS, nticks: Math.floor(width / PIXELS_PER_TICK), tickangle: 0 },
+      yaxis,
+    };
   });
 }
 
@@ -98,7 +118,14 @@ function markerSizes(values, isJoined) {
 function chart(label, traces, layoutFor) {
   async function draw(element) {
     const { height, xaxis, yaxis } = layoutFor(element.clientWidth);
-    const axis = { gridcolor: "#8884", zerolinecolor: "#8888", automargin: true, fixedrange: true, ticks: "outside", tickcolor: "#0000" };
+    const axis = {
+      gridcolor: "#8884",
+      zerolinecolor: "#8888",
+      automargin: true,
+      fixedrange: true,
+      ticks: "outside",
+      tickcolor: "#0000",
+    };
     const layout = {
       width: element.clientWidth,
       height,
@@ -121,7 +148,8 @@ function chart(label, traces, layoutFor) {
       drawn.delete(gone);
       Plotly.purge(gone);
     }
-    if (drawn.get(element) === figure) Plotly.react(element, { ...JSON.parse(figure), config: { displayModeBar: false } });
+    if (drawn.get(element) === figure)
+      Plotly.react(element, { ...JSON.parse(figure), config: { displayModeBar: false } });
   }
   return h("div", { class: "chart", role: "img", "aria-label": `A chart of ${label}`, draw });
 }

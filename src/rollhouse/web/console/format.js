@@ -24,7 +24,11 @@ export function size(bytes) {
 }
 
 export function duration(seconds) {
-  const [length, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([n]) => seconds >= 2 * n) ?? [1, "s"];
+  const [length, unit] = [
+    [86400, "d"],
+    [3600, "h"],
+    [60, "min"],
+  ].find(([n]) => seconds >= 2 * n) ?? [1, "s"];
   return `${Math.max(0, Math.floor(seconds / length))} ${unit}`;
 }
 

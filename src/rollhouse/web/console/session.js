@@ -30,14 +30,26 @@ export function signOut(reason = "") {
 export function signInForm() {
   const input = h("input", { type: "password", name: "token", required: true, autocomplete: "off", autofocus: true });
   const help = "`rollhouse token --scope admin` prints one. It is kept until this tab is closed.";
-  const parts = [field("Token", input), h("p", { class: "soft" }, prose(help)), h("button", { class: "primary" }, "Sign in")];
+  const parts = [
+    field("Token", input),
+    h("p", { class: "soft" }, prose(help)),
+    h("button", { class: "primary" }, "Sign in"),
+  ];
   const reason = session.refusal && notice("bad", sentence(session.refusal));
-  return h("div", { class: "sign-in" }, card("This warehouse needs a token", form(signIn, { class: "stack" }, reason, parts)));
+  return h(
+    "div",
+    { class: "sign-in" },
+    card("This warehouse needs a token", form(signIn, { class: "stack" }, reason, parts)),
+  );
 }
 
 function signIn(values) {
-  const pasted = values.get("token").replace(/["'\s]/g, "").replace(/^(authorization:)?(bearer)?/i, "");
-  if (!/^[\w-]+\.[\w-]+\.[\w-]+$/.test(pasted)) return signOut("that is not a whole token, which has three parts with dots between them");
+  const pasted = values
+    .get("token")
+    .replace(/["'\s]/g, "")
+    .replace(/^(authorization:)?(bearer)?/i, "");
+  if (!/^[\w-]+\.[\w-]+\.[\w-]+$/.test(pasted))
+    return signOut("that is not a whole token, which has three parts with dots between them");
   token.set(pasted);
   return ask();
 }

@@ -20,12 +20,21 @@ export const failure = (message) => notice("bad", prose(sentence(message)));
 // `title` is a text, or a list of a text and the controls that go beside it.
 export function card(title, ...children) {
   const [text, ...controls] = [title].flat();
-  return h("section", { "aria-label": text }, h("div", { class: "row title" }, h("h2", null, text), controls), ...children);
+  return h(
+    "section",
+    { "aria-label": text },
+    h("div", { class: "row title" }, h("h2", null, text), controls),
+    ...children,
+  );
 }
 
 // One that cannot be used now keeps the focus, which `disabled` would take from it.
 export function button(text, onclick, { isOff, ...props } = {}) {
-  return h("button", { type: "button", "aria-disabled": isOff && "true", onclick: isOff ? null : onclick, ...props }, text);
+  return h(
+    "button",
+    { type: "button", "aria-disabled": isOff && "true", onclick: isOff ? null : onclick, ...props },
+    text,
+  );
 }
 
 export const field = (text, control) => h("label", { class: "field" }, h("span", null, text), control);
@@ -34,7 +43,14 @@ export const field = (text, control) => h("label", { class: "field" }, h("span",
 export function select(text, options, chosen, onchoose) {
   const known = options.some(([value]) => value === chosen) ? options : [...options, [chosen, chosen]];
   const props = { "aria-label": text, value: chosen, onchange: (event) => onchoose(event.target.value) };
-  return field(text, h("select", props, known.map(([value, label]) => h("option", { key: value, value }, label))));
+  return field(
+    text,
+    h(
+      "select",
+      props,
+      known.map(([value, label]) => h("option", { key: value, value }, label)),
+    ),
+  );
 }
 
 export function form(onsubmit, props, ...children) {
@@ -53,14 +69,26 @@ export function table(columns, rows, { ifNone = "There are no rows.", keys = [] 
     typeof each === "string" ? { title: each.replace(/^#/, ""), isNumber: each.startsWith("#") } : each,
   );
   const kind = (n) => described[n].isNumber && "number";
-  const head = described.map((each, n) => h("th", { class: kind(n), scope: "col", "aria-sort": each.sort }, each.title));
-  const body = rows.map((cells, r) => h("tr", { key: keys[r] }, cells.map((cell, n) => h("td", { class: kind(n) }, cell))));
+  const head = described.map((each, n) =>
+    h("th", { class: kind(n), scope: "col", "aria-sort": each.sort }, each.title),
+  );
+  const body = rows.map((cells, r) =>
+    h(
+      "tr",
+      { key: keys[r] },
+      cells.map((cell, n) => h("td", { class: kind(n) }, cell)),
+    ),
+  );
   const whole = h("table", null, h("thead", null, h("tr", null, head)), h("tbody", null, body));
   return h("div", { class: "scroll", tabindex: 0 }, whole);
 }
 
 export function facts(pairs) {
-  return h("dl", null, pairs.map(([name, value]) => value && [h("dt", null, name), h("dd", null, value)]));
+  return h(
+    "dl",
+    null,
+    pairs.map(([name, value]) => value && [h("dt", null, name), h("dd", null, value)]),
+  );
 }
 
 export function pager(choices, hasMore, text) {

@@ -18,13 +18,21 @@ export function rowsCard(dataset, chosen, answer, choices) {
     return chosen.top ? groupName([column], row) : plainText(row[column]);
   };
   const rows = answer.rows.map((row) => columns.map((column) => cell(row, column)));
-  const keys = answer.rows.map((row) => JSON.stringify([row.time, row.other, ...chosen.dimensions.map((name) => row[name])]));
+  const keys = answer.rows.map((row) =>
+    JSON.stringify([row.time, row.other, ...chosen.dimensions.map((name) => row[name])]),
+  );
   const first = (chosen.page - 1) * PAGE;
-  const download = async () => save(await postFor(`${queryPath(dataset)}?format=csv`, wholeRequest(chosen)), `${dataset.name}.csv`);
+  const download = async () =>
+    save(await postFor(`${queryPath(dataset)}?format=csv`, wholeRequest(chosen)), `${dataset.name}.csv`);
   return card(
     ["Rows", button("Download CSV", () => act("Downloading", download))],
-    table(columns.map((name) => header(dataset, name, chosen.order)), rows, { keys, ifNone: "There are no rows on this page." }),
-    (answer.truncated || first > 0) && pager(choices, answer.truncated, rows.length ? `Rows ${count(first + 1)} to ${count(first + rows.length)}` : ""),
+    table(
+      columns.map((name) => header(dataset, name, chosen.order)),
+      rows,
+      { keys, ifNone: "There are no rows on this page." },
+    ),
+    (answer.truncated || first > 0) &&
+      pager(choices, answer.truncated, rows.length ? `Rows ${count(first + 1)} to ${count(first + rows.length)}` : ""),
   );
 }
 
@@ -32,7 +40,9 @@ export function rowsCard(dataset, chosen, answer, choices) {
 function header(dataset, name, order) {
   const orders = isNumber(dataset, name) ? [`-${name}`, name] : [name, `-${name}`];
   const sort = orders.includes(order) && (order === name ? "ascending" : "descending");
-  const title = dataset.masked.includes(name) ? name : button(name, () => choose({ order: orders[orders.indexOf(order) + 1] }), { class: "sort" });
+  const title = dataset.masked.includes(name)
+    ? name
+    : button(name, () => choose({ order: orders[orders.indexOf(order) + 1] }), { class: "sort" });
   return { title, sort, isNumber: isNumber(dataset, name) };
 }
 
@@ -45,12 +55,19 @@ export function expiryNotice(dataset, request, { read }) {
 }
 
 export function tablesCard({ read, explain }) {
-  const span = ({ from, to }) => [from && `from ${minuteOf(from)}`, to && `before ${minuteOf(to)}`].filter(Boolean).join(", ") || "all of it";
+  const span = ({ from, to }) =>
+    [from && `from ${minuteOf(from)}`, to && `before ${minuteOf(to)}`].filter(Boolean).join(", ") || "all of it";
   const use = (name, why) => {
     const spans = read.filter((each) => each.table === name).map(span);
     return spans.length ? h("span", { class: "good" }, `answered ${spans.join(", and ")}`) : soft(why);
   };
-  return card("Which tables answered", table(["Table", "Use"], Object.entries(explain.tables).map(([name, why]) => [name, use(name, why)])));
+  return card(
+    "Which tables answered",
+    table(
+      ["Table", "Use"],
+      Object.entries(explain.tables).map(([name, why]) => [name, use(name, why)]),
+    ),
+  );
 }
 
 export function requestCard(dataset, request) {

@@ -11,10 +11,18 @@ export function charts(dataset, request, rows, hidden) {
   const keyOf = (row) => (row.other && top ? "other" : JSON.stringify(dimensions.map((name) => row[name])));
   const byKey = Map.groupBy(rows, keyOf);
   const colours = coloursFor([...byKey.keys()].filter((key) => key !== "other"));
-  const groups = [...byKey].map(([key, own]) => ({ key, rows: own, name: groupName(dimensions, own[0]), colour: colours.get(key) ?? GREY }));
+  const groups = [...byKey].map(([key, own]) => ({
+    key,
+    rows: own,
+    name: groupName(dimensions, own[0]),
+    colour: colours.get(key) ?? GREY,
+  }));
   const shown = grain ? groups.filter(({ key }) => !hidden.includes(key)) : groups;
-  const ranking = byKey.has("other") && `The ${top} largest groups by ${measures[0]} over the whole range, and the rest as Other.`;
-  const earlier = compare && `${grain ? "Dotted lines" : "Pale bars"} are ${compare === "year" ? "a year earlier" : "the previous period"}.`;
+  const ranking =
+    byKey.has("other") && `The ${top} largest groups by ${measures[0]} over the whole range, and the rest as Other.`;
+  const earlier =
+    compare &&
+    `${grain ? "Dotted lines" : "Pale bars"} are ${compare === "year" ? "a year earlier" : "the previous period"}.`;
   const draw = (measure) => {
     const columns = compare ? [measure, measure + PREVIOUS] : [measure];
     const chart = grain ? lines(dataset, request, rows, shown, columns) : bars(dataset, shown, columns);
@@ -32,14 +40,24 @@ const numberOf = (value) => (value == null ? null : Number(value));
 function lines(dataset, { grain, fill }, rows, groups, columns) {
   const nameOf = bucketNamer(grain, rows);
   const tickOf = (time) => (isWithinDay(grain) ? [time.slice(11, 16), time.slice(0, 10)] : [nameOf(time)]);
-  const times = [...new Set(rows.map((row) => row.time))].map((time) => ({ time, at: Date.parse(time), tick: tickOf(time), text: nameOf(time) }));
+  const times = [...new Set(rows.map((row) => row.time))].map((time) => ({
+    time,
+    at: Date.parse(time),
+    tick: tickOf(time),
+    text: nameOf(time),
+  }));
   const line = (group, column, isDashed) => {
     const byTime = new Map(group.rows.map((row) => [row.time, valueIn(row, column)]));
     const values = times.map(({ time }) => byTime.get(time));
     const texts = values.map((value) => `${column}: ${measureText(dataset, column, value)}`);
     return { ...group, isDashed, values: values.map(numberOf), texts };
   };
-  return lineChart(columns[0], times, groups.flatMap((group) => columns.map((column, n) => line(group, column, n > 0))), { isJoined: fill });
+  return lineChart(
+    columns[0],
+    times,
+    groups.flatMap((group) => columns.map((column, n) => line(group, column, n > 0))),
+    { isJoined: fill },
+  );
 }
 
 function bars(dataset, groups, columns) {
@@ -48,5 +66,9 @@ function bars(dataset, groups, columns) {
     const texts = values.map((value) => `${column}: ${measureText(dataset, column, value)}`);
     return { isFaint: n > 0, colours: groups.map((group) => group.colour), values: values.map(numberOf), texts };
   };
-  return barChart(columns[0], groups.map((group) => group.name), columns.map(set));
+  return barChart(
+    columns[0],
+    groups.map((group) => group.name),
+    columns.map(set),
+  );
 }

@@ -8,7 +8,11 @@ import { button, field, form, select, soft } from "../widgets.js";
 import { GRAINS, isWithinDay, OPERATORS, queryPath, RANGES, readFilter, suggestionRequest } from "./request.js";
 
 const TOPS = [["", "All"], ...["3", "5", "10", "20", "100"].map((n) => [n, `Top ${n}, and Other`])];
-const COMPARISONS = [["", "Nothing"], ["previous", "The previous period"], ["year", "A year earlier"]];
+const COMPARISONS = [
+  ["", "Nothing"],
+  ["previous", "The previous period"],
+  ["year", "A year earlier"],
+];
 const TYPING_MS = 200;
 
 // The filter that is being written. It is not in the link until it is added.
@@ -21,15 +25,21 @@ export function controls(datasets, dataset, chosen, zones) {
     { class: "stack", "aria-label": "Choices" },
     select("Dataset", names, dataset.name, (name) => (location.hash = linkTo("datasets", name))),
     // An empty `measure` tells none from the default.
-    boxes("Measures", dataset, Object.keys(dataset.measures), chosen.measures, (measure) => ({ measure: measure.length ? measure : "" })),
-    boxes("Dimensions", dataset, Object.keys(dataset.dimensions), chosen.dimensions, (dimension) => ({ dimension, hide: null })),
+    boxes("Measures", dataset, Object.keys(dataset.measures), chosen.measures, (measure) => ({
+      measure: measure.length ? measure : "",
+    })),
+    boxes("Dimensions", dataset, Object.keys(dataset.dimensions), chosen.dimensions, (dimension) => ({
+      dimension,
+      hide: null,
+    })),
     chosen.dimensions.length > 0 && choice("Groups", "top", TOPS, chosen),
     dataset.has_time && timeControls(dataset, chosen, zones),
     filters(dataset, chosen),
   );
 }
 
-const choice = (text, name, options, chosen) => select(text, options, chosen[name], (value) => choose({ [name]: value || null }));
+const choice = (text, name, options, chosen) =>
+  select(text, options, chosen[name], (value) => choose({ [name]: value || null }));
 
 function boxes(legend, dataset, names, checked, changesFor) {
   const box = (name) => {
@@ -54,7 +64,8 @@ function timeControls(dataset, chosen, zones) {
     const onchange = ({ target }) => target.value.startsWith("0") || choose({ [name]: target.value || null });
     return field(text, h("input", { type: "date", max: "9999-12-31", value: chosen[name], onchange }));
   };
-  const compare = (value) => choose({ compare: value || null, order: null, ...(value && !chosen.range && { range: "168" }) });
+  const compare = (value) =>
+    choose({ compare: value || null, order: null, ...(value && !chosen.range && { range: "168" }) });
   return [
     select("Grain", [["", "None"], ...grains], chosen.grain, (grain) => choose({ grain, order: null })),
     select("Range", ranges, chosen.range, chooseRange),
@@ -65,16 +76,25 @@ function timeControls(dataset, chosen, zones) {
 }
 
 function filters(dataset, chosen) {
-  const dimensions = Object.keys(dataset.dimensions).filter((name) => !dataset.masked.includes(name) && !/^(Array|Map|Tuple)/.test(dataset.dimensions[name]));
+  const dimensions = Object.keys(dataset.dimensions).filter(
+    (name) => !dataset.masked.includes(name) && !/^(Array|Map|Tuple)/.test(dataset.dimensions[name]),
+  );
   const fields = [...dimensions, ...Object.keys(dataset.measures)];
   const owner = `${token.get()} ${dataset.name}`; // One person's suggestions are not for the next.
-  if (draft.owner !== owner || !fields.includes(draft.field)) Object.assign(draft, { owner, field: fields[0], suggestions: [] });
+  if (draft.owner !== owner || !fields.includes(draft.field))
+    Object.assign(draft, { owner, field: fields[0], suggestions: [] });
   const edit = (changes) => {
     Object.assign(draft, changes);
     redraw();
   };
   const suggest = (event) => dimensions.includes(draft.field) && askForSuggestions(dataset, chosen, event.target.value);
-  const value = h("input", { name: "value", list: "suggestions", autocomplete: "off", onfocus: suggest, oninput: suggest });
+  const value = h("input", {
+    name: "value",
+    list: "suggestions",
+    autocomplete: "off",
+    onfocus: suggest,
+    oninput: suggest,
+  });
   const add = (values, element) => {
     choose({ filter: [...new Set([...chosen.filters, `${draft.field} ${draft.op} ${values.get("value") ?? ""}`])] });
     if (values.has("value")) element.elements.value.value = "";
@@ -82,10 +102,19 @@ function filters(dataset, chosen) {
   const adding = form(
     add,
     { class: "stack tight" },
-    select("Field", fields.map((name) => [name, name]), draft.field, (name) => edit({ field: name, suggestions: [] })),
+    select(
+      "Field",
+      fields.map((name) => [name, name]),
+      draft.field,
+      (name) => edit({ field: name, suggestions: [] }),
+    ),
     select("Condition", [...OPERATORS], draft.op, (op) => edit({ op })),
     !draft.op.endsWith("null") && field("Value", value),
-    h("datalist", { id: "suggestions" }, draft.suggestions.map((text) => h("option", { key: text, value: text }))),
+    h(
+      "datalist",
+      { id: "suggestions" },
+      draft.suggestions.map((text) => h("option", { key: text, value: text })),
+    ),
     h("button", null, "Add filter"),
   );
   const chips = chosen.filters.map((text) => chip(text, chosen.filters));
@@ -96,7 +125,11 @@ function filters(dataset, chosen) {
 function chip(text, all) {
   const { field: name, op, value } = readFilter(text);
   const words = `${name} ${OPERATORS.get(op) ?? op} ${op.endsWith("null") ? "" : value || "(empty)"}`.trim();
-  return button(`${words} ✕`, () => choose({ filter: toggled(all, text) }), { key: text, class: "chip", "aria-label": `Remove the filter ${words}` });
+  return button(`${words} ✕`, () => choose({ filter: toggled(all, text) }), {
+    key: text,
+    class: "chip",
+    "aria-label": `Remove the filter ${words}`,
+  });
 }
 
 function askForSuggestions(dataset, chosen, text) {
@@ -106,9 +139,14 @@ function askForSuggestions(dataset, chosen, text) {
     const { signal } = (draft.asking = new AbortController());
     const { field: name, owner } = draft;
     // Without suggestions a value can still be typed, so a failure is not worth a message.
-    const answer = await post(queryPath(dataset), suggestionRequest(dataset, chosen, name, text), signal).catch(() => null);
+    const answer = await post(queryPath(dataset), suggestionRequest(dataset, chosen, name, text), signal).catch(
+      () => null,
+    );
     if (!answer || name !== draft.field || owner !== draft.owner) return;
-    draft.suggestions = answer.rows.map((each) => each[name]).filter((each) => each != null && typeof each !== "object").map(String);
+    draft.suggestions = answer.rows
+      .map((each) => each[name])
+      .filter((each) => each != null && typeof each !== "object")
+      .map(String);
     redraw();
   }, TYPING_MS);
 }

@@ -22,7 +22,10 @@ export const explorerPage = {
     const dataset = datasetAt(listed.datasets, subject);
     if (dataset) return { ...listed, asked: await ask(dataset, readChoices(dataset, choices), signal) };
     const isExplained = !subject || Object.hasOwn(listed.mistakes, subject);
-    return { ...listed, whyNot: !isExplained && (await attempt(get(`v1/datasets/${encodeURIComponent(subject)}`, signal))).error };
+    return {
+      ...listed,
+      whyNot: !isExplained && (await attempt(get(`v1/datasets/${encodeURIComponent(subject)}`, signal))).error,
+    };
   },
 
   // The form follows the link at once. The answer is the one that was last loaded, with the choices that it is for.
@@ -30,11 +33,22 @@ export const explorerPage = {
     const dataset = datasetAt(datasets, subject);
     const problems = Object.entries(mistakes).map(([name, found]) => mistakesNotice(name, found));
     if (!dataset) {
-      const none = !subject && !problems.length && card("Datasets", empty("There is no dataset that you can ask. They are declared in the folder `datasets`."));
-      return [problems, whyNot && failure(whyNot), none, datasets.length > 0 && h("a", { href: "#/datasets" }, "Go to the other datasets")];
+      const none =
+        !subject &&
+        !problems.length &&
+        card("Datasets", empty("There is no dataset that you can ask. They are declared in the folder `datasets`."));
+      return [
+        problems,
+        whyNot && failure(whyNot),
+        none,
+        datasets.length > 0 && h("a", { href: "#/datasets" }, "Go to the other datasets"),
+      ];
     }
     const form = controls(datasets, dataset, readChoices(dataset, choices), zones);
-    return [problems, h("div", { class: "explorer" }, form, h("div", { class: "stack answer" }, asked && answer(asked, choices)))];
+    return [
+      problems,
+      h("div", { class: "explorer" }, form, h("div", { class: "stack answer" }, asked && answer(asked, choices))),
+    ];
   },
 };
 
@@ -42,7 +56,9 @@ async function ask(dataset, chosen, signal) {
   if (!chosen.measures.length) return { dataset, chosen };
   const forChart = (chosen.grain || chosen.dimensions.length > 0) && chartRequest(dataset, chosen);
   const requests = [{ ...pageRequest(chosen), explain: true }, forChart];
-  const [page, chart] = await Promise.all(requests.map((each) => each && attempt(post(queryPath(dataset), each, signal))));
+  const [page, chart] = await Promise.all(
+    requests.map((each) => each && attempt(post(queryPath(dataset), each, signal))),
+  );
   return { dataset, chosen, page, chart, forChart };
 }
 
@@ -56,13 +72,24 @@ function answer({ dataset, chosen, page, chart, forChart }, choices) {
     wider && h("div", null, soft(`The range is widened to the edges of its buckets (${wider.text.toLowerCase()}).`)),
     hasEvents && chart?.error && notice("warn", `There is no chart: ${chart.error}.`),
     hasEvents && chart?.value?.rows.length > 0 && charts(dataset, forChart, chart.value.rows, choices.getAll("hide")),
-    hasEvents ? rowsCard(dataset, chosen, page.value, choices) : card("Rows", empty(request.filters ? "No events match the filters in this range." : "There are no events in this range.")),
+    hasEvents
+      ? rowsCard(dataset, chosen, page.value, choices)
+      : card(
+          "Rows",
+          empty(request.filters ? "No events match the filters in this range." : "There are no events in this range."),
+        ),
     tablesCard(page.value),
     requestCard(dataset, request),
   ];
 }
 
 function mistakesNotice(name, problems) {
-  const items = problems.map(({ file, line, message }) => h("li", null, h("code", null, `${file}:${line}`), ` ${message}`));
-  return h("div", { key: name }, notice("bad", h("strong", null, `The dataset ${name} has a mistake`), h("ul", null, items)));
+  const items = problems.map(({ file, line, message }) =>
+    h("li", null, h("code", null, `${file}:${line}`), ` ${message}`),
+  );
+  return h(
+    "div",
+    { key: name },
+    notice("bad", h("strong", null, `The dataset ${name} has a mistake`), h("ul", null, items)),
+  );
 }

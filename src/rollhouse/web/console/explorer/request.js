@@ -55,7 +55,9 @@ export function readChoices(dataset, choices) {
   const timed = (name, fallback = "") => (dataset.has_time ? (choices.get(name) ?? fallback) : "");
   const dimensions = choices.getAll("dimension");
   return {
-    measures: choices.has("measure") ? choices.getAll("measure").filter(Boolean) : Object.keys(dataset.measures).slice(0, 1),
+    measures: choices.has("measure")
+      ? choices.getAll("measure").filter(Boolean)
+      : Object.keys(dataset.measures).slice(0, 1),
     dimensions,
     grain: timed("grain", "day"),
     ...Object.fromEntries(["range", "from", "to", "timezone", "compare"].map((name) => [name, timed(name)])),
@@ -76,7 +78,17 @@ export function readFilter(text) {
 export function wholeRequest(chosen) {
   const { measures, dimensions, grain, timezone, compare, order, top } = chosen;
   const ranking = top && { top: Number(top), other: true };
-  return withoutBlanks({ measures, dimensions, grain, ...span(chosen), timezone, compare, filters: filtersOf(chosen), order, ...ranking });
+  return withoutBlanks({
+    measures,
+    dimensions,
+    grain,
+    ...span(chosen),
+    timezone,
+    compare,
+    filters: filtersOf(chosen),
+    order,
+    ...ranking,
+  });
 }
 
 export const pageRequest = (chosen) => ({ ...wholeRequest(chosen), limit: PAGE, offset: (chosen.page - 1) * PAGE });
@@ -93,14 +105,24 @@ export function chartRequest(dataset, chosen) {
 export function suggestionRequest(dataset, chosen, dimension, text) {
   const measure = chosen.measures[0] ?? Object.keys(dataset.measures)[0];
   const filters = text ? [{ field: dimension, op: "contains", value: text }] : [];
-  return withoutBlanks({ measures: [measure], dimensions: [dimension], ...span(chosen), timezone: chosen.timezone, filters, order: `-${measure}`, limit: 30 });
+  return withoutBlanks({
+    measures: [measure],
+    dimensions: [dimension],
+    ...span(chosen),
+    timezone: chosen.timezone,
+    filters,
+    order: `-${measure}`,
+    limit: 30,
+  });
 }
 
 // Returns the grain to whose edges a preset is widened, unless its own edges are the grain's already.
 export function widening({ range, grain }) {
   const [preset, bucket] = [RANGES.get(range), GRAINS.get(grain)];
   if (!preset?.unit || !bucket) return null;
-  return coarseness(bucket.unit) > coarseness(preset.unit) || (grain === "week" && preset.unit === "mo") ? bucket : null;
+  return coarseness(bucket.unit) > coarseness(preset.unit) || (grain === "week" && preset.unit === "mo")
+    ? bucket
+    : null;
 }
 
 // A preset starts and ends on the edge of a bucket, so that rollups can answer it after the raw rows have expired.
@@ -109,17 +131,25 @@ function span(chosen) {
   const { count, unit } = RANGES.get(chosen.range) ?? {};
   if (!unit) return {};
   const edge = widening(chosen) ?? { unit, next: `1${unit}` };
-  return { from: `now${count > 1 ? `-${count - 1}${unit}` : ""}/${unit}/${edge.unit}`, to: `now+${edge.next}/${edge.unit}` };
+  return {
+    from: `now${count > 1 ? `-${count - 1}${unit}` : ""}/${unit}/${edge.unit}`,
+    to: `now+${edge.next}/${edge.unit}`,
+  };
 }
 
 // Several "is" on one field mean any of them.
 function filtersOf({ filters }) {
-  const { equal = [], others = [] } = Object.groupBy(filters.map(readFilter), (each) => (each.op === "=" ? "equal" : "others"));
-  const anyOf = ([field, same]) => (same.length > 1 ? { field, op: "in", value: same.map((each) => each.value) } : same[0]);
-  const spelled = (each) => (each.op.endsWith("null") ? { field: each.field, op: each.op === "null" ? "=" : "!=", value: null } : each);
+  const { equal = [], others = [] } = Object.groupBy(filters.map(readFilter), (each) =>
+    each.op === "=" ? "equal" : "others",
+  );
+  const anyOf = ([field, same]) =>
+    same.length > 1 ? { field, op: "in", value: same.map((each) => each.value) } : same[0];
+  const spelled = (each) =>
+    each.op.endsWith("null") ? { field: each.field, op: each.op === "null" ? "=" : "!=", value: null } : each;
   return [...[...Map.groupBy(equal, (each) => each.field)].map(anyOf), ...others.map(spelled)];
 }
 
-const withoutBlanks = (request) => Object.fromEntries(Object.entries(request).filter(([, value]) => value?.length !== 0));
+const withoutBlanks = (request) =>
+  Object.fromEntries(Object.entries(request).filter(([, value]) => value?.length !== 0));
 
 export const queryPath = (dataset) => `v1/datasets/${encodeURIComponent(dataset.name)}/query`;

@@ -25,7 +25,8 @@ export function valueIn(row, column) {
 }
 
 // A measure has no value where there is nothing to compute it from, as with an average of no events.
-export const measureText = (dataset, column, value) => (value == null ? "–" : isNumber(dataset, column) ? amount(value) : plainText(value));
+export const measureText = (dataset, column, value) =>
+  value == null ? "–" : isNumber(dataset, column) ? amount(value) : plainText(value);
 
 // Returns a function that names a bucket. Where the clocks change among `rows`, an hour needs its offset.
 export function bucketNamer(grain, rows) {
@@ -38,5 +39,7 @@ export function bucketNamer(grain, rows) {
 }
 
 export function groupName(dimensions, row) {
-  return row.other === true && !dimensions.includes("other") ? "Other" : dimensions.map((each) => plainText(row[each])).join(", ");
+  return row.other === true && !dimensions.includes("other")
+    ? "Other"
+    : dimensions.map((each) => plainText(row[each])).join(", ");
 }

@@ -7,7 +7,11 @@ import { amount, duration } from "../format.js";
 import { choose } from "../link.js";
 import { card, empty, row, select, soft } from "../widgets.js";
 
-const SPANS = [["1", "Last hour"], ["6", "Last 6 hours"], ["24", "Last 24 hours"]];
+const SPANS = [
+  ["1", "Last hour"],
+  ["6", "Last 6 hours"],
+  ["24", "Last 24 hours"],
+];
 const milliseconds = (seconds) => seconds && seconds * 1000;
 const CHARTS = {
   "Events a second": (point) => point.rate,
@@ -31,21 +35,32 @@ export const activityPage = {
 
   view({ step_seconds: step, sources, until }, { choices }) {
     const [names, hidden] = [Object.keys(sources), choices.getAll("hide")];
-    const head = row(h("h1", null, "Activity"), select("Range", SPANS, hoursOf(choices), (hours) => choose({ hours })));
-    if (!names.length) return [head, empty("Nothing is noted yet. The first figures come a few seconds after `run` starts.")];
+    const head = row(
+      h("h1", null, "Activity"),
+      select("Range", SPANS, hoursOf(choices), (hours) => choose({ hours })),
+    );
+    if (!names.length)
+      return [head, empty("Nothing is noted yet. The first figures come a few seconds after `run` starts.")];
     const colours = coloursFor(names);
     const lines = names.map((name) => ({ key: name, name, colour: colours.get(name) }));
     const times = timesOf(Object.values(sources).flat(), step, until);
     const chart = ([title, valueOf]) => {
-      const drawn = lines.filter(({ key }) => !hidden.includes(key)).map((line) => withValues(line, sources[line.key], times, valueOf));
+      const drawn = lines
+        .filter(({ key }) => !hidden.includes(key))
+        .map((line) => withValues(line, sources[line.key], times, valueOf));
       const hasValues = drawn.some(({ values }) => values.some((value) => value != null));
-      return card(title, hasValues ? lineChart(title.toLowerCase(), times, drawn) : empty("No source has this figure in this range."));
+      return card(
+        title,
+        hasValues ? lineChart(title.toLowerCase(), times, drawn) : empty("No source has this figure in this range."),
+      );
     };
     return [
       head,
       legend(lines, hidden),
       h("div", { class: "pair" }, Object.entries(CHARTS).map(chart)),
-      soft(`A point stands for ${duration(step)}, on your own clock. A gap is a time without this figure, as while Rollhouse was stopped.`),
+      soft(
+        `A point stands for ${duration(step)}, on your own clock. A gap is a time without this figure, as while Rollhouse was stopped.`,
+      ),
     ];
   },
 };

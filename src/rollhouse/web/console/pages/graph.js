@@ -11,7 +11,12 @@ const BOX = { leastWidth: 170, padding: 32, height: 76, across: 48, down: 18 };
 const ZOOM = { least: 0.1, readable: 0.7, most: 2, step: 1.25 };
 const CARD_PADDING = 36;
 const VISIBLE_HEIGHT = 630;
-const LINES = { flowing: "events flow", idle: "no events in the last minute", paused: "paused view", lookup: "only looked up" };
+const LINES = {
+  flowing: "events flow",
+  idle: "no events in the last minute",
+  paused: "paused view",
+  lookup: "only looked up",
+};
 const TONES = { good: "well", warn: "behind, paused or silent", bad: "wrong or failing", soft: "not known" };
 const ruler = document.createElement("canvas").getContext("2d");
 
@@ -30,7 +35,9 @@ export function graphCard(graph, status, choices) {
     button("Fit", zoomTo(Math.min(fitting, VISIBLE_HEIGHT / height))),
   ];
   const kindOf = lineKinds(graph, status);
-  const lines = graph.edges.map((edge) => h("path", { class: kindOf(edge), d: curve(edge, boxes, lanes) }, h("title", null, edge.view)));
+  const lines = graph.edges.map((edge) =>
+    h("path", { class: kindOf(edge), d: curve(edge, boxes, lanes) }, h("title", null, edge.view)),
+  );
   const drawing = h(
     "div",
     { style: `width:${width}px;height:${height}px;transform:scale(${zoom})` },
@@ -68,11 +75,15 @@ function textWidth(text, font) {
 
 function lineKinds(graph, status) {
   const isPaused = (edge) => named(status.views, edge.view)?.state === "paused";
-  const flowing = new Set(status.sources.filter((each) => each.rate > 0 && each.state === "on").map((each) => each.name));
+  const flowing = new Set(
+    status.sources.filter((each) => each.rate > 0 && each.state === "on").map((each) => each.name),
+  );
   for (const name of flowing) {
-    for (const edge of graph.edges) if (edge.source === name && !edge.is_lookup && !isPaused(edge)) flowing.add(edge.destination);
+    for (const edge of graph.edges)
+      if (edge.source === name && !edge.is_lookup && !isPaused(edge)) flowing.add(edge.destination);
   }
-  return (edge) => (edge.is_lookup ? "lookup" : isPaused(edge) ? "paused" : flowing.has(edge.source) ? "flowing" : "idle");
+  return (edge) =>
+    edge.is_lookup ? "lookup" : isPaused(edge) ? "paused" : flowing.has(edge.source) ? "flowing" : "idle";
 }
 
 function curve(edge, boxes, lanes) {
@@ -85,11 +96,21 @@ function curve(edge, boxes, lanes) {
 
 function box({ name, kind }, { x, y, width }, status) {
   const [source, stored] = [named(status.sources, name), named(status.tables, name)];
-  const rows = stored && (stored.rows < 1e6 ? counted(stored.rows, "row") : `${stored.rows.toLocaleString("en", { notation: "compact" })} rows`);
+  const rows =
+    stored &&
+    (stored.rows < 1e6
+      ? counted(stored.rows, "row")
+      : `${stored.rows.toLocaleString("en", { notation: "compact" })} rows`);
   const health = healthOf(source, stored);
   return h(
     "a",
-    { key: name, class: "node", href: linkTo("tables", name), title: health?.why, style: `left:${x}px;top:${y}px;width:${width}px;height:${BOX.height}px` },
+    {
+      key: name,
+      class: "node",
+      href: linkTo("tables", name),
+      title: health?.why,
+      style: `left:${x}px;top:${y}px;width:${width}px;height:${BOX.height}px`,
+    },
     h("strong", null, name),
     soft(kind, rows && ` · ${rows}`),
     health && toned(health),
@@ -104,10 +125,15 @@ function healthOf(source, stored) {
 }
 
 function legend() {
-  const line = (kind) => h("svg", { width: 28, height: 8, "aria-hidden": "true" }, h("path", { class: kind, d: "M1 4H27" }));
+  const line = (kind) =>
+    h("svg", { width: 28, height: 8, "aria-hidden": "true" }, h("path", { class: kind, d: "M1 4H27" }));
   const items = [
     ...Object.entries(LINES).map(([kind, text]) => [line(kind), text]),
     ...Object.entries(TONES).map(([tone, text]) => [h("i", { class: tone }), text]),
   ];
-  return h("ul", { class: "row key", "aria-label": "Legend" }, items.map((item) => h("li", null, item)));
+  return h(
+    "ul",
+    { class: "row key", "aria-label": "Legend" },
+    items.map((item) => h("li", null, item)),
+  );
 }

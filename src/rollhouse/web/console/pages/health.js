@@ -34,7 +34,9 @@ export function verdictOf(table) {
   const why = comparison(table);
   if (verification !== "exact" || !compared) return { tone: "soft", word: verification, why };
   if (compared.is_whole) return { tone: "good", word: "exact", why };
-  return compared.keys ? { tone: "good", word: "exact in part", why } : { tone: "soft", word: "nothing to compare", why };
+  return compared.keys
+    ? { tone: "good", word: "exact in part", why }
+    : { tone: "soft", word: "nothing to compare", why };
 }
 
 export function verdictCell(table) {
@@ -53,8 +55,14 @@ export function verifyButton(tables) {
   const verify = async () => {
     const verdicts = (await post("v1/verify", { tables })).tables;
     const groups = [...Map.groupBy(verdicts, (each) => each.status)];
-    const listed = (members) => (members.length > 5 ? counted(members.length, "table") : members.map((each) => each.table).join(", "));
-    const summary = groups.map(([word, members]) => `${listed(members)}: ${word === "exact" ? "no difference in the keys compared" : word}`).join("; ") || "no view feeds a table";
+    const listed = (members) =>
+      members.length > 5 ? counted(members.length, "table") : members.map((each) => each.table).join(", ");
+    const summary =
+      groups
+        .map(
+          ([word, members]) => `${listed(members)}: ${word === "exact" ? "no difference in the keys compared" : word}`,
+        )
+        .join("; ") || "no view feeds a table";
     return [verdicts.some((each) => each.status === "differing") ? "bad" : "soft", `Verified. ${summary}.`];
   };
   return may("admin") && button(tables.length ? "Verify" : "Verify all", () => act("Verifying", verify));
@@ -65,7 +73,9 @@ export function pauseButton({ name, state }, consequence) {
   const [verb, doing, done] = state === "paused" ? ["Resume", "Resuming", "on"] : ["Pause", "Pausing", "paused"];
   const turn = async () => {
     if (verb === "Pause" && !(await confirmed(`Pause ${name}?`, consequence, verb))) return;
-    await act(`${doing} ${name}`, () => post(`v1/${verb.toLowerCase()}`, { name }).then(() => ["soft", `${name} is ${done}.`]));
+    await act(`${doing} ${name}`, () =>
+      post(`v1/${verb.toLowerCase()}`, { name }).then(() => ["soft", `${name} is ${done}.`]),
+    );
   };
   return may("admin") && button(verb, turn, { "aria-label": `${verb} ${name}` });
 }

@@ -18,13 +18,17 @@ export const pipelinePage = {
   scope: "read",
 
   async load(_, signal) {
-    const [status, graph, alerts] = await Promise.all(["status", "pipeline", "alerts"].map((name) => get(`v1/${name}`, signal)));
+    const [status, graph, alerts] = await Promise.all(
+      ["status", "pipeline", "alerts"].map((name) => get(`v1/${name}`, signal)),
+    );
     return { status, graph, alerts };
   },
 
   view: ({ status, graph, alerts }, { choices }) => [
     summary(status),
-    status.backfills.map((each) => notice("soft", `Filling ${each.table}: ${count(each.done)} of ${count(each.total)} rows`)),
+    status.backfills.map((each) =>
+      notice("soft", `Filling ${each.table}: ${count(each.done)} of ${count(each.total)} rows`),
+    ),
     graphCard(graph, status, choices),
     sourcesCard(status.sources),
     tablesCard(status.tables),
@@ -34,8 +38,14 @@ export const pipelinePage = {
 };
 
 function summary({ ok, problem_details: problems }) {
-  const list = h("ul", null, problems.map((each) => h("li", { key: `${each.kind} ${each.subject}` }, prose(each.text))));
-  return ok ? notice("good all-clear", h("strong", null, "All is well.")) : notice("warn", h("strong", null, "Needs attention"), list);
+  const list = h(
+    "ul",
+    null,
+    problems.map((each) => h("li", { key: `${each.kind} ${each.subject}` }, prose(each.text))),
+  );
+  return ok
+    ? notice("good all-clear", h("strong", null, "All is well."))
+    : notice("warn", h("strong", null, "Needs attention"), list);
 }
 
 export function sourcesCard(sources) {
@@ -46,7 +56,9 @@ export function sourcesCard(sources) {
     rate(each.rate),
     lagOf(each),
     ago(each.last_commit),
-    each.dead_letters ? h("a", { href: linkTo("dead-letters", null, { source: each.name }) }, count(each.dead_letters)) : "0",
+    each.dead_letters
+      ? h("a", { href: linkTo("dead-letters", null, { source: each.name }) }, count(each.dead_letters))
+      : "0",
     pauseButton(each, PAUSED_SOURCE),
   ]);
   const columns = ["Source", "Reads", "State", "#Events/s", "#Lag", "#Last commit", "#Dead letters", "#"];
@@ -54,8 +66,17 @@ export function sourcesCard(sources) {
 }
 
 export function viewsCard(views) {
-  const rows = views.map((each) => [each.name, tableLink(each.destination), toned(stateOf(each)), each.error, pauseButton(each, PAUSED_VIEW)]);
-  return views.length > 0 && card("Views", table(["View", "Writes to", "State", "Last error", "#"], rows, { keys: keysOf(views) }));
+  const rows = views.map((each) => [
+    each.name,
+    tableLink(each.destination),
+    toned(stateOf(each)),
+    each.error,
+    pauseButton(each, PAUSED_VIEW),
+  ]);
+  return (
+    views.length > 0 &&
+    card("Views", table(["View", "Writes to", "State", "Last error", "#"], rows, { keys: keysOf(views) }))
+  );
 }
 
 function tablesCard(tables) {
@@ -69,18 +90,33 @@ function tablesCard(tables) {
     ago(each.newest),
   ]);
   const columns = ["Table", "Verification", "#Stored rows", "#Size", "#Parts", "#Expired", "#Newest time"];
-  return card(["Tables", verifyButton([])], table(columns, rows, { keys: keysOf(tables), ifNone: "No table stores rows." }));
+  return card(
+    ["Tables", verifyButton([])],
+    table(columns, rows, { keys: keysOf(tables), ifNone: "No table stores rows." }),
+  );
 }
 
 function storageCard({ last_backup: backup, disks }) {
-  const room = (disk) => h("span", { class: disk.is_low && "bad" }, `${size(disk.free_bytes)} free of ${size(disk.total_bytes)}`);
+  const room = (disk) =>
+    h("span", { class: disk.is_low && "bad" }, `${size(disk.free_bytes)} free of ${size(disk.total_bytes)}`);
   const never = soft(prose("none yet; `rollhouse backup` makes one"));
-  return card("Backups and disks", facts([["Last backup", backup ? ago(backup) : never], ...disks.map((each) => [`Disk ${each.name}`, room(each)])]));
+  return card(
+    "Backups and disks",
+    facts([["Last backup", backup ? ago(backup) : never], ...disks.map((each) => [`Disk ${each.name}`, room(each)])]),
+  );
 }
 
 function alertsCard({ has_webhook: hasWebhook, alerts }) {
-  const delivery = ({ phase, told }) => (phase === "pending" ? "waits to see if it lasts" : `${phase}, ${told === phase ? "sent" : "not yet sent"}`);
-  const rows = alerts.map((each) => [each.kind.replaceAll("_", " "), each.subject, ago(each.since * 1000), delivery(each)]);
-  const ifNone = hasWebhook ? "The webhook has no problem to be told of." : "Nobody is told of problems. Set `webhook` under `[alerts]`.";
+  const delivery = ({ phase, told }) =>
+    phase === "pending" ? "waits to see if it lasts" : `${phase}, ${told === phase ? "sent" : "not yet sent"}`;
+  const rows = alerts.map((each) => [
+    each.kind.replaceAll("_", " "),
+    each.subject,
+    ago(each.since * 1000),
+    delivery(each),
+  ]);
+  const ifNone = hasWebhook
+    ? "The webhook has no problem to be told of."
+    : "Nobody is told of problems. Set `webhook` under `[alerts]`.";
   return card("Alerts", table(["Problem", "Of", "#Began", "Webhook"], rows, { ifNone }));
 }

@@ -12,7 +12,8 @@ export const sqlPage = {
   scope: "sql",
   isStill: true,
 
-  load: ({ choices }, signal) => (choices.get("query") ? attempt(post("v1/sql", { query: choices.get("query") }, signal)) : {}),
+  load: ({ choices }, signal) =>
+    choices.get("query") ? attempt(post("v1/sql", { query: choices.get("query") }, signal)) : {},
 
   view: ({ value, error }, { choices }) => [
     h("h1", null, "SQL"),
@@ -26,7 +27,15 @@ function editor(query) {
   const onkeydown = (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form.requestSubmit();
   };
-  const input = h("textarea", { name: "query", "aria-label": "Query", rows: 7, required: true, spellcheck: "false", value: query, onkeydown });
+  const input = h("textarea", {
+    name: "query",
+    "aria-label": "Query",
+    rows: 7,
+    required: true,
+    spellcheck: "false",
+    value: query,
+    onkeydown,
+  });
   const hint = soft("or Ctrl+Enter. It can only read. Rollups answer where they give the same result.");
   return form(run, { class: "stack" }, field("Query", input), row(h("button", { class: "primary" }, "Run"), hint));
 }

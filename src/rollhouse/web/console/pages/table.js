@@ -24,13 +24,21 @@ export const tablePage = {
     const [stored, source] = [named(status.tables, name), named(status.sources, name)];
     const views = status.views.filter((each) => each.destination === name);
     return [
-      row(h("h1", null, name), soft(node.kind, stored && ` · ${counted(stored.rows, "stored row")} · ${size(stored.bytes)}`)),
+      row(
+        h("h1", null, name),
+        soft(node.kind, stored && ` · ${counted(stored.rows, "stored row")} · ${size(stored.bytes)}`),
+      ),
       stored && views.length > 0 && card(["Verification", verifyButton([name])], verdictCell(stored)),
       source && sourcesCard([source]),
       source?.partitions.length > 0 && lagCard(source.partitions),
       viewsCard(views),
       card("Sample rows", sample.error ? empty(`Not shown: ${sample.error}.`) : sampleTable(sample.value, node)),
-      h("div", { class: "pair" }, card("Columns", table(["Name", "Type"], Object.entries(node.columns))), card("SQL", code(node.sql))),
+      h(
+        "div",
+        { class: "pair" },
+        card("Columns", table(["Name", "Type"], Object.entries(node.columns))),
+        card("SQL", code(node.sql)),
+      ),
     ];
   },
 };
@@ -41,6 +49,12 @@ function lagCard(partitions) {
 }
 
 function sampleTable({ columns, rows }, node) {
-  const ifNone = ["Kafka", "Null"].includes(node.kind) ? "It stores no rows, and passes each event on to its views." : undefined;
-  return table(columns.map((title) => ({ title })), rows.map((cells) => cells.map((cell) => cell ?? soft("NULL"))), { ifNone });
+  const ifNone = ["Kafka", "Null"].includes(node.kind)
+    ? "It stores no rows, and passes each event on to its views."
+    : undefined;
+  return table(
+    columns.map((title) => ({ title })),
+    rows.map((cells) => cells.map((cell) => cell ?? soft("NULL"))),
+    { ifNone },
+  );
 }
