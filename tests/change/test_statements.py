@@ -141,12 +141,14 @@ def test_a_statement_that_is_killed_leaves_what_it_reaches_stale(deploy, tmp_pat
         "import os, threading, time, rollhouse\nhouse = rollhouse.open('.')\nhouse.sql('SELECT 1')\n"
         "slow = \"INSERT INTO events SELECT now(), sleepEachRow(1), '' FROM numbers(60) SETTINGS max_block_size = 1\"\n"
         "threading.Thread(target=house.sql, args=[slow]).start()\n"
-        "while not house.sql(\"SELECT 1 FROM system.processes WHERE query_kind = 'Insert'\").rows: time.sleep(0.01)\n"
+        "while not house.sql(\"SELECT 1 FROM system.processes WHERE query_kind = 'Insert' AND query LIKE '%sleepEachRow%'\").rows: time.sleep(0.01)\n"
         "os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 9
     with rollhouse.open(tmp_path) as house:
         assert stale(house) == "daily monthly"
+        kill = "KILL QUERY WHERE query_kind = 'Insert' AND query LIKE '%sleepEachRow%' SYNC"
+        house._access.owner.target.engine.execute(kill)  # A server goes on with it.
         assert (house.verify().ok, stale(house)) == (True, "")
 
 

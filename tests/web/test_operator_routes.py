@@ -102,7 +102,7 @@ def test_without_a_secret_errors_are_shown_but_no_other_site_can_act(serve, tmp_
     def sql(query):
         return run.http.post("/v1/sql", json={"query": query}).json()
 
-    many = sql("SELECT number FROM numbers(100000000) FORMAT CSV")
+    many = sql("SELECT number FROM numbers(2000000) FORMAT CSV")
     assert (many["rows"], many["truncated"]) == ([[str(n)] for n in range(1000)], True)
     assert sql("SELECT number FROM numbers(1000)")["truncated"] is False
     assert sql("SELECT '\\xff' AS a WHERE 0")["columns"] == ["a"]

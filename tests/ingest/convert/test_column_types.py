@@ -128,7 +128,7 @@ def as_json(*events):
 
 def test_every_route_gives_the_right_value_or_a_dead_letter(serve, broker):
     tables = "".join(
-        f"""CREATE TABLE t{n} (n UInt32, v {type}) {kafka_engine(f"t{n}")};
+        f"""CREATE TABLE t{n} (n UInt32, v {type}) {kafka_engine(f"t{n}").replace("readers", f"t{n}")};
         CREATE MATERIALIZED VIEW s{n} ENGINE = MergeTree ORDER BY n AS
         SELECT n, {CASES[type][0]} AS shown, _offset AS offset FROM t{n};"""
         for n, type in enumerate(TYPES)

@@ -243,7 +243,7 @@ def test_a_position_in_a_text_may_be_counted_with_or_without_maps():
         assert [[each.name for each in types] for types in found] == expected
 
 
-def test_lengths_and_frames_with_a_file_that_is_then_corrected(serve, broker, tmp_path, order):
+def test_lengths_and_frames_with_a_file_that_is_then_corrected(serve, broker, tmp_path, order, monkeypatch):
     one, two, three, large = order(id=1), order(id=2, note="x" * 200), order(id=3), order(id=300)
     bad = {
         with_length(large): "300",
@@ -278,6 +278,7 @@ def test_lengths_and_frames_with_a_file_that_is_then_corrected(serve, broker, tm
     (tmp_path / "format_schemas/shop/order.proto").write_text(ORDER.replace("  uint32 id", "  uint64 id"))
     assert house.retry_dead_letters().stored == 1
     assert_letters(house, "several", bad)
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)  # On a server, this process reads the log.
     house.replay("framed_queue")
     assert stored(house, "framed", 4) == [(1,), (2**32,), (2,), (3,)]
 

@@ -20,7 +20,7 @@ def rollup(name, keys, totals="count() AS n, sum(amount) AS total", where=""):
 
 def fill(house, start="toDateTime('2026-02-20')", seconds=45 * 86400, rows=6000):
     house.sql(f"""INSERT INTO events (at, kind, country, user, amount, tip, ms, url)
-        SELECT toDateTime64({start}, 9) + toIntervalNanosecond(if(number % 3, sipHash64(number) % ({seconds} * 1000000000),
+        SELECT toDateTime64({start}, 9) + toIntervalNanosecond(if(number % 3, toInt64(sipHash64(number) % ({seconds} * 1000000000)),
                sipHash64(number) % intDiv({seconds}, 3600) * 3600000000000 - number % 2)),
                ['view', 'sale', 'refund'][number % 7 % 3 + 1], ['DE', 'JP', NULL, ''][number % 11 % 4 + 1], number % 97,
                toDecimal64(number % 1013, 2) / 100, if(number % 5, NULL, number % 9 - 4), number % 701, toString(number)
