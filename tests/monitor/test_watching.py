@@ -285,3 +285,12 @@ def test_housekeeping_that_keeps_failing_is_reported_until_it_works(deploy, star
         assert "housekeeping keeps failing" in run.log
         house.sql("DROP DICTIONARY holder")
         wait_for(lambda: house.status().problems, ())
+
+
+def test_a_table_with_a_topic_and_files_has_the_lag_of_both(deploy, broker, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLHOUSE_KAFKA_BROKERS", broker.address)
+    broker.create_topic("events", 1)
+    produce(broker, "events", lines(make_bets(3)))
+    (tmp_path / "bets.log").write_bytes(lines(make_bets(1))[0])
+    [source] = deploy(bets_schema(kafka_engine()), 'sources.bets.files = "bets.log"').status().sources
+    assert (source.lag, source.reads) == (4, "events from Kafka; bets.log")

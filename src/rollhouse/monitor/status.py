@@ -132,14 +132,16 @@ class StatusReader:
         settings = self._project.settings
         limits = {settings.name(text): each.max_silence for text, each in settings.sources.items() if each.max_silence}
         for name in sorted(names & pipeline.tables.keys() - (fed - activities.keys() - limits.keys()) | waited_for):
-            source = next((each for each in declared if each.table == name), None)
+            own = [each for each in declared if each.table == name]
             activity = activities.get(name, Activity())
             fault, since = self._faults.last(name), max(activity.last_commit, time.time() - _FAULT_SECONDS)
             error = fault.message if fault and fault.at > since else None
-            try:
-                partitions = source.lag() if source else []
-            except RollhouseError as failure:
-                partitions, error = [], str(failure)
+            partitions = []
+            for source in own:
+                try:
+                    partitions += source.lag()
+                except RollhouseError as failure:
+                    error = str(failure)
             partitions += [logged[name]] if name in logged else []
             if name not in pipeline.tables:
                 error = "requests wait for this table, which is not deployed"
@@ -151,7 +153,7 @@ class StatusReader:
             letters = [group for group in groups if group.source == str(name)]
             yield SourceStatus(
                 name=self._short(name),
-                kind=source.kind if source else "direct",
+                kind=own[0].kind if own else "direct",
                 state="paused" if is_paused else "failing" if error else "on",
                 error=error,
                 rate=round(activity.rate, 2),
@@ -164,7 +166,7 @@ class StatusReader:
                 last_dead_letter=max((group.latest for group in letters), default=None),
                 silence_seconds=silence,
                 is_silent=silence is not None and silence > limits[name],
-                reads=source.description if source else None,
+                reads="; ".join(each.description for each in own) or None,
             )
 
     def _views(self, pipeline: Pipeline, names: set[Name], groups: list[DeadLetterGroup]) -> Iterator[ViewStatus]:

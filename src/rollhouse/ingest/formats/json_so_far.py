@@ -17,6 +17,8 @@ def whole_length(text: bytes) -> int:
 
     >>> [whole_length(text) for text in (b'{"a": 1}\\n{"a": {}', b'{"a": 1}', b'[\\n {"a": 1},\\n', b'[\\n {}\\n]')]
     [9, 8, 0, 7]
+    >>> [whole_length(b'{}\\n' + line) for line in (b'{"a": "cut\\n', b'{"a": "cut', b'{"a": 1,\\n')]
+    [14, 3, 3]
     """
     if not starts_with_a_whole_line(text) and (length := _parsed_length(text)) is not None:
         return length
@@ -25,7 +27,9 @@ def whole_length(text: bytes) -> int:
         return len(text)
     while end:
         start = text.rfind(b"\n", 0, end - 1) + 1
-        if _ENDS_EVENTS.fullmatch(text[start:end].removeprefix(BOM).rstrip()):
+        line = text[start:end].removeprefix(BOM)
+        # No more text can mend an event whose line has ended inside a string.
+        if _ENDS_EVENTS.fullmatch(line.rstrip()) or (line.startswith(b'{"') and _parsed_length(line) is None):
             return len(text) if text[end:].isspace() and text.endswith(b"\n") else end
         end = start
     return 0
