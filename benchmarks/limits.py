@@ -110,12 +110,12 @@ def _unpacking_insert(run, _):
 
 
 def _large_message(run, broker):
-    """It is a dead letter, and the message after it is stored."""
+    """It is a dead letter, and the source gets past it. The mock broker's retention would drop a message after it."""
     producer = Producer({"bootstrap.servers": broker.address, "message.max.bytes": 100 * _MIB, "log_level": 0})
-    for message, count in ((_event(50 * _MIB), "dead_letters"), (b'{"n": 1}', "stored")):
-        producer.produce("events", message)
-        producer.flush()
-        wait_until(lambda count=count: run.http.get("/v1/status").json()["sources"][-1][count] == 1, every=0.2)
+    producer.produce("events", _event(50 * _MIB))
+    producer.flush()
+    wait_until(lambda: run.http.get("/v1/status").json()["sources"][-1]["lag"] == 0, every=0.2)
+    wait_until(lambda: run.http.get("/v1/dead-letters/events?source=topic").json()["count"] == 1, every=0.2)
     return "larger than 16 MiB" in run.http.get("/v1/dead-letters/events?source=topic").text
 
 
