@@ -65,11 +65,12 @@ class Answering:
         self._asked.append((route, sql, parameters))
         rows = self._run(sql, parameters)
         # Without groups there is a row even for no events, in which the engine gives `max` its type's zero.
-        may_be_empty = rows and not query.groups and query.dataset.table.has_parts and any(map(_is_zero, rows[0]))
-        if may_be_empty and not all(each.traits.has_zero for each in query.totals):
-            has_events = self._run(sql, parameters, empty_result_for_aggregation_by_empty_set=1)
-            return rows if has_events else [] if query.having else [self._run(sql_for_empty_bucket(query))[0][1:]]
-        return rows
+        if query.groups or not query.dataset.table.has_parts or all(each.traits.has_zero for each in query.totals):
+            return rows
+        may_be_empty = rows and any(map(_is_zero, rows[0]))
+        if not may_be_empty or self._run(sql, parameters, empty_result_for_aggregation_by_empty_set=1):
+            return rows
+        return [] if query.having else [self._run(sql_for_empty_bucket(query))[0][1:]]
 
     def _run(self, sql: str, parameters: dict[str, str] | None = None, **more: int) -> list[Row]:
         limits = self._settings.queries

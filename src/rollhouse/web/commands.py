@@ -1,7 +1,6 @@
 """The routes that verify, pause and resume, and the one that runs SQL."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -20,6 +19,8 @@ from rollhouse.web.guard import OperatorGuard
 from rollhouse.web.limits import Limits
 from rollhouse.web.small_body import Body
 from rollhouse.web.token_checker import TokenChecker
+
+_REFUSALS = ChangeRefusedError, EngineError
 
 
 class Tables(Body):
@@ -51,23 +52,23 @@ def router(house: RunningWarehouse, limits: Limits, checker: TokenChecker) -> AP
             verifying.release()
         return {"ok": found.ok, "tables": [_within(visibility, each) for each in found.tables]}
 
-    def switch(turn: Callable[[str], None], name: str, caller: Caller) -> None:
-        try:
-            turn(name)
-        except (ChangeRefusedError, EngineError) as error:
-            is_shown = house.visibility(caller).includes(name) or turn == house.pause
-            raise HTTPException(409, str(error) if is_shown else f"{name} stays paused {HIDDEN}") from None
-
-    @routes.post("/pause", openapi_extra=Switch.described())
-    def pause(caller: Annotated[Caller, admin], body: Annotated[Switch, Switch.given()]) -> dict[str, str]:
+    @routes.post("/pause", dependencies=[admin], openapi_extra=Switch.described())
+    def pause(body: Annotated[Switch, Switch.given()]) -> dict[str, str]:
         """Switch off a view, or a table's intake."""
-        switch(house.pause, body.name, caller)
+        try:
+            house.pause(body.name)
+        except _REFUSALS as error:
+            raise HTTPException(409, str(error)) from None
         return {"paused": body.name}
 
     @routes.post("/resume", openapi_extra=Switch.described())
     def resume(caller: Annotated[Caller, admin], body: Annotated[Switch, Switch.given()]) -> dict[str, str]:
         """Switch it on again. A view first takes in the rows that it missed."""
-        switch(house.resume, body.name, caller)
+        try:
+            house.resume(body.name)
+        except _REFUSALS as error:
+            is_shown = house.visibility(caller).includes(body.name)
+            raise HTTPException(409, str(error) if is_shown else f"{body.name} stays paused {HIDDEN}") from None
         return {"resumed": body.name}
 
     @routes.post("/sql", dependencies=[analyst], openapi_extra=Statement.described())
